@@ -1,0 +1,121 @@
+#include "common/call.h"
+
+#include <climits>
+#include <functional>
+#include <numeric>
+#include <optional>
+#include <stdexcept>
+
+#include "common/stream.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jax_ssm {
+
+namespace ffi = xla::ffi;
+
+struct Call::Frame {
+  ffi::RemainingArgs operands;
+  ffi::RemainingRets results;
+  ffi::Dictionary attributes;
+
+  template <typename T>
+  T attribute(std::string_view name) const {
+    ffi::ErrorOr<T> value = attributes.get<T>(name);
+    if (value.has_error()) throw std::invalid_argument(std::string(name) + ": " + value.error().message());
+    return *value;
+  }
+
+  // The attributes "operands" and "results" name the buffers in order, each name followed by a space.
+  std::optional<size_t> find(std::string_view list, std::string_view name) const {
+    std::string_view names = attribute<std::string_view>(list);
+    for (size_t i = 0, end; (end = names.find(' ')) != names.npos; ++i, names.remove_prefix(end + 1)) {
+      if (names.substr(0, end) == name) return i;
+    }
+    return std::nullopt;
+  }
+};
+
+namespace {
+
+DType dtype_of(ffi::DataType type) {
+  switch (type) {
+    case ffi::F32:
+      return DType::kFloat32;
+    case ffi::BF16:
+      return DType::kBfloat16;
+    case ffi::F16:
+      return DType::kFloat16;
+    case ffi::F8E4M3FN:
+      return DType::kFloat8;
+    case ffi::S8:
+      return DType::kInt8;
+    case ffi::S32:
+      return DType::kInt32;
+    case ffi::PRED:
+      return DType::kBool;
+    default:
+      throw std::invalid_argument("a buffer has an element type that no kernel takes");
+  }
+}
+
+Buffer buffer_of(const ffi::AnyBuffer& buffer) {
+  const auto dims = buffer.dimensions();
+  return {.data = buffer.element_count() ? buffer.untyped_data() : nullptr,
+          .dtype = dtype_of(buffer.element_type()),
+          .dims = {dims.begin(), dims.size()}};
+}
+
+}  // namespace
+
+int Buffer::dim(int axis) const {
+  if (axis < -rank() || axis >= rank()) throw std::invalid_argument("a buffer is absent or has too few axes");
+  const int64_t extent = dims[axis < 0 ? axis + rank() : axis];
+  if (extent > INT_MAX) throw std::length_error("an axis is longer than 2^31 - 1");
+  return static_cast<int>(extent);
+}
+
+int64_t Buffer::size() const {
+  return data ? std::accumulate(dims.begin(), dims.end(), int64_t{1}, std::multiplies<>()) : 0;
+}
+
+Buffer Call::operand(std::string_view name) const {
+  const std::optional<size_t> i = frame_.find("operands", name);
+  return i ? buffer_of(frame_.operands.get<ffi::AnyBuffer>(*i).value()) : Buffer{};
+}
+
+Buffer Call::result(std::string_view name) const {
+  const std::optional<size_t> i = frame_.find("results", name);
+  return i ? buffer_of(*frame_.results.get<ffi::AnyBuffer>(*i).value()) : Buffer{};
+}
+
+int64_t Call::integer(std::string_view name) const { return frame_.attribute<int64_t>(name); }
+float Call::real(std::string_view name) const { return static_cast<float>(frame_.attribute<double>(name)); }
+bool Call::flag(std::string_view name) const { return frame_.attribute<bool>(name); }
+
+std::map<std::string, EntryPoint>& entry_points() {
+  static std::map<std::string, EntryPoint> table;
+  return table;
+}
+
+struct Binding::Bound {
+  std::unique_ptr<ffi::Ffi> handler;
+};
+
+Binding::Binding(Handler handler) {
+  const auto serve = [handler](cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                               ffi::Dictionary attributes) {
+    try {
+      const Call::Frame frame{operands, results, attributes};
+      handler(Call(frame, current_device(stream, frame.attribute<bool>("portable"))));
+      return ffi::Error::Success();
+    } catch (const std::exception& error) {
+      return ffi::Error::Internal(std::string("jax_ssm: ") + error.what());
+    }
+  };
+  bound_ = std::make_shared<Bound>(ffi::Ffi::Bind().Ctx<StreamContext>().RemainingArgs().RemainingRets().Attrs().To(
+      serve, {ffi::Traits::kCmdBufferCompatible}));
+}
+
+XLA_FFI_Error* Binding::operator()(XLA_FFI_CallFrame* frame) const { return bound_->handler->Call(frame); }
+
+}  // namespace jax_ssm

@@ -1,0 +1,85 @@
+// One custom call, as a handler sees it: named buffers and attributes. Only call.cc knows XLA's types.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "common/device.h"
+#include "common/dtype.h"
+
+struct XLA_FFI_CallFrame;
+struct XLA_FFI_Error;
+
+namespace jax_ssm {
+
+// A dense, row-major array on the device. `data` is null if it is absent or has no elements.
+struct Buffer {
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  std::span<const int64_t> dims;
+
+  explicit operator bool() const { return data != nullptr; }
+  int rank() const { return static_cast<int>(dims.size()); }
+  int dim(int axis) const;  // negative axes count from the end; throws if it does not fit in an int
+  int64_t size() const;
+  Floats floats() const { return {data, dtype}; }
+
+  template <typename T>
+  T* as() const {
+    return static_cast<T*>(data);
+  }
+};
+
+class Call {
+ public:
+  struct Frame;
+  Call(const Frame& frame, Device device) : device(device), frame_(frame) {}
+
+  // An operand or result that the caller left out is an absent buffer. Scratch is a result.
+  Buffer operand(std::string_view name) const;
+  Buffer result(std::string_view name) const;
+
+  // A missing attribute throws.
+  int64_t integer(std::string_view name) const;
+  float real(std::string_view name) const;
+  bool flag(std::string_view name) const;
+
+  const Device device;
+
+ private:
+  const Frame& frame_;
+};
+
+// Handlers neither allocate nor synchronise, so XLA may record them in CUDA graphs. What they throw becomes an error.
+using Handler = void (*)(const Call&);
+using EntryPoint = XLA_FFI_Error* (*)(XLA_FFI_CallFrame*);
+
+// Every handler's entry point, by name.
+std::map<std::string, EntryPoint>& entry_points();
+
+class Binding {
+ public:
+  explicit Binding(Handler handler);
+  XLA_FFI_Error* operator()(XLA_FFI_CallFrame* frame) const;
+
+ private:
+  struct Bound;
+  std::shared_ptr<Bound> bound_;
+};
+
+// At namespace scope, `const Register<forward> kForward("ssd_forward");` publishes a handler.
+template <Handler handler>
+struct Register {
+  explicit Register(const char* name) {
+    entry_points()[name] = [](XLA_FFI_CallFrame* frame) {
+      static const Binding binding(handler);
+      return binding(frame);
+    };
+  }
+};
+
+}  // namespace jax_ssm

@@ -1,0 +1,24 @@
+// What a launcher needs to know about the card that it runs on.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+namespace jax_ssm {
+
+// The most shared memory that a block can count on across all supported cards (sm_86, sm_89 and sm_120 have no more).
+constexpr int kPortableSharedBytes = 99 * 1024;
+
+struct Device {
+  cudaStream_t stream;
+  int multiprocessors;
+  int shared_bytes;  // the most that one block may ask for
+  bool hopper;       // whether sm_90a kernels may run
+};
+
+// Describes the calling thread's card. With `portable`, as the least capable card that is supported.
+Device current_device(cudaStream_t stream, bool portable);
+
+// Throws unless `status` is success.
+void check(cudaError_t status);
+
+}  // namespace jax_ssm

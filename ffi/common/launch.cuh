@@ -1,0 +1,38 @@
+// The one way to start a kernel.
+#pragma once
+
+#include <climits>
+#include <cstdint>
+#include <stdexcept>
+
+#include "common/device.h"
+
+namespace jax_ssm {
+
+// Grids are flat, because only the first of CUDA's three extents passes 65,535.
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;  // dynamic; a kernel that asks for more than 48 KiB declares no static shared memory
+};
+
+template <typename Params>
+void launch(void (*kernel)(Params), Grid grid, const Device& device, const Params& params) {
+  if (grid.blocks == 0) return;
+  if (grid.blocks > INT_MAX) throw std::length_error("the call needs more than 2^31 blocks; split the batch");
+  if (grid.shared_bytes > 48 * 1024) {
+    // Always the card's own limit, so that calls from several threads cannot lower it under each other.
+    const int limit = current_device(device.stream, false).shared_bytes;
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit));
+  }
+  kernel<<<static_cast<unsigned>(grid.blocks), grid.threads, grid.shared_bytes, device.stream>>>(params);
+  check(cudaGetLastError());
+}
+
+// The block's dynamic shared memory, aligned to 1024 bytes.
+__device__ __forceinline__ char* shared_memory() {
+  extern __shared__ __align__(1024) char memory[];
+  return memory;
+}
+
+}  // namespace jax_ssm
