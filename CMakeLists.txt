@@ -1,0 +1,89 @@
+# Builds the extension jax_ssm._kernels from everything in ffi/. pip runs this, and so does tools/build.py.
+cmake_minimum_required(VERSION 3.26...4.1)
+project(jax_ssm LANGUAGES CXX)
+
+set(JAX_SSM_ARCHITECTURES "$ENV{JAX_SSM_ARCHITECTURES}" CACHE STRING
+    "Cards to compile for, such as 80,90a,100,120. By default 80, 90a and any card that is present")
+set(JAX_SSM_FAMILIES "*" CACHE STRING "The folders of ffi/ to compile, besides common")
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+
+# Sets `variable` to a path among Python's packages, or to nothing if no package has it.
+function(find_in_packages variable path)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import os, sys; print(next(filter(os.path.exists, (p + '/${path}' for p in sys.path if p)), ''))"
+    OUTPUT_VARIABLE found OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} "${found}" PARENT_SCOPE)
+endfunction()
+
+find_in_packages(xla_headers jaxlib/include)
+find_in_packages(nanobind_ROOT nanobind/cmake)
+if(NOT xla_headers OR NOT nanobind_ROOT)
+  message(FATAL_ERROR "The build needs jaxlib and nanobind. Install them for ${Python_EXECUTABLE}.")
+endif()
+find_package(nanobind CONFIG REQUIRED)
+
+# The compiler is the one that CUDACXX names, or else that of NVIDIA's wheels, or else the system's.
+if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  find_in_packages(wheel_nvcc nvidia/cu13/bin/nvcc)
+  find_program(CMAKE_CUDA_COMPILER NAMES ${wheel_nvcc} nvcc PATHS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES bin)
+endif()
+if(CMAKE_CUDA_COMPILER MATCHES "^(.*/nvidia/cu13)/bin/nvcc$")
+  # The wheels have lib/ where nvcc expects lib64/.
+  set(CMAKE_CUDA_FLAGS_INIT "-L\"${CMAKE_MATCH_1}/lib\"")
+  link_directories("${CMAKE_MATCH_1}/lib")
+endif()
+set(CMAKE_CUDA_ARCHITECTURES OFF)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+enable_language(CUDA)
+
+string(REPLACE "," ";" architectures "${JAX_SSM_ARCHITECTURES}")
+if(NOT architectures)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader OUTPUT_VARIABLE cards ERROR_QUIET)
+  execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE known)
+  string(REGEX MATCHALL "[0-9][0-9]\\.[0-9]" cards "${cards}")  # those past Hopper; sm_80 code runs on all of 8.x
+  set(architectures 80 90a)
+  foreach(card IN LISTS cards)
+    string(REPLACE "." "" card "${card}")
+    if(known MATCHES "sm_${card}")
+      list(APPEND architectures ${card})
+    endif()
+  endforeach()
+  list(REMOVE_DUPLICATES architectures)
+endif()
+message(STATUS "Compiling for ${architectures} with ${CMAKE_CUDA_COMPILER}")
+
+# The compiler runs twice at most: for Hopper, and for the portable PTX, from which all other cards' code is assembled.
+set(targets "")
+foreach(architecture IN LISTS architectures)
+  if(architecture MATCHES "^90a?$")
+    list(APPEND targets -gencode=arch=compute_90a,code=sm_90a)
+  else()
+    list(APPEND targets -gencode=arch=compute_80,code=sm_${architecture} -gencode=arch=compute_80,code=compute_80)
+  endif()
+endforeach()
+
+list(TRANSFORM JAX_SSM_FAMILIES PREPEND ffi/ OUTPUT_VARIABLE folders)
+set(sources "")
+foreach(folder ffi/common ${folders})
+  file(GLOB found CONFIGURE_DEPENDS ${folder}/*.cu ${folder}/*.cc)
+  list(APPEND sources ${found})
+endforeach()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+add_library(handlers OBJECT ${sources})
+set_target_properties(handlers PROPERTIES
+                      POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)
+target_include_directories(handlers PUBLIC ffi)
+target_include_directories(handlers SYSTEM PUBLIC "${xla_headers}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_options(handlers PRIVATE
+                       "$<$<COMPILE_LANGUAGE:CUDA>:${targets};-lineinfo;--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
+
+nanobind_add_module(_kernels STABLE_ABI NB_STATIC ffi/module.cc)
+target_link_libraries(_kernels PRIVATE handlers)
+target_link_options(_kernels PRIVATE LINKER:--exclude-libs,ALL)  # keeps our CUDA runtime apart from JAX's
+install(TARGETS _kernels LIBRARY DESTINATION jax_ssm)

@@ -1,0 +1,41 @@
+"""Runs tests under compute-sanitizer, which watches only our kernels. Other arguments go to pytest."""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def sanitize(tool: str, pytest_arguments: list[str]) -> bool:
+    """Whether the tests pass and `tool` finds nothing."""
+    environment = os.environ | {
+        "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",  # a pooled allocator hides overruns
+        "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_enable_command_buffer= --xla_gpu_autotune_level=0",
+    }
+    command = [
+        *("compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "10"),
+        *("--kernel-name", "kns=jax_ssm"),  # the namespace, as part of each mangled name
+        *("--report-api-errors", "no"),  # XLA probes the driver with calls that fail
+        *(sys.executable, "-m", "pytest", "-q", "--require-gpu", "-m", "not large", *pytest_arguments),
+    ]
+    return subprocess.call(command, cwd=ROOT, env=environment) == 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--tools", default="memcheck,racecheck", help="of compute-sanitizer (default: %(default)s)")
+    arguments, pytest_arguments = parser.parse_known_args()
+    if not shutil.which("compute-sanitizer"):
+        parser.error("compute-sanitizer, from the CUDA toolkit, is not on the PATH")
+    clean = {tool: sanitize(tool, pytest_arguments) for tool in arguments.tools.split(",")}
+    for tool, is_clean in clean.items():
+        print(f"{tool}: {'clean' if is_clean else 'FAILED'}")
+    sys.exit(not all(clean.values()))
+
+
+if __name__ == "__main__":
+    main()
