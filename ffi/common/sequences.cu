@@ -1,5 +1,8 @@
 #include "common/sequences.h"
 
+#include <algorithm>
+#include <stdexcept>
+
 #include "common/call.h"
 #include "common/launch.cuh"
 
@@ -35,6 +38,9 @@ Sequences sequences_of(const Call& call) {
   const Buffer x = call.operand("x"), offsets = call.operand("offsets");
   const Buffer state = call.operand("state"), read = call.operand("read");
   const int per_row = offsets ? offsets.dim(1) - 1 : 1;
+  if (int64_t{x.dim(0)} * std::max(x.dim(1), per_row) >= 1 << 30) {
+    throw std::length_error("a call has 2^30 tokens or more; split the batch");
+  }
   return {.rows = x.dim(0),
           .tokens = x.dim(1),
           .per_row = per_row,

@@ -1,0 +1,9 @@
+"""CUDA kernels for Mamba, Mamba-2 and cached attention, as JAX functions."""
+
+from jax_ssm import reference
+from jax_ssm._ops.ssd.api import ssd
+
+__all__ = [
+    "reference",
+    "ssd",
+]

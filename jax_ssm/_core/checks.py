@@ -1,0 +1,109 @@
+"""Checks a call's arguments while tracing, with messages that name the op, the argument and what would do."""
+
+import numbers
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+_FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
+
+
+class Arguments:
+    """The checks of one call. Shapes are given as letters, and the first array with a letter sets its size."""
+
+    def __init__(self, op: str) -> None:
+        self.op = op
+        self.sizes: dict[str, int] = {}
+        self.letters: dict[str, str] = {}  # the shape that each argument turned out to have
+
+    def fail(self, message: str, error: type[Exception] = ValueError) -> NoReturn:
+        raise error(f"{self.op}: {message}")
+
+    def array(self, name: str, value: Any) -> Array:
+        try:
+            return jnp.asarray(value)
+        except (TypeError, ValueError, OverflowError):
+            self.fail(
+                f"{name} is of type {type(value).__name__} and holds no array of numbers. Pass an array.", TypeError
+            )
+
+    def shaped(self, name: str, x: Array, *shapes: str) -> Array:
+        """Checks that `x` has one of `shapes`, if any are given."""
+        for letters in shapes:
+            sizes = dict(self.sizes)
+            if len(letters) == x.ndim and tuple(map(sizes.setdefault, letters, x.shape)) == x.shape:
+                self.sizes, self.letters[name] = sizes, letters
+                return x
+        if shapes:
+            self.fail(f"{name} has shape {x.shape}, but must be {' or '.join(map(self._describe, shapes))}.")
+        return x
+
+    def floating(self, name: str, value: Any, *shapes: str) -> Array:
+        x = self.array(name, value)
+        if x.dtype not in _FLOATS:
+            self.fail(f"{name} has dtype {x.dtype}. Cast it to float32, bfloat16 or float16.", TypeError)
+        return self.shaped(name, x, *shapes)
+
+    def optional(self, name: str, value: Any, *shapes: str) -> Array | None:
+        """A floating array, or None."""
+        return None if value is None else self.floating(name, value, *shapes)
+
+    def boolean(self, name: str, value: Any, *shapes: str) -> Array:
+        x = self.array(name, value)
+        if x.dtype != np.bool_:
+            self.fail(f"{name} has dtype {x.dtype}, but must be boolean. Pass {name} != 0.", TypeError)
+        return self.shaped(name, x, *shapes)
+
+    def indices(self, name: str, value: Any, *shapes: str) -> Array:
+        """An integer array, as int32. Values that do not fit saturate, so that they stay out of range."""
+        x = value if isinstance(value, np.ndarray) else self.array(name, value)
+        if not jnp.issubdtype(x.dtype, jnp.integer):
+            self.fail(f"{name} has dtype {x.dtype}. Cast it to int32.", TypeError)
+        if not np.can_cast(x.dtype, np.int32):
+            limits = np.iinfo(np.int32)
+            x = x.clip(x.dtype.type(max(limits.min, np.iinfo(x.dtype).min)), x.dtype.type(limits.max))
+        return self.shaped(name, jnp.asarray(x.astype(np.int32)), *shapes)
+
+    def flag(self, name: str, value: Any) -> bool:
+        return bool(self._static(name, value, (bool, np.bool_), "True or False"))
+
+    def integer(self, name: str, value: Any, *, minimum: int = 0) -> int:
+        if self._static(name, value, numbers.Integral, "an integer") < minimum:
+            self.fail(f"{name} is {value}, but must be at least {minimum}.")
+        return int(value)
+
+    def real(self, name: str, value: Any) -> float:
+        if isinstance(value, np.ndarray | Array) and not isinstance(value, jax.core.Tracer) and value.ndim == 0:
+            value = value.item()
+        return float(self._static(name, value, numbers.Real, "a number"))
+
+    def groups(self, name: str, *, of: str, unit: str = "heads") -> None:
+        """Checks that the `g` groups of argument `name` divide the `h` heads of argument `of`."""
+        groups, heads = self.sizes["g"], self.sizes["h"]
+        if groups == 0 or heads % groups:
+            divisors = [str(i) for i in range(1, heads + 1) if heads % i == 0][:8]
+            choices = " or ".join(filter(None, [", ".join(divisors[:-1]), *divisors[-1:]]))
+            self.fail(f"{name} has {groups} groups, which does not divide the {heads} {unit} of {of}. Use {choices}.")
+
+    def nonempty(self, name: str, letters: str) -> None:
+        """Checks that these axes of argument `name` have elements."""
+        for letter in letters:
+            if self.sizes[letter] == 0:
+                self.fail(f"{name} is {self._describe(self.letters[name])}, but {letter} must be at least 1.")
+
+    def _static(self, name: str, value: Any, kind: Any, wanted: str) -> Any:
+        if isinstance(value, jax.core.Tracer):
+            self.fail(f"{name} is traced, but must be static. Close over it, or list it in static_argnames.", TypeError)
+        if not isinstance(value, kind):
+            self.fail(f"{name} is {value!r}, but must be {wanted}.", TypeError)
+        return value
+
+    def _describe(self, letters: str) -> str:
+        def join(items: Any) -> str:
+            return f"({', '.join(items)}{',' if len(letters) == 1 else ''})"
+
+        known = join(str(self.sizes.get(c, c)) for c in letters)
+        return known if known == join(letters) else f"{join(letters)} = {known}"

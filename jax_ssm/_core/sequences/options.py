@@ -1,0 +1,182 @@
+"""Checks the sequence options and passes them to the primitive in one normal form.
+
+With `s` sequences in each row (1 without `offsets`), an implementation gets those of these operands that apply:
+
+  state        (b, ...), (b, s, ...) with offsets, or the pool (m, ...) with slots
+  lengths      (b,)
+  segment_ids  (b, t)
+  offsets      (b, s + 1)
+  reset        (b, s)
+  read, write  (b, s), the slots
+  write_each   (b, t), in place of write
+
+It also gets the attribute `reverse`, and returns "y" and "state". Rows with offsets are several only under `vmap`.
+"""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_ssm._core.call import Implementation, Op
+from jax_ssm._core.checks import Arguments
+from jax_ssm._core.primitive import Operands, Results, run
+
+Slots = ArrayLike | tuple[ArrayLike, ArrayLike]
+
+MAX_DRAFT = 16  # the most tokens whose states can each be stored
+_MAX_TOKENS = 2**30  # the kernels number tokens in int32, with a bit to spare
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """The checked options of one call."""
+
+    count: int  # of sequences
+    state: Array | None = None  # (m, ...), as the user gave it
+    lengths: Array | None = None
+    segment_ids: Array | None = None
+    offsets: Array | None = None
+    reset: Array | None = None
+    read: Array | None = None
+    write: Array | None = None
+    write_each: Array | None = None
+    reverse: bool = False
+
+
+def check_sequences(
+    check: Arguments,
+    state_letters: str,
+    *,
+    state: ArrayLike | None,
+    reset: ArrayLike | None,
+    lengths: ArrayLike | None,
+    segment_ids: ArrayLike | None,
+    offsets: ArrayLike | None,
+    slots: Slots | None,
+    reverse: bool,
+) -> Sequences:
+    """Checks the options against the sizes of `b`, `t` and `state_letters`, the axes of one state, in `check`."""
+    layouts = {"lengths": lengths, "segment_ids": segment_ids, "offsets": offsets}
+    given = [name for name, value in layouts.items() if value is not None]
+    if len(given) > 1:
+        check.fail(f"got {' and '.join(given)}. Pass at most one of lengths, segment_ids and offsets.")
+
+    found: dict[str, Any] = {"reverse": check.flag("reverse", reverse)}
+    each = "b"  # the letter that counts sequences
+    if lengths is not None:
+        found["lengths"] = check.indices("lengths", lengths, "b")
+    if segment_ids is not None:
+        found["segment_ids"] = _check_segment_ids(check, segment_ids)
+    if offsets is not None:
+        found["offsets"], each = _check_offsets(check, offsets), "s"
+    if reset is not None:
+        found["reset"] = check.boolean("reset", reset, each)
+    if slots is not None:
+        if state is None:
+            check.fail("slots index a pool, but state is None. Pass the pool as state.")
+        found |= _check_slots(check, slots, each, found["reverse"])
+    found["state"] = check.optional("state", state, (each if slots is None else "m") + state_letters)
+    if slots is not None:
+        check.nonempty("state", "m")
+    return Sequences(check.sizes[each], **found)
+
+
+def _check_segment_ids(check: Arguments, value: ArrayLike) -> Array:
+    ids = check.array("segment_ids", value)
+    if not jnp.issubdtype(ids.dtype, jnp.signedinteger):
+        check.fail(
+            f"segment_ids has dtype {ids.dtype}, but must be signed integers, negative for padding. "
+            "For a mask of the real tokens, pass mask.astype(jnp.int32) - 1.",
+            TypeError,
+        )
+    return check.shaped("segment_ids", ids, "bt")
+
+
+def _check_offsets(check: Arguments, value: ArrayLike) -> Array:
+    offsets = check.indices("offsets", value)
+    if offsets.ndim != 1 or offsets.size == 0:
+        check.fail(f"offsets has shape {offsets.shape}, but must be (s + 1,) for s sequences.")
+    if check.sizes["b"] != 1:
+        check.fail(f"offsets needs a batch of 1, but x has {check.sizes['b']} rows. Join them, or use segment_ids.")
+    check.sizes["s"] = offsets.size - 1
+    return offsets
+
+
+def _check_slots(check: Arguments, slots: Slots, each: str, reverse: bool) -> dict[str, Array]:
+    if not isinstance(slots, tuple):
+        return dict.fromkeys(("read", "write"), check.indices("slots", slots, each))
+    if len(slots) != 2:
+        check.fail(f"slots is a tuple of {len(slots)}. Pass one array, or the pair (read, write).")
+    read, write = check.indices("slots[0]", slots[0], each), check.indices("slots[1]", slots[1], each, "bt")
+    if write.ndim == 1:
+        return {"read": read, "write": write}
+    if each == "s" or reverse:
+        check.fail(
+            "slots[1] has a slot for each token, which works with neither offsets nor reverse. Give one a sequence."
+        )
+    if check.sizes["t"] > MAX_DRAFT:
+        check.fail(f"slots[1] has a slot for each of {check.sizes['t']} tokens. Pass at most {MAX_DRAFT} at a time.")
+    return {"read": read, "write_each": write}
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """One call of a recurrent op, less its sequence options. The fields not listed are those of `primitive.run`.
+
+    Attributes:
+      operands: Starts with "x", whose first axes are (b, t). The letters m, o and s are taken.
+      y: The letters of the output, which has the dtype of x.
+      state: The dtype of a state that starts from zero, and the letters of one sequence's state.
+    """
+
+    op: Op
+    operands: Operands
+    y: str
+    state: tuple[DTypeLike, str]
+    implementation: Implementation
+    split: str = "bh"
+    attributes: Mapping[str, Hashable] | None = None
+    sizes: Mapping[str, int] | None = None
+    residuals: Results | None = None
+    obstacle: str | None = None
+
+    def __call__(self, sequences: Sequences) -> tuple[Array, Array]:
+        x, state = self.operands["x"][0], sequences.state
+        assert x is not None
+        pooled, packed = sequences.read is not None, sequences.offsets is not None
+        letters = ("m" if pooled else "bs" if packed else "b") + self.state[1]
+
+        def by_row(value: Array | None) -> Array | None:
+            return None if value is None else value[None] if packed else value[:, None]
+
+        options = {
+            "state": (by_row(state) if packed and not pooled else state, letters),
+            "lengths": (sequences.lengths, "b"),
+            "segment_ids": (sequences.segment_ids, "bt"),
+            "offsets": (by_row(sequences.offsets), "bo"),
+            "reset": (by_row(sequences.reset), "bs"),
+            "read": (by_row(sequences.read), "bs"),
+            "write": (by_row(sequences.write), "bs"),
+            "write_each": (sequences.write_each, "bt"),
+        }
+        too_many = max(x.shape[0] * x.shape[1], sequences.count) >= _MAX_TOKENS
+        results = run(
+            self.op,
+            {**self.operands, **options},
+            {"y": (x.dtype, self.y), "state": (self.state[0] if state is None else state.dtype, letters)},
+            split=self.split.replace("b", "") if pooled else self.split,
+            implementation=self.implementation,
+            attributes={**(self.attributes or {}), "reverse": sequences.reverse},
+            sizes={**(self.sizes or {}), "s": sequences.count if packed else 1},
+            residuals=self.residuals,
+            obstacle=self.obstacle or ("x has 2**30 tokens or more" if too_many else None),
+            no_gradient=_POOL_GRADIENT if pooled else None,
+        )
+        return results["y"], results["state"][0] if packed and not pooled else results["state"]
+
+
+_POOL_GRADIENT = "a call with slots cannot be differentiated. Index the pool instead: state=pool[slots]."

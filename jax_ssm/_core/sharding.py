@@ -1,0 +1,178 @@
+"""Divides a call among devices. XLA gathers the operands of a custom call, so it gets one that is already per shard."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, use_abstract_mesh
+
+from jax_ssm._core.call import Call
+from jax_ssm._core.signature import Port, Signature
+
+Plan = dict[str, tuple[str, ...]]  # letter -> the mesh axes that split it
+Local = Callable[[Signature, Sequence[Array]], Sequence[Array]]  # serves arrays that are all on one device
+
+_NO_MESH = AbstractMesh((), ())
+
+
+def mesh_of(avals: Iterable[Any]) -> AbstractMesh:
+    meshes = [jax.sharding.get_abstract_mesh(), *(x.sharding.mesh for x in avals)]
+    return next((mesh for mesh in meshes if not mesh.empty), _NO_MESH)
+
+
+def varying(avals: Iterable[Any]) -> frozenset[str]:
+    """The `shard_map` axes along which any of the values differ."""
+    return frozenset(axis for x in avals for axis in x.manual_axis_type.varying)
+
+
+def of_results(signature: Signature, avals: Sequence[Any]) -> tuple[NamedSharding, ...]:
+    mesh = mesh_of(avals)
+    return _shardings(mesh, _plan(signature, avals, mesh), signature.results)
+
+
+def like(x: Array, aval: Any) -> Array:
+    """Gives `x` the Explicit sharding of `aval`."""
+    return jax.sharding.reshard(x, aval.sharding) if aval.sharding.mesh.explicit_axes else x
+
+
+def request_devices(avals: Sequence[Any]) -> Any:
+    """A parameter that makes JAX hand the devices to the lowering, if the call is on Auto axes and so needs them.
+
+    JAX does that only if it finds a `custom_partitioning` call in the jaxpr or in a jaxpr among the parameters. Ours
+    appears too late, during lowering. The partitioner takes no empty axes, and has nothing to gain from them.
+    """
+    mesh = mesh_of(avals)
+    on_auto_axes = mesh.auto_axes and not mesh.manual_axes and mesh.size > 1
+    return _stand_in() if on_auto_axes and all(x.size for x in avals) else None
+
+
+@functools.cache
+def _stand_in() -> Any:
+    nothing = custom_partitioning(lambda: ())
+    nothing.def_partition(None)
+    with use_abstract_mesh(_NO_MESH):
+        return jax.make_jaxpr(nothing)()
+
+
+def distributed(
+    local: Local, call: Call, avals: Sequence[Any], *, on_auto_axes: bool
+) -> Callable[..., Sequence[Array]]:
+    """Returns a function of the whole operands that runs `local` on each device's share."""
+    signature, mesh = call.signature, mesh_of(avals)
+    plan = _plan(signature, avals, mesh)
+    ins, outs = _shardings(mesh, plan, signature.operands), _shardings(mesh, plan, signature.results)
+    if on_auto_axes:
+        partitioned = _partitioned(local, call, mesh)
+        return jax.sharding.auto_axes(partitioned, out_sharding=outs) if mesh.explicit_axes else partitioned
+    if mesh.explicit_axes:
+        shard, specs = functools.partial(_shard, local, call, plan), tuple(s.spec for s in outs)
+        mapped = jax.shard_map(shard, out_specs=specs, axis_names=set(mesh.explicit_axes), check_vma=False)
+        return lambda *xs: mapped(*jax.sharding.reshard(xs, ins))
+    return lambda *xs: local(signature, xs)
+
+
+def _partitioned(local: Local, call: Call, mesh: AbstractMesh) -> Callable[..., Sequence[Array]]:
+    """On Auto axes shardings are known only inside the compiler, which calls back for the plan."""
+    signature = call.signature
+
+    def partition(_: Any, xs: Sequence[Any], __: Any) -> Any:  # the mesh that JAX passes is empty if no input is placed
+        def shard(*xs: Array) -> Sequence[Array]:
+            with use_abstract_mesh(_NO_MESH):  # the caller's mesh is still ambient, but these shapes are local
+                return _shard(local, call, plan, *xs)
+
+        # The rule only guides propagation. The shardings returned here are what keeps unsplit letters whole.
+        plan = _plan(signature, xs, mesh)
+        return mesh, shard, _shardings(mesh, plan, signature.results), _shardings(mesh, plan, signature.operands)
+
+    unique = itertools.count()
+    rule = " -> ".join(
+        ", ".join(" ".join(f"one{next(unique)}" if c == "1" else c for c in port.letters) for port in ports)
+        for ports in (signature.operands, signature.results)
+    )
+    whole = custom_partitioning(
+        jax.jit(lambda *xs: tuple(local(signature, xs)))
+    )  # jit hides constants, which it rejects
+    whole.def_partition(partition, sharding_rule=rule, decode_shardings=False)
+    return whole
+
+
+def _shard(local: Local, call: Call, plan: Plan, *operands: Array) -> tuple[Array, ...]:
+    """One device's share of the work. With fewer groups than head shards it is given every group."""
+    signature, xs = call.signature, list(operands)
+
+    def replicas(port: Port) -> tuple[str, ...]:
+        kept = {axis for c in port.letters for axis in plan.get(c, ())}
+        return tuple(axis for c in signature.split for axis in plan.get(c, ()) if axis not in kept)
+
+    for i, port in enumerate(signature.operands):
+        if port.shared and replicas(port):
+            xs[i] = jnp.where(lax.axis_index(replicas(port)) == 0, xs[i], 0)
+
+    groups = signature.sizes(xs).get("g", 1) if "h" in plan and "g" not in plan else 1
+    if groups == 1:
+        ys = local(signature, xs)
+    else:
+        own = lax.axis_index(plan["h"]) * groups // lax.axis_size(plan["h"])
+        if call.op.whole_groups:
+            ys = local(replace(signature, operands=(*signature.operands, Port("own_group", "", own.dtype))), [*xs, own])
+        else:
+            ys = _in_group(local, signature, xs, own, groups)
+    return tuple(y if p.shared else lax.psum(y, replicas(p)) for y, p in zip(ys, signature.results, strict=True))
+
+
+def _in_group(local: Local, signature: Signature, xs: Sequence[Array], own: Array, groups: int) -> Sequence[Array]:
+    """Serves group `own` alone. The other groups' results are zero."""
+
+    def pick(x: Array, axis: int) -> Array:
+        return x if axis < 0 else lax.dynamic_index_in_dim(x, own, axis)
+
+    def place(y: Array, axis: int) -> Array:
+        return y if axis < 0 else lax.dynamic_update_index_in_dim(jnp.zeros_like(y).repeat(groups, axis), y, own, axis)
+
+    ys = local(signature, [pick(x, port.letters.find("g")) for x, port in zip(xs, signature.operands, strict=True)])
+    return [place(y, port.letters.find("g")) for y, port in zip(ys, signature.results, strict=True)]
+
+
+def _plan(signature: Signature, xs: Sequence[Any], mesh: AbstractMesh) -> Plan:
+    """Each split letter is sharded as in the first operand that shards it in a way that a kernel can use."""
+    sizes, plan, taken = signature.sizes(xs), Plan(), set[str]()
+    for port, x in zip(signature.operands, xs, strict=True):
+        for c, entry in zip(port.letters, _spec(x, mesh), strict=False):
+            axes = tuple(jax.tree.leaves(entry))
+            ways = math.prod(mesh.shape[axis] for axis in axes)
+            if not axes or c not in signature.split or c in plan or taken & set(axes) or sizes[c] % ways:
+                continue
+            if c == "h" and "g" in sizes:
+                if sizes["g"] % ways == 0:
+                    plan["g"] = axes
+                elif ways % sizes["g"]:
+                    continue  # a shard would hold part of one group and part of another
+            plan[c] = axes
+            taken.update(axes)
+    return plan
+
+
+def _spec(x: Any, mesh: AbstractMesh) -> Sequence[Any]:
+    """The mesh axes of each axis of `x`, major first."""
+    if isinstance(x.sharding, NamedSharding):
+        return x.sharding.spec
+    # JAX's own decoding raises when the compiler has spread one mesh axis over two axes, as after a reshape. So see
+    # which slices move with one step along each mesh axis. A wrong guess costs a reshard, never a wrong result.
+    slices, sizes = list(x.sharding.devices_indices_map(x.shape).values()), mesh.axis_sizes
+    steps = {a: slices[math.prod(sizes[i + 1 :])] for i, a in enumerate(mesh.axis_names) if sizes[i] > 1}
+
+    def axes(i: int) -> list[str]:
+        return sorted((a for a in steps if steps[a][i].start), key=lambda a: -steps[a][i].start)
+
+    return [axes(i) for i in range(x.ndim)]
+
+
+def _shardings(mesh: AbstractMesh, plan: Plan, ports: Sequence[Port]) -> tuple[NamedSharding, ...]:
+    return tuple(NamedSharding(mesh, PartitionSpec(*map(plan.get, port.letters))) for port in ports)

@@ -1,0 +1,1 @@
+"""One folder an op: `api.py` checks a call, and `xla.py` and `cuda.py` serve it."""

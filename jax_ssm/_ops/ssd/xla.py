@@ -1,0 +1,76 @@
+"""`ssd` in `jax.numpy`: quadratic within a chunk and recurrent across chunks (Dao and Gu, 2024)."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_ssm._core.call import Arrays
+from jax_ssm._core.sequences.xla import Chunk, scan_chunks
+from jax_ssm._ops.step_size import StepSize
+
+_CHUNK = 64
+_NO_DECAY_BELOW = -1e4  # exp gives 0 here in every dtype, and the sums of a chunk stay finite
+
+
+def forward(
+    *,
+    x: Array,
+    dt: Array,
+    A: Array,
+    B: Array,
+    C: Array,
+    step_size: StepSize,
+    D: Array | None = None,
+    z: Array | None = None,
+    dt_bias: Array | None = None,
+    **options: Any,
+) -> Arrays:
+    (h, p), (g, n) = x.shape[2:], B.shape[2:]
+    dtype = jnp.result_type(jnp.float32, *jax.tree.leaves((x, dt, A, B, C, D, z, dt_bias, options.get("state"))))
+    precision = lax.Precision.DEFAULT if x.dtype.itemsize == 2 else lax.Precision.HIGHEST
+    einsum = functools.partial(jnp.einsum, precision=precision)
+
+    def step(state: Array, chunk: Chunk) -> tuple[Array, Array]:
+        now = {name: value.astype(dtype) for name, value in chunk.tokens.items()}
+        b, size = chunk.real.shape
+        delta = jnp.where(chunk.real[..., None], step_size(now["dt"], dt_bias), 0)
+        log_decay = jnp.where(chunk.real[..., None], delta * now.get("A", A).astype(dtype), 0)
+        decay = _decays(log_decay, chunk.fresh).reshape(b, g, h // g, size, size + 1)
+        carried, within = decay[..., 0], decay[..., 1:]
+
+        inputs = (now["x"] * delta[..., None]).reshape(b, size, g, h // g, p)
+        state = state.reshape(b, g, h // g, p, n)
+        scores = einsum("bign,bjgn->bgij", now["C"], now["B"])[:, :, None] * within
+        y = einsum("bgrij,bjgrp->bigrp", scores, inputs)
+        y += einsum("bign,bgrpn->bigrp", now["C"], state) * jnp.moveaxis(carried, 3, 1)[..., None]
+        kept = inputs * jnp.moveaxis(within[..., -1, :], 3, 1)[..., None]
+        state = state * carried[..., -1, None, None] + einsum("bjgrp,bjgn->bgrpn", kept, now["B"])
+
+        y = y.reshape(b, size, h, p)
+        if D is not None:
+            y += D.astype(dtype).reshape(h, -1) * now["x"]
+        if z is not None:
+            y *= jax.nn.silu(now["z"])
+        return state.reshape(b, h, p, n), y.astype(x.dtype)
+
+    tokens = {"x": x, "dt": dt, "B": B, "C": C} | ({} if z is None else {"z": z}) | ({"A": A} if A.ndim == 3 else {})
+    return scan_chunks(step, tokens, jnp.zeros((h, p, n), dtype), _CHUNK, **options)
+
+
+def _decays(log_decay: Array, fresh: Array | None) -> Array:
+    """(b, size, h) -> (b, h, i, j): what is left at token i of the incoming state (j = 0) or of token j - 1.
+
+    Each is a sum of its own terms. Differences of a running sum would cancel, in the values and in the gradients.
+    """
+    size = log_decay.shape[1]
+    i, j = jnp.arange(size)[:, None], jnp.arange(size + 1)
+    terms = jnp.where(i >= j, jnp.maximum(log_decay, _NO_DECAY_BELOW).swapaxes(1, 2)[..., None], 0)
+    sums = jnp.matmul(jnp.tri(size, dtype=terms.dtype), terms, precision=lax.Precision.HIGHEST)
+    seen = i + 1 >= j
+    if fresh is not None:
+        segment = jnp.cumsum(fresh, axis=1)
+        seen = seen & (segment[:, :, None] == jnp.pad(segment, [(0, 0), (1, 0)])[:, None])[:, None]
+    return jnp.where(seen, jnp.exp(jnp.where(seen, sums, 0)), 0)

@@ -1,0 +1,7 @@
+"""Every op again, as the shortest token-by-token `jax.numpy` that states its mathematics. Slow, and unchecked."""
+
+from jax_ssm.reference._ssd import ssd
+
+__all__ = [
+    "ssd",
+]

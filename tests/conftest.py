@@ -1,0 +1,106 @@
+"""Options and fixtures for the whole suite.
+
+A test that takes `implementation` runs on "xla", on "cuda", and on "cuda" with the portable kernels forced. Asking for
+"cuda" is an error wherever XLA would serve, so such a test cannot pass without the kernels.
+"""
+
+import functools
+
+import jax
+import pytest
+
+from jax_ssm._core import backend, extension
+from tests import emulator
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of the suite's time
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, rather than skip, CUDA cases without a GPU")
+    parser.addoption("--emulate", action="store_true", help="run CUDA cases on the CPU emulator")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "kernels: runs the CUDA kernels")
+    config.addinivalue_line("markers", "gpu: needs a real GPU, which the emulator cannot stand in for")
+    config.addinivalue_line("markers", "hopper: also runs with the portable kernels, because Hopper has its own")
+    if config.getoption("--emulate") and not backend.gpus() and not emulator.unavailable():
+        _route_kernels_to_emulator()
+
+
+def _route_kernels_to_emulator():
+    name_of = extension.target
+
+    @functools.cache
+    def target(handler):
+        family = max((name for name in emulator.families() if handler.startswith(name)), key=len)
+        jax.ffi.register_ffi_target(name_of(handler), emulator.load(family)[handler], platform="cpu")
+        return name_of(handler)
+
+    extension.target = target
+
+
+def pytest_generate_tests(metafunc):
+    cuda = ["cuda", "portable"] if metafunc.definition.get_closest_marker("hopper") else ["cuda"]
+    cases = [pytest.param(name, marks=pytest.mark.kernels) for name in cuda]
+    if "implementation" in metafunc.fixturenames:
+        metafunc.parametrize("implementation", ["xla", *cases], indirect=True)
+    elif "cuda" in metafunc.fixturenames:
+        metafunc.parametrize("cuda", cases, indirect=True)
+
+
+def pytest_runtest_setup(item):
+    if (item.get_closest_marker("gpu") or item.get_closest_marker("large")) and not backend.gpus():
+        _lack(item.config, "there is no GPU")
+
+
+def _lack(config, reason):
+    (pytest.fail if config.getoption("--require-gpu") else pytest.skip)(reason)
+
+
+def _choose(request, monkeypatch):
+    if request.param == "xla":
+        yield "xla"
+        return
+    if backend.gpus():
+        if reason := backend.platform_obstacle(True):
+            _lack(request.config, reason)
+    elif request.config.getoption("--require-gpu") or not request.config.getoption("--emulate"):
+        _lack(request.config, "there is no GPU; --emulate runs the kernels on the CPU")
+    elif reason := emulator.unavailable():
+        pytest.skip(reason)
+    else:
+        monkeypatch.setattr(backend, "platform_obstacle", lambda for_gpu: None)
+    if request.param == "cuda":
+        yield "cuda"
+        return
+    # The setting is read at lowering, so programs that were lowered under the other value must go.
+    monkeypatch.setenv("JAX_SSM_PORTABLE", "1")
+    jax.clear_caches()
+    yield "cuda"
+    jax.clear_caches()
+
+
+@pytest.fixture
+def implementation(request, monkeypatch):
+    """Each value of the argument of that name but None."""
+    yield from _choose(request, monkeypatch)
+
+
+@pytest.fixture
+def cuda(request, monkeypatch):
+    """As `implementation`, for tests of the kernels alone."""
+    yield from _choose(request, monkeypatch)
+
+
+@pytest.fixture
+def cuda_calls(monkeypatch):
+    """A function that lowers `f(*args)` for CUDA, with or without a GPU, and returns the lines with our custom calls."""
+    monkeypatch.setattr(backend, "platform_obstacle", lambda for_gpu: None)
+
+    def lower(f, *args):
+        text = jax.jit(f).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+        return [line for line in text.splitlines() if "custom_call @jax_ssm_" in line]
+
+    return lower

@@ -1,0 +1,82 @@
+"""Compares an op, and its gradients, with its reference in float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+DTYPES = ["float32", "bfloat16", "float16"]
+
+# Relative L2 errors of (results, gradients), by the narrowest dtype in the call. docs/accuracy.md derives them.
+LIMITS = {"float32": (1e-5, 1e-4), "bfloat16": (5e-3, 8e-3), "float16": (6.5e-4, 1e-3)}
+
+
+def normal(rng, shape, dtype="float32", scale=1.0):
+    return (scale * rng.standard_normal(shape)).astype(jnp.dtype(dtype))
+
+
+def relative_error(got, want):
+    """The L2 error over the reference's norm. It is infinite unless the two have NaN in the same places."""
+    got, want = np.asarray(got).astype(np.float64), np.asarray(want).astype(np.float64)
+    assert got.shape == want.shape
+    if (np.isnan(got) != np.isnan(want)).any():
+        return np.inf
+    error = np.linalg.norm(np.nan_to_num(got - want))
+    return error and error / np.linalg.norm(np.nan_to_num(want))
+
+
+def assert_close(got, want, limit):
+    """Checks each leaf of two trees."""
+    errors = jax.tree.leaves_with_path(jax.tree.map(relative_error, got, want))
+    failed = {jax.tree_util.keystr(path): f"{error:.2e}" for path, error in errors if not error <= limit}
+    assert not failed, f"over {limit}: {failed}"
+
+
+def in_float64(f, *args):
+    """Calls `f` on the CPU, with every floating array in float64."""
+
+    def widen(x):
+        return np.asarray(x).astype(np.float64) if jnp.issubdtype(x.dtype, jnp.floating) else np.asarray(x)
+
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        return jax.tree.map(np.asarray, jax.jit(f)(*jax.tree.map(widen, args)))
+
+
+def with_gradients(f):
+    """(operands, cotangents) -> (results, gradients), for a function of one tree of operands."""
+
+    def both(operands, cotangents):
+        results, pull = jax.vjp(f, operands)
+        return results, pull(cotangents)[0]
+
+    return both
+
+
+def assert_matches(op, reference, operands, *, implementation, gradients=True, **options):
+    """Checks `op(**operands, **options)`, and its gradient for each of `operands`. Returns its results.
+
+    Array options are traced, and the others static.
+    """
+    traced = {k: v for k, v in options.items() if any(isinstance(x, np.ndarray) for x in jax.tree.leaves(v))}
+    static = {k: v for k, v in options.items() if k not in traced}
+
+    def served(f, **extra):
+        def call(operands, traced, cotangents):
+            def results(operands):
+                return f(**operands, **traced, **static, **extra)
+
+            return with_gradients(results)(operands, cotangents) if gradients else (results(operands), None)
+
+        return call
+
+    rng = np.random.default_rng(1)
+    types = jax.eval_shape(lambda xs, traced: reference(**xs, **traced, **static), operands, traced)
+    cotangents = jax.tree.map(lambda y: normal(rng, y.shape, y.dtype), types)
+    got = jax.jit(served(op, implementation=implementation))(operands, traced, cotangents)
+    want = in_float64(served(reference), operands, traced, cotangents)
+
+    assert jax.tree.map(lambda y: y.dtype, got[0]) == jax.tree.map(lambda y: y.dtype, types)
+    assert all(np.isfinite(gradient).all() for gradient in jax.tree.leaves(want[1]))
+    limits = max(LIMITS[x.dtype.name] for x in jax.tree.leaves(operands))
+    assert_close(got[0], want[0], limits[0])
+    assert_close(got[1], want[1], limits[1])
+    return got[0]
