@@ -75,7 +75,8 @@ def main() -> None:
         sys.exit("the build failed")
 
     record = describe_machine() | {"ffi_sha256": digest_of_kernels(), "pytest_arguments": pytest_arguments}
-    outcomes = record["passes"] = dict.fromkeys(passes)  # null until a pass has ended
+    outcomes: dict[str, Any] = dict.fromkeys(passes)  # null until a pass has ended
+    record["passes"] = outcomes
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     for name in passes:
         outcomes[name] = run_pass(name, arguments.workers, pytest_arguments)

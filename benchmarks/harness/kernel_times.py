@@ -1,0 +1,34 @@
+"""The time of each kernel that a call launches, from CUPTI."""
+
+import collections
+import ctypes
+import functools
+import re
+from collections.abc import Callable
+
+
+def kernel_times(run: Callable[[], object]) -> dict[str, float]:
+    """Microseconds by kernel, in the order of launch. `run` must wait for its work to end."""
+    # JAX's public wrapper runs the call once more just before it measures, which would leave the data in L2.
+    from jax.experimental.mosaic.gpu import profiler
+
+    cupti = profiler.mosaic_gpu_lib._mosaic_gpu_ext  # type: ignore[union-attr]
+    cupti._cupti_init()
+    try:
+        run()
+    finally:
+        launches = cupti._cupti_get_timings(False)  # stays attached for the next call
+    times: dict[str, float] = collections.defaultdict(float)
+    for name, milliseconds in launches:
+        times[short_name(name)] += 1e3 * milliseconds
+    return dict(times)
+
+
+@functools.cache
+def short_name(symbol: str) -> str:
+    """A kernel's name with its template arguments, but no namespaces and no parameters."""
+    demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+    demangle.restype = ctypes.c_char_p
+    full = demangle(symbol.encode(), None, None, None) if symbol.startswith("_Z") else None
+    name = re.sub(r"^void |(\w+|\(anonymous namespace\))::", "", full.decode() if full else symbol)
+    return re.sub(r"\(\w+\)(?=\d)", "", name).split("(")[0][:96]
