@@ -1,6 +1,7 @@
 """Checks a call's arguments while tracing, with messages that name the op, the argument and what would do."""
 
 import numbers
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import jax
@@ -14,8 +15,9 @@ _FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float
 class Arguments:
     """The checks of one call. Shapes are given as letters, and the first array with a letter sets its size."""
 
-    def __init__(self, op: str) -> None:
+    def __init__(self, op: str, names: Mapping[str, str] | None = None) -> None:
         self.op = op
+        self.names = dict(names or {})  # what messages call a letter, where the manual has another name for it
         self.sizes: dict[str, int] = {}
         self.letters: dict[str, str] = {}  # the shape that each argument turned out to have
 
@@ -92,7 +94,8 @@ class Arguments:
         """Checks that these axes of argument `name` have elements."""
         for letter in letters:
             if self.sizes[letter] == 0:
-                self.fail(f"{name} is {self._describe(self.letters[name])}, but {letter} must be at least 1.")
+                axis = self.names.get(letter, letter)
+                self.fail(f"{name} is {self._describe(self.letters[name])}, but {axis} must be at least 1.")
 
     def _static(self, name: str, value: Any, kind: Any, wanted: str) -> Any:
         if isinstance(value, jax.core.Tracer):
@@ -105,5 +108,6 @@ class Arguments:
         def join(items: Any) -> str:
             return f"({', '.join(items)}{',' if len(letters) == 1 else ''})"
 
-        known = join(str(self.sizes.get(c, c)) for c in letters)
-        return known if known == join(letters) else f"{join(letters)} = {known}"
+        names = [self.names.get(c, c) for c in letters]
+        known = join(str(self.sizes.get(c, name)) for c, name in zip(letters, names, strict=True))
+        return known if known == join(names) else f"{join(names)} = {known}"

@@ -183,7 +183,7 @@ def _lower(for_gpu: bool, ctx: Any, *values: Any, call: Call, devices: Any) -> A
         raise TypeError(f'{call.op.name}: forward-mode derivatives need implementation="xla".')
     sizes = call.signature.sizes(ctx.avals_in)
     # Without tokens there is at most a state to hand on, so the kernels need not know of empty axes.
-    empty = any(sizes.get(letter) == 0 for letter in call.signature.mapped + "bts")
+    empty = any(sizes.get(letter) == 0 for letter in call.signature.split + "bts")
     kernels = call.kernels if call.kernels and backend.use_kernels(call, for_gpu) and not empty else None
 
     def local(signature: Signature, xs: Sequence[Array]) -> Sequence[Array]:

@@ -14,6 +14,11 @@ import jax
 import numpy as np
 
 
+def leading_letters(count: int) -> str:
+    """Letters for any number of leading axes: `b`, and then some that no op uses."""
+    return "".join(chr(ord("\N{GREEK SMALL LETTER ALPHA}") + i - 1) if i else "b" for i in range(count))
+
+
 @dataclass(frozen=True)
 class Port:
     """One operand or result.

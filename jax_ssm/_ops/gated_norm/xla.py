@@ -1,0 +1,26 @@
+"""`gated_norm` in `jax.numpy`."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_ssm._core.call import Arrays
+
+
+def forward(*, x: Array, z: Array, scale: Array, epsilon: float, norm_before_gate: bool) -> Arrays:
+    group_mean = functools.partial(jnp.mean, axis=-1, keepdims=True)
+    return {"y": normalize(x, z, scale, group_mean, epsilon, norm_before_gate)}
+
+
+def normalize(
+    x: Array, z: Array, scale: Array, group_mean: Callable[[Array], Array], epsilon: float, norm_before_gate: bool
+) -> Array:
+    """`group_mean` gives each feature the mean over its group."""
+    dtype = jnp.result_type(jnp.float32, x, z, scale)
+    gate = jax.nn.silu(z.astype(dtype))
+    values = x.astype(dtype) if norm_before_gate else x.astype(dtype) * gate
+    y = values * lax.rsqrt(group_mean(values * values) + epsilon) * scale.astype(dtype)
+    return (y * gate if norm_before_gate else y).astype(x.dtype)
