@@ -21,7 +21,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ssm._core.call import Implementation, Op
+from jax_ssm._core.call import Arrays, Implementation, Op
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.primitive import Operands, Results, run
 
@@ -145,16 +145,22 @@ class Recurrence:
     obstacle: str | None = None
 
     def __call__(self, sequences: Sequences) -> tuple[Array, Array]:
+        results = self.with_states(sequences, {})
+        return results["y"], results["state"]
+
+    def with_states(self, sequences: Sequences, further: Mapping[str, tuple[Array, str]]) -> Arrays:
+        """Returns "y" and every state by name. `further` has more states, each with the letters of one sequence's."""
         x, state = self.operands["x"][0], sequences.state
         assert x is not None
         pooled, packed = sequences.read is not None, sequences.offsets is not None
-        letters = ("m" if pooled else "bs" if packed else "b") + self.state[1]
+        rows = "m" if pooled else "bs" if packed else "b"
+        states = {"state": (state, self.state[1]), **further}
 
         def by_row(value: Array | None) -> Array | None:
             return None if value is None else value[None] if packed else value[:, None]
 
         options = {
-            "state": (by_row(state) if packed and not pooled else state, letters),
+            **{name: (by_row(s) if rows == "bs" else s, rows + letters) for name, (s, letters) in states.items()},
             "lengths": (sequences.lengths, "b"),
             "segment_ids": (sequences.segment_ids, "bt"),
             "offsets": (by_row(sequences.offsets), "bo"),
@@ -163,11 +169,12 @@ class Recurrence:
             "write": (by_row(sequences.write), "bs"),
             "write_each": (sequences.write_each, "bt"),
         }
+        finals = {name: (self.state[0] if s is None else s.dtype, rows + own) for name, (s, own) in states.items()}
         too_many = max(x.shape[0] * x.shape[1], sequences.count) >= _MAX_TOKENS
         results = run(
             self.op,
             {**self.operands, **options},
-            {"y": (x.dtype, self.y), "state": (self.state[0] if state is None else state.dtype, letters)},
+            {"y": (x.dtype, self.y), **finals},
             split=self.split.replace("b", "") if pooled else self.split,
             implementation=self.implementation,
             attributes={**(self.attributes or {}), "reverse": sequences.reverse},
@@ -176,7 +183,7 @@ class Recurrence:
             obstacle=self.obstacle or ("x has 2**30 tokens or more" if too_many else None),
             no_gradient=_POOL_GRADIENT if pooled else None,
         )
-        return results["y"], results["state"][0] if packed and not pooled else results["state"]
+        return results | {name: results[name][0] for name in states if rows == "bs"}
 
 
 _POOL_GRADIENT = "a call with slots cannot be differentiated. Index the pool instead: state=pool[slots]."

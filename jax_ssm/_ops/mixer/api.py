@@ -1,0 +1,108 @@
+"""The signature and checks of `mixer_step`."""
+
+from collections.abc import Sequence
+
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Bool, Float, Int
+
+from jax_ssm._core.call import Implementation, Op
+from jax_ssm._core.checks import Arguments
+from jax_ssm._core.sequences.options import Recurrence, Slots, check_sequences
+from jax_ssm._ops.mixer import cuda, xla
+from jax_ssm._ops.step_size import check_step_size
+
+MIXER_STEP = Op("mixer_step", xla.forward, cuda.forward)
+
+MAX_TOKENS = 16  # past this, the chunked kernels of the two ops are faster
+
+_PARTS = {"x": "hp", "B": "gn", "C": "gn"}  # what is convolved, and its axes
+
+
+def mixer_step(
+    x: Float[ArrayLike, "b t h p"],
+    dt: Float[ArrayLike, "b t h"],
+    A: Float[ArrayLike, " h"],
+    B: Float[ArrayLike, "b t g n"],
+    C: Float[ArrayLike, "b t g n"],
+    *,
+    conv_kernels: Sequence[ArrayLike],
+    conv_biases: Sequence[ArrayLike] | None = None,
+    D: Float[ArrayLike, " h"] | Float[ArrayLike, "h p"] | None = None,
+    dt_bias: Float[ArrayLike, " h"] | None = None,
+    dt_limit: tuple[float, float] | None = None,
+    conv_state: Float[ArrayLike, "m k-1 h p+2*n"],
+    ssm_state: Float[ArrayLike, "m h p n"],
+    reset: Bool[ArrayLike, " s"] | None = None,
+    lengths: Int[ArrayLike, " b"] | None = None,
+    segment_ids: Int[ArrayLike, "b t"] | None = None,
+    offsets: Int[ArrayLike, " s+1"] | None = None,
+    slots: Slots | None = None,
+    reverse: bool = False,
+    implementation: Implementation = None,
+) -> tuple[Float[Array, "b t h p"], Float[Array, "m k-1 h p+2*n"], Float[Array, "m h p n"]]:
+    """`causal_conv1d` with SiLU on `x`, `B` and `C`, and then `ssd` with softplus, in one launch.
+
+    It walks the tokens one by one, so it is right for any `t` and fast up to `MAX_TOKENS`. The arguments not listed are
+    those of `ssd`, and the sequence options apply to both states. `B` and `C` are cast to the dtype of `x`.
+
+    Args:
+      conv_kernels: The weights for `x`, `B` and `C`: (k, h, p), (k, g, n) and (k, g, n).
+      conv_biases: Their biases: (h, p), (g, n) and (g, n).
+      conv_state: Each head's last inputs: its `x`, and its own copy of its group's `B` and `C`. With the copies the
+        state shards on heads, and no head overwrites what another has yet to read.
+      ssm_state: The state of the scan.
+
+    Returns:
+      `y` and the two states.
+    """
+    check = Arguments("mixer_step")
+    inputs = check.floating("x", x, "bthp")
+    arrays = {
+        "x": inputs,
+        "dt": check.floating("dt", dt, "bth"),
+        "A": check.floating("A", A, "h"),
+        "B": check.floating("B", B, "btgn").astype(inputs.dtype),
+        "C": check.floating("C", C, "btgn").astype(inputs.dtype),
+        "D": check.optional("D", D, "h", "hp"),
+        "dt_bias": check.optional("dt_bias", dt_bias, "h"),
+        **_check_parts(check, "conv_kernels", conv_kernels, "kernel", "k"),
+        **({} if conv_biases is None else _check_parts(check, "conv_biases", conv_biases, "bias", "")),
+    }
+    check.nonempty("x", "hp")
+    check.nonempty("B", "n")
+    check.nonempty("x_kernel", "k")
+    check.groups("B", of=f"x {inputs.shape}")
+    sequences = check_sequences(
+        check,
+        "hpn",
+        state=check.floating("ssm_state", ssm_state),
+        reset=reset,
+        lengths=lengths,
+        segment_ids=segment_ids,
+        offsets=offsets,
+        slots=slots,
+        reverse=reverse,
+    )
+    check.sizes |= {"j": check.sizes["k"] - 1, "w": check.sizes["p"] + 2 * check.sizes["n"]}
+    window = check.floating("conv_state", conv_state, check.letters["state"][0] + "jhw")
+    recurrence = Recurrence(
+        MIXER_STEP,
+        {name: (value, check.letters[name]) for name, value in arrays.items() if value is not None},
+        y="bthp",
+        state=(inputs.dtype, "hpn"),
+        implementation=implementation,
+        attributes={"step_size": check_step_size(check, True, dt_limit)},
+        obstacle=cuda.obstacle(check.sizes),
+    )
+    results = recurrence.with_states(sequences, {"conv_state": (window, "jhw")})
+    return results["y"], results["conv_state"], results["state"]
+
+
+def _check_parts(check: Arguments, name: str, values: Sequence[ArrayLike], role: str, taps: str) -> dict[str, Array]:
+    if len(values) != len(_PARTS):
+        check.fail(f"{name} has {len(values)} arrays. Pass three: for x, B and C.")
+    return {
+        f"{part}_{role}": check.floating(f"{part}_{role}", value, taps + letters)
+        for (part, letters), value in zip(_PARTS.items(), values, strict=True)
+    }

@@ -1,0 +1,1 @@
+"""Private: a layer's projections of a few rows, as one launch."""
