@@ -16,7 +16,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[1]
-PASSES = ("default", "portable", "large")
+PASSES = ("default", "large")
 
 
 def digest_of_kernels() -> str:
@@ -36,10 +36,7 @@ def describe_machine() -> dict[str, Any]:
 
 def run_pass(name: str, workers: int, pytest_arguments: list[str]) -> dict[str, Any]:
     """Runs one of PASSES. The large cases each need most of the card's memory, so they run in one process."""
-    environment = os.environ | {
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-        "JAX_SSM_PORTABLE": "1" if name == "portable" else "0",
-    }
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     selection = ["-m", "large"] if name == "large" else ["-m", "not large", "-n", str(workers)]
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
