@@ -37,13 +37,27 @@ def forward(
         x = grouped.reshape(x.shape) * scale.astype(wide)
     x = x.astype(kernels[0].dtype)
 
+    # XLA merges products that share an operand by joining their weights, on every call. The barrier hides the sharing.
+    copies = lax.optimization_barrier([x] * len(kernels)) if len(kernels) > 1 else [x]
     results = {}
-    for i, kernel in enumerate(kernels):
+    for i, (x, kernel) in enumerate(zip(copies, kernels, strict=True)):
         dtype = jnp.promote_types(kernel.dtype, settings.dtype)
-        y = jnp.dot(x, kernel, preferred_element_type=dtype, out_sharding=_product_sharding(x, kernel))
+        y = jnp.dot(
+            x,
+            kernel,
+            precision=precision(x.dtype),
+            preferred_element_type=dtype,
+            out_sharding=_product_sharding(x, kernel),
+        )
         y = (y + weights[f"bias{i}"] if f"bias{i}" in weights else y).astype(settings.dtype)
         results[f"y{i}"] = y if residual is None else residual + y
     return results
+
+
+def precision(dtype: np.dtype) -> lax.Precision | None:
+    """Float32 means float32, unless the user has set `jax.default_matmul_precision`."""
+    chosen = jax.config.jax_default_matmul_precision is not None  # type: ignore[attr-defined]
+    return None if chosen or dtype.itemsize < 4 else lax.Precision.HIGHEST
 
 
 def matrices(operands: Arrays) -> list[Array]:
