@@ -1,7 +1,15 @@
 """Flax NNX layers on the ops."""
 
+from jax_ssm.nn._gated_norm import GatedRMSNorm
+from jax_ssm.nn._mamba import Mamba
+from jax_ssm.nn._mamba2 import Mamba2
 from jax_ssm.nn._mesh import MeshAxes
+from jax_ssm.nn._recurrent import MambaState
 
 __all__ = [
+    "GatedRMSNorm",
+    "Mamba",
+    "Mamba2",
+    "MambaState",
     "MeshAxes",
 ]

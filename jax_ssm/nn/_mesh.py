@@ -1,14 +1,17 @@
 """Lays parameters and activations out on the user's mesh, whether its axes are Auto or Explicit."""
 
+import functools
 import math
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.sharding import mesh_of
@@ -61,6 +64,18 @@ def parameter(value: Array, mesh_axes: MeshAxes | None, *roles: Role) -> nnx.Par
         return nnx.Param(value)
     roles += (None,) * (value.ndim - len(roles))
     return nnx.Param(value, out_sharding=tuple(role and getattr(mesh_axes, role) for role in roles))
+
+
+def zeros(shape: tuple[int, ...], dtype: DTypeLike, mesh_axes: MeshAxes | None, *roles: Role) -> Array:
+    """Zeros whose leading axes are split by `roles`. No device ever holds them all."""
+    if mesh_axes is None:
+        return jnp.zeros(shape, dtype)
+    return _sharded_zeros(shape, jnp.dtype(dtype), mesh_axes, roles + (None,) * (len(shape) - len(roles)))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _sharded_zeros(shape: tuple[int, ...], dtype: DTypeLike, mesh_axes: MeshAxes, roles: tuple[Role, ...]) -> Array:
+    return place(jnp.zeros(shape, dtype), mesh_axes, *roles)
 
 
 def place(x: Array, mesh_axes: MeshAxes | None, *roles: Role | EllipsisType) -> Array:

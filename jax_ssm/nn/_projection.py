@@ -1,16 +1,17 @@
 """The linear maps of every layer."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
 from jax_ssm._core.call import Implementation
-from jax_ssm.nn._mesh import MeshAxes, Role, explicit_sharding, parameter, place, split_if_even
+from jax_ssm._ops.project.api import Norm
+from jax_ssm._ops.project.api import project as project_rows
+from jax_ssm.nn._mesh import MeshAxes, Role, parameter, place, split_if_even
 
 
 @dataclass(frozen=True)
@@ -22,14 +23,27 @@ class Settings:
     mesh_axes: MeshAxes | None = None
     implementation: Implementation = None
 
+    def dtype_for(self, x: Array) -> DTypeLike:
+        """The dtype to compute in. As in Flax, that is by default the wider of the input's and the parameters'."""
+        return jnp.promote_types(x.dtype, self.param_dtype) if self.dtype is None else self.dtype
+
     def cast(self, x: Array) -> Array:
-        """`x` in the dtype to compute in. As in Flax, that is by default the wider of its own and the parameters'."""
-        return x.astype(jnp.promote_types(x.dtype, self.param_dtype) if self.dtype is None else self.dtype)
+        return x.astype(self.dtype_for(x))
 
     @property
     def state_dtype(self) -> DTypeLike:
         """The dtype of the activations that a state keeps."""
         return self.param_dtype if self.dtype is None else self.dtype
+
+
+class Block(NamedTuple):
+    """What a model does around a layer, `residual + layer(norm(x))`, for the projections to do in their own launches.
+
+    A model's padding is finite and it drops it at the end, so in a block the layer does not clear it.
+    """
+
+    norm: Norm | None = None
+    residual: Array | None = None
 
 
 # PyTorch's default for a linear layer, which the papers' code uses: uniform within 1 / sqrt(fan in).
@@ -64,28 +78,29 @@ class Projection(nnx.Module):
         self.kernel = parameter(kernel_init(rngs.params(), (in_features, out_features), dtype), axes, *roles)
         self.bias = parameter(jnp.zeros(out_features, dtype), axes, self.outputs) if use_bias else None
 
-    def __call__(self, x: Array) -> Array:
-        return project(x, self)[0]
+    def __call__(
+        self, x: Array, *, gate: Array | None = None, norm: Norm | None = None, residual: Array | None = None
+    ) -> Array:
+        return project(x, self, gate=gate, norm=norm, residual=residual)[0]
 
 
-def project(x: Array, *projections: Projection) -> list[Array]:
-    """Applies projections of one layer to the same `x`, `(b, t, in_features)`."""
+def project(
+    x: Array,
+    *projections: Projection,
+    gate: Array | None = None,
+    norm: Norm | None = None,
+    residual: Array | None = None,
+) -> list[Array]:
+    """`residual + projection(norm(x · silu(gate)))` for each of a layer's projections. A few rows take one launch."""
     settings = projections[0].settings
-    x, axes = settings.cast(x), settings.mesh_axes
-    kernels = [place(p.kernel[...].astype(x.dtype), axes, p.inputs, p.outputs) for p in projections]
-    biases = [None if p.bias is None else p.bias[...].astype(x.dtype) for p in projections]
-    # XLA merges products that share an operand by joining their weights, on every call. The barrier hides the sharing.
-    copies = lax.optimization_barrier([x] * len(kernels)) if len(kernels) > 1 else [x]
-    ys = []
-    for projection, copy, kernel, bias in zip(projections, copies, kernels, biases, strict=True):
-        roles = (*[...] * (x.ndim - 1), projection.outputs)
-        y = jnp.dot(copy, kernel, precision=precision(x.dtype), out_sharding=explicit_sharding(x, axes, *roles))
-        y = place(y, axes, *roles)
-        ys.append(y if bias is None else y + bias)
-    return ys
-
-
-def precision(dtype: DTypeLike) -> lax.Precision | None:
-    """Float32 means float32, unless the user has set `jax.default_matmul_precision`."""
-    chosen = jax.config.jax_default_matmul_precision is not None  # type: ignore[attr-defined]
-    return None if chosen or jnp.dtype(dtype).itemsize < 4 else lax.Precision.HIGHEST
+    axes, dtype = settings.mesh_axes, settings.dtype_for(x)
+    ys = project_rows(
+        x if norm else x.astype(dtype),
+        [place(p.kernel[...].astype(dtype), axes, p.inputs, p.outputs) for p in projections],
+        [None if p.bias is None else p.bias[...].astype(dtype) for p in projections],
+        gate=gate,
+        norm=norm,
+        residual=residual,
+        implementation=settings.implementation,
+    )
+    return [place(y, axes, *[...] * (y.ndim - 1), p.outputs) for y, p in zip(ys, projections, strict=True)]

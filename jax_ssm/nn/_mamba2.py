@@ -1,0 +1,253 @@
+"""The Mamba-2 layer."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from jax_ssm._core.call import Implementation
+from jax_ssm._core.checks import Arguments
+from jax_ssm._core.sequences.options import Sequences
+from jax_ssm._ops.conv.api import causal_conv1d
+from jax_ssm._ops.mixer.api import MAX_TOKENS, mixer_step
+from jax_ssm._ops.project.api import Norm
+from jax_ssm._ops.ssd.api import ssd
+from jax_ssm._ops.step_size import check_step_size
+from jax_ssm.nn import _windows
+from jax_ssm.nn._gated_norm import GatedRMSNorm
+from jax_ssm.nn._mesh import MeshAxes, check_mesh, parameter, place, shards, split_if_even
+from jax_ssm.nn._projection import Block, Projection, Settings, project
+from jax_ssm.nn._recurrent import (
+    Convolution,
+    MambaState,
+    Options,
+    RecurrentLayer,
+    at_least_float32,
+    expanded,
+    initial_dt_bias,
+)
+
+_PROJECTED = ("z", "x", "B", "C", "dt")
+_CONVOLVED = ("x", "B", "C")
+
+
+class Mamba2(RecurrentLayer):
+    """The Mamba-2 layer (Dao and Gu, 2024), with the paper's initialisation.
+
+        z, x, B, C, dt = in_proj(input)
+        x, B, C        = silu(conv(x, B, C))
+        output         = out_proj(norm(ssd(x, dt, -exp(A_log), B, C, D=D), z))
+
+    Each of the five parts has a matrix of its own, so heads shard and no kernel's operand is cut out of a wider array.
+
+    Args:
+      in_features: The width of the input and the output.
+      state_size: The size `n` of the state of each feature of a head.
+      head_dim: The size `p` of a head.
+      num_groups: Runs of heads that share `B` and `C`, and are normalised together.
+      conv_width: The tokens that the convolution sees.
+      expand: The heads have `expand * in_features` features in all.
+      num_heads: Overrules `expand`.
+      dt_limit: Bounds `(low, high)` on the step size.
+      epsilon: Of the norm.
+      use_bias: Whether `in_proj` and `out_proj` have biases.
+      use_conv_bias: Whether the convolution has one.
+      use_out_bias: Overrules `use_bias` for `out_proj`.
+      use_norm: Without the norm, the scan's output is only multiplied by `silu(z)`.
+      norm_before_gate: Whether the norm comes before that gate.
+      multipliers: Five constants that scale `z`, `x`, `B`, `C` and `dt` as they leave `in_proj`, as in Falcon-H1.
+      dtype: To compute in; by default the wider of the input's and `param_dtype`.
+      param_dtype: Of the parameters, though `A_log`, `dt_bias` and `D` are never narrower than float32.
+      mesh_axes: How to shard the parameters. Its tensor axes split the heads, and the groups if there are enough.
+      implementation: As for the ops.
+      rngs: For the initialisation.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_ssm.nn
+      >>> from flax import nnx
+      >>> layer = jax_ssm.nn.Mamba2(8, state_size=4, head_dim=8, rngs=nnx.Rngs(0))
+      >>> y, state = nnx.jit(jax_ssm.nn.Mamba2.extend)(layer, jnp.ones((3, 5, 8)), layer.init_state(3))
+      >>> y.shape, state.ssm.shape
+      ((3, 5, 8), (3, 2, 8, 4))
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        *,
+        state_size: int = 128,
+        head_dim: int = 64,
+        num_groups: int = 1,
+        conv_width: int = 4,
+        expand: float = 2,
+        num_heads: int | None = None,
+        dt_limit: tuple[float, float] | None = None,
+        epsilon: float = 1e-5,
+        use_bias: bool = False,
+        use_conv_bias: bool = True,
+        use_out_bias: bool | None = None,
+        use_norm: bool = True,
+        norm_before_gate: bool = False,
+        multipliers: Sequence[float] = (1.0, 1.0, 1.0, 1.0, 1.0),
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        mesh_axes: MeshAxes | None = None,
+        implementation: Implementation = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        check = Arguments("Mamba2")
+        self.in_features = check.integer("in_features", in_features, minimum=1)
+        self.state_size = n = check.integer("state_size", state_size, minimum=1)
+        self.head_dim = p = check.integer("head_dim", head_dim, minimum=1)
+        self.num_groups = g = check.integer("num_groups", num_groups, minimum=1)
+        self.conv_width = check.integer("conv_width", conv_width, minimum=1)
+        self.num_heads = h = _count_heads(check, in_features, expand, p, num_heads)
+        _check_groups(check, h, g, mesh_axes)
+        check_step_size(check, True, dt_limit)
+        self.dt_limit = None if dt_limit is None else (float(dt_limit[0]), float(dt_limit[1]))
+        if len(multipliers) != len(_PROJECTED):
+            check.fail(f"multipliers has {len(multipliers)} values. Pass five: for z, x, B, C and dt.")
+        self.multipliers = tuple(check.real("multipliers", value) for value in multipliers)
+        self.settings = settings = Settings(dtype, param_dtype, mesh_axes, implementation)
+        self.group_copies = max(1, shards(mesh_axes) // g)  # the tensor shards that share each group
+
+        sizes = {"z": h * p, "x": h * p, "B": g * n, "C": g * n, "dt": h}
+        roles = {name: split_if_even(mesh_axes, g if name in ("B", "C") else h) for name in sizes}
+        self.in_proj = nnx.Dict()
+        self.conv = nnx.Dict()
+        for name, size in sizes.items():
+            self.in_proj[name] = Projection(
+                in_features, size, settings, split="outputs" if roles[name] else None, use_bias=use_bias, rngs=rngs
+            )
+            if name in _CONVOLVED:
+                self.conv[name] = Convolution(
+                    conv_width, size, settings, roles[name], use_bias=use_conv_bias, rngs=rngs
+                )
+        exact = at_least_float32(param_dtype)
+        self.dt_bias = parameter(initial_dt_bias(rngs.params(), h, exact), mesh_axes, "tensor")
+        self.A_log = parameter(jnp.log(jax.random.uniform(rngs.params(), (h,), exact, 1, 16)), mesh_axes, "tensor")
+        self.D = parameter(jnp.ones(h, exact), mesh_axes, "tensor")
+        self.norm = (
+            GatedRMSNorm(h * p, num_groups=g, epsilon=epsilon, norm_before_gate=norm_before_gate, **vars(settings))
+            if use_norm
+            else None
+        )
+        out_bias = use_bias if use_out_bias is None else use_out_bias
+        self.out_proj = Projection(h * p, in_features, settings, split="inputs", use_bias=out_bias, rngs=rngs)
+
+    def _state_axes(self) -> tuple[dict[str, int], dict[str, int]]:
+        h, p, n = self.num_heads, self.head_dim, self.state_size
+        return {"j": self.conv_width - 1, "h": h, "w": p + 2 * n}, {"h": h, "p": p, "n": n}
+
+    def _mix(
+        self, x: Array, state: MambaState | None, sequences: Sequences, options: Options, block: Block
+    ) -> tuple[Array, MambaState | None]:
+        projected = project(x, *(self.in_proj[name] for name in _PROJECTED), norm=block.norm)
+        z, x, B, C, dt = (y if scale == 1 else y * scale for y, scale in zip(projected, self.multipliers, strict=True))
+        decoding = state is not None and x.shape[1] <= MAX_TOKENS and "time_axis_name" not in options
+        if state is not None and decoding:
+            y, state = self._step((x, B, C), dt, state, options)
+        else:
+            y, state = self._scan((x, B, C), dt, state, sequences, options)
+        return self._output(y.reshape(z.shape), z, block.residual, decoding), state
+
+    def _output(self, y: Array, z: Array, residual: Array | None, decoding: bool) -> Array:
+        norm = self.norm
+        if norm is None:
+            return self.out_proj(y, gate=z, residual=residual)
+        if decoding and not norm.norm_before_gate and self.settings.mesh_axes is None:
+            return self.out_proj(
+                y, gate=z, norm=Norm(norm.scale[...], norm.epsilon, norm.num_groups), residual=residual
+            )
+        return self.out_proj(norm(y, z), residual=residual)
+
+    def _step(self, parts: Sequence[Array], dt: Array, state: MambaState, options: Options) -> tuple[Array, MambaState]:
+        """A few tokens, in one launch."""
+        x, B, C = self._by_head(parts)
+        kernels, biases = zip(*(self.conv[name].arrays() for name in _CONVOLVED), strict=True)
+        y, conv, ssm = mixer_step(
+            x,
+            dt,
+            -jnp.exp(self.A_log[...]),
+            B,
+            C,
+            conv_kernels=self._by_head(kernels),
+            conv_biases=None if biases[0] is None else self._by_head(biases),
+            D=self.D[...],
+            dt_bias=self.dt_bias[...],
+            dt_limit=self.dt_limit,
+            conv_state=state.conv,
+            ssm_state=state.ssm,
+            **options,
+        )
+        return y, MambaState(conv, ssm)
+
+    def _scan(
+        self, parts: Sequence[Array], dt: Array, state: MambaState | None, sequences: Sequences, options: Options
+    ) -> tuple[Array, MambaState | None]:
+        """Many tokens, on the chunked kernels."""
+        conv, ssm = state or (None, None)
+        windows: Sequence[Array | None] = (None, None, None)
+        if conv is not None:
+            rows, conv = _windows.read(conv, sequences, self.settings.mesh_axes)
+            windows = _windows.split(rows, self.head_dim, self.num_groups * self.group_copies)
+        outputs, finals = zip(
+            *(self._convolve(*each, options) for each in zip(_CONVOLVED, parts, windows, strict=True)), strict=True
+        )
+        x, B, C = self._by_head(outputs)
+        y, ssm = ssd(
+            x,
+            dt,
+            -jnp.exp(self.A_log[...]),
+            B,
+            C,
+            D=self.D[...],
+            dt_bias=self.dt_bias[...],
+            dt_softplus=True,
+            dt_limit=self.dt_limit,
+            state=ssm,
+            **options,
+        )
+        if conv is None:
+            return y, None
+        rows = _windows.join(*self._by_head(finals))
+        return y, MambaState(_windows.write(conv, rows, sequences, self.settings.mesh_axes), ssm)
+
+    def _convolve(self, name: str, x: Array, window: Array | None, options: Options) -> tuple[Array, Array]:
+        operands = (x, *self.conv[name].arrays())
+        if name != "x" and self.group_copies > 1:
+            operands = jax.tree.map(self._group_for_each_shard, operands)
+        return causal_conv1d(*operands, activation="silu", state=window, **options | {"slots": None})
+
+    def _group_for_each_shard(self, x: Array) -> Array:
+        """Repeats the groups along the last axis, so that each shard convolves its own with its own window."""
+        groups = x.reshape(*x.shape[:-1], self.num_groups, 1, self.state_size)
+        copies = jnp.concatenate([groups] * self.group_copies, axis=-2)
+        copies = copies.reshape(*x.shape[:-1], x.shape[-1] * self.group_copies)
+        return place(copies, self.settings.mesh_axes, *[...] * (x.ndim - 1), "tensor")
+
+    def _by_head(self, parts: Sequence[Array]) -> list[Array]:
+        """Splits the last axis of `x` into heads, and those of `B` and `C` into groups."""
+        sizes = (self.head_dim, self.state_size, self.state_size)
+        return [x.reshape(*x.shape[:-1], x.shape[-1] // size, size) for x, size in zip(parts, sizes, strict=True)]
+
+
+def _count_heads(check: Arguments, in_features: int, expand: float, head_dim: int, num_heads: int | None) -> int:
+    if num_heads is not None:
+        return check.integer("num_heads", num_heads, minimum=1)
+    channels = expanded(check, in_features, expand)
+    if channels % head_dim:
+        check.fail(f"head_dim is {head_dim}, but must divide expand * in_features = {channels}. Or pass num_heads.")
+    return channels // head_dim
+
+
+def _check_groups(check: Arguments, heads: int, groups: int, mesh_axes: MeshAxes | None) -> None:
+    if heads % groups:
+        check.fail(f"num_groups is {groups}, but must divide the {heads} heads.")
+    check_mesh(check, mesh_axes, heads=heads)
+    ways = shards(mesh_axes)
+    if groups % ways and ways % groups:
+        check.fail(f"{ways} tensor shards cut across its {groups} groups. Use a divisor or a multiple of {groups}.")

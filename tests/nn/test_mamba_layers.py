@@ -1,0 +1,191 @@
+"""`Mamba` and `Mamba2`: their definitions, their states, and their sequence options."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from jax_ssm import nn, reference
+from tests.support.accuracy import assert_close, in_float64, normal, with_gradients
+from tests.support.layers import randomized
+
+WIDTH = 16
+LAYERS = {
+    "Mamba": functools.partial(nn.Mamba, WIDTH, state_size=4, dt_rank=3, use_bias=True),
+    "Mamba2": functools.partial(nn.Mamba2, WIDTH, state_size=4, head_dim=8, num_groups=2, use_bias=True),
+}
+each_layer = pytest.mark.parametrize("kind", LAYERS)
+extend = jax.jit(lambda layer, x, state, **options: layer.extend(x, state, **options))
+call = jax.jit(lambda layer, x, **options: layer(x, **options))
+
+
+def make(kind, **options):
+    return randomized(lambda: LAYERS[kind](**options, rngs=nnx.Rngs(0)))
+
+
+def tokens(b, t):
+    return normal(np.random.default_rng(0), (b, t, WIDTH))
+
+
+def linear(projection, x):
+    return x @ projection.kernel[...] + (0 if projection.bias is None else projection.bias[...])
+
+
+def convolved(conv, x):
+    return reference.causal_conv1d(x, conv.kernel[...], conv.bias[...], activation="silu")[0]
+
+
+def rms_norm(x, groups=1, epsilon=1e-5):
+    grouped = x.reshape(*x.shape[:-1], groups, -1)
+    return (grouped / jnp.sqrt((grouped**2).mean(-1, keepdims=True) + epsilon)).reshape(x.shape)
+
+
+def scan_parameters(layer):
+    return {"A": -jnp.exp(layer.A_log[...]), "D": layer.D[...], "dt_bias": layer.dt_bias[...], "dt_softplus": True}
+
+
+def plain_mamba(layer, u):
+    x = convolved(layer.conv, linear(layer.in_proj["x"], u))
+    parts = dict(zip(("dt", "B", "C"), jnp.split(linear(layer.x_proj, x), [3, 7], -1), strict=True))
+    dt, B, C = (rms_norm(part, epsilon=1e-6) * layer.norm[name].scale[...] for name, part in parts.items())
+    z = linear(layer.in_proj["z"], u)
+    y, _ = reference.selective_scan(x, linear(layer.dt_proj, dt), B=B, C=C, z=z, **scan_parameters(layer))
+    return linear(layer.out_proj, y)
+
+
+def plain_mamba2(layer, u):
+    z, x, B, C, dt = (linear(layer.in_proj[name], u) for name in ("z", "x", "B", "C", "dt"))
+    x, B, C = (
+        convolved(layer.conv[name], part).reshape(*u.shape[:2], count, -1)
+        for name, part, count in (("x", x, 4), ("B", B, 2), ("C", C, 2))
+    )
+    y, _ = reference.ssd(x, dt, B=B, C=C, dt_limit=(0.2, 0.9), **scan_parameters(layer))
+    return linear(layer.out_proj, rms_norm(y.reshape(z.shape) * jax.nn.silu(z), groups=2) * layer.norm.scale[...])
+
+
+@pytest.mark.parametrize(
+    ("kind", "plain", "options"),
+    [
+        ("Mamba", plain_mamba, {"use_norms": True, "use_norm_scales": True}),
+        ("Mamba2", plain_mamba2, {"dt_limit": (0.2, 0.9)}),
+    ],
+    ids=list(LAYERS),
+)
+def test_values_and_gradients_match_the_definition(kind, plain, options, implementation):
+    operands = make(kind, **options, implementation=implementation), tokens(2, 21)
+    cotangent = operands[1][::-1].copy()
+    y, gradients = jax.jit(with_gradients(lambda each: each[0](each[1])))(operands, cotangent)
+    want, want_gradients = in_float64(with_gradients(lambda each: plain(*each)), operands, cotangent)
+    assert_close(y, want, 1e-5)
+    assert_close(gradients, want_gradients, 1e-4)
+
+
+@each_layer
+def test_any_split_equals_the_whole(kind, implementation):
+    """The pieces go back and forth between the kernels for many tokens and those for few."""
+    layer, x = make(kind, implementation=implementation), tokens(2, 37)
+    state, ys = layer.init_state(2), []
+    for piece in np.split(x, [1, 18, 19, 36], axis=1):
+        y, state = extend(layer, piece, state)
+        ys.append(y)
+    assert_close(np.concatenate(ys, 1), call(layer, x), 1e-5)
+
+
+@each_layer
+def test_segments_are_apart_and_padding_is_skipped(kind):
+    layer, x = make(kind), tokens(1, 9)
+    ids = np.array([[-1, 0, 0, -1, 0, 1, 1, 1, -1]])
+    x[ids < 0] = np.nan
+    y, gradients = jax.jit(with_gradients(lambda layer: layer(x, segment_ids=ids)))(layer, np.ones_like(x))
+    assert_close(y[ids >= 0].reshape(2, 3, -1), call(layer, x[ids >= 0].reshape(2, 3, -1)), 1e-5)
+    assert not y[ids < 0].any()
+    assert all(np.isfinite(gradient).all() for gradient in jax.tree.leaves(gradients))
+
+
+@each_layer
+def test_reverse_flips_time(kind):
+    layer, x = make(kind), tokens(2, 3)
+    assert_close(jax.jit(lambda x: layer(x, reverse=True))(x), call(layer, x[:, ::-1])[:, ::-1], 1e-5)
+
+
+@each_layer
+@pytest.mark.parametrize("t", [1, 17])
+def test_packed_sequences_in_a_pool(kind, t, implementation):
+    """Sequence 0 continues slot 2 into slot 0, and sequence 1 starts fresh and stores nothing."""
+    layer, x, rng = make(kind, implementation=implementation), tokens(2, t), np.random.default_rng(1)
+    _, pool = extend(layer, normal(rng, (3, 1, WIDTH)), layer.init_state(3))
+    pool = jax.tree.map(np.array, pool)
+    want, final = extend(layer, x, jax.tree.map(lambda rows: np.stack([rows[2], 0 * rows[2]]), pool))
+    slots = np.array([2, -1]), np.array([0, -1])
+    y, after = extend(layer, x.reshape(1, 2 * t, -1), pool, offsets=np.array([0, t, 2 * t]), slots=slots)
+    assert_close(y.reshape(x.shape), want, 1e-5)
+    assert_close(after, jax.tree.map(lambda rows, new: np.concatenate([new[:1], rows[1:]]), pool, final), 1e-5)
+
+
+@each_layer
+def test_dtypes(kind):
+    layer = nnx.eval_shape(lambda: LAYERS[kind](param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
+    wide = {path[0] for path, value in nnx.to_flat_state(nnx.state(layer)) if value.dtype == jnp.float32}
+    assert wide == {"A_log", "dt_bias", "D"}
+    x = jax.ShapeDtypeStruct((2, 20, WIDTH), jnp.bfloat16)
+    y, state = jax.eval_shape(lambda layer, x: layer.extend(x, layer.init_state(2)), layer, x)
+    assert (y.dtype, state.conv.dtype, state.ssm.dtype) == (jnp.bfloat16, jnp.bfloat16, jnp.float32)
+
+
+@each_layer
+def test_empty_inputs(kind):
+    layer = make(kind)
+    for b, t in (0, 3), (0, 20), (2, 0):
+        y, state = jax.eval_shape(extend, layer, tokens(b, t), layer.init_state(b))
+        assert (y.shape, state.ssm.shape[0]) == ((b, t, WIDTH), b)
+
+
+@each_layer
+def test_the_papers_initialisation(kind):
+    layer = jax.jit(lambda: LAYERS[kind](rngs=nnx.Rngs(0)))()
+    rates, steps = np.exp(layer.A_log[...]), np.log1p(np.exp(layer.dt_bias[...]))
+    if kind == "Mamba":
+        np.testing.assert_allclose(rates, np.tile([1, 2, 3, 4], (32, 1)), rtol=1e-6)
+    assert 1 <= rates.min() < rates.max() <= 16
+    assert 1e-3 <= steps.min() < steps.max() <= 1e-1
+    assert (layer.D[...] == 1).all()
+    assert 0.9 * WIDTH**-0.5 < np.abs(layer.in_proj["x"].kernel[...]).max() <= WIDTH**-0.5
+
+
+def test_mamba2_hands_the_kernels_whole_projections():
+    """A slice or a join on the way to a kernel would be a copy."""
+    operations = {equation.primitive.name for equation in jax.make_jaxpr(make("Mamba2"))(tokens(2, 32)).eqns}
+    assert "dot_general" in operations
+    assert not operations & {"slice", "dynamic_slice", "split", "concatenate", "gather", "transpose"}
+
+
+@pytest.mark.parametrize("norm_before_gate", [False, True])
+def test_gated_norm(norm_before_gate, implementation):
+    options = {"num_groups": 2, "norm_before_gate": norm_before_gate, "implementation": implementation}
+    norm, (x, z) = randomized(lambda: nn.GatedRMSNorm(WIDTH, **options)), tokens(2, 3)
+    gate = z / (1 + np.exp(-z))
+    want = rms_norm(x, 2) * gate if norm_before_gate else rms_norm(x * gate, 2)
+    assert_close(jax.jit(norm)(x, z), want * norm.scale[...], 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda: make("Mamba2", head_dim=5), "Mamba2: head_dim is 5, but must divide"),
+        (lambda: make("Mamba2", num_groups=3), "Mamba2: num_groups is 3, but must divide the 4 heads"),
+        (lambda: make("Mamba2", multipliers=(1, 2)), "Mamba2: multipliers has 2 values"),
+        (lambda: make("Mamba2", mesh_axes=nn.MeshAxes(tensor="model")), "Mamba2: mesh_axes names 'model'"),
+        (lambda: make("Mamba", expand=0.3), "Mamba: expand is 0.3"),
+        (lambda: make("Mamba", use_norm_scales=True), "Mamba: use_norm_scales is True"),
+        (lambda: make("Mamba")(np.ones((3, WIDTH), np.float32)), r"Mamba: x has shape \(3, 16\)"),
+        (lambda: make("Mamba").extend(tokens(2, 1), None), "Mamba: state is a NoneType"),
+        (lambda: make("Mamba").extend(tokens(2, 1), make("Mamba").init_state(3)), "Mamba: state has shape"),
+        (lambda: nn.GatedRMSNorm(8, num_groups=3), "GatedRMSNorm: num_groups is 3"),
+    ],
+)
+def test_errors(fault, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        fault()
