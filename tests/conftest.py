@@ -96,7 +96,7 @@ def cuda(request, monkeypatch):
 
 @pytest.fixture
 def cuda_calls(monkeypatch):
-    """A function that lowers `f(*args)` for CUDA, with or without a GPU, and returns the lines with our custom calls."""
+    """A function that lowers `f(*args)` for CUDA, with or without a GPU, and returns our custom calls' lines."""
     monkeypatch.setattr(backend, "platform_obstacle", lambda for_gpu: None)
 
     def lower(f, *args):

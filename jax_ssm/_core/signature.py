@@ -24,7 +24,7 @@ class Port:
     """One operand or result.
 
     A `shared` result is computed alike by all shards that hold the same part of it, as a cache is by the heads of a
-    group, so their copies are not added up. A `shared` operand is such a result's cotangent, and only one shard sees it.
+    group, so their copies are not added up. A `shared` operand is such a result's cotangent, and one shard sees it.
     """
 
     name: str

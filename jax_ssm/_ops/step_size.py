@@ -7,7 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_ssm._core.call import Arrays
 from jax_ssm._core.checks import Arguments
+from jax_ssm._core.sequences.context import Memory
+from jax_ssm._core.sequences.xla import select
 
 
 class StepSize(NamedTuple):
@@ -22,6 +25,24 @@ class StepSize(NamedTuple):
         delta = jax.nn.softplus(delta) if self.dt_softplus else delta
         # Unlike jnp.clip, this gives a value on a limit its whole gradient, as the kernels do.
         return jnp.where(delta < self.dt_low, self.dt_low, jnp.where(delta > self.dt_high, self.dt_high, delta))
+
+
+def decaying_memory(step_size: StepSize) -> Memory:
+    """Over a run of tokens, a scan's state decays by exp(Σ Δ·A)."""
+
+    def log_decay(operands: Arrays, real: Array) -> Array:
+        dtype = jnp.result_type(jnp.float32, operands["dt"], operands["A"])
+        dt, A = select(real, operands["dt"], 0).astype(dtype), operands["A"].astype(dtype)
+        delta = select(real, step_size(dt, operands.get("dt_bias")), 0)
+        if A.ndim == 3:  # a rate for each token
+            return (delta * select(real, A, 0)).sum(axis=1)
+        total = delta.sum(axis=1)
+        return select(real.any(axis=1), (total if A.ndim == 1 else total[..., None]) * A, 0)
+
+    def fade(log_decay: Array, state: Array) -> Array:
+        return state * jnp.expand_dims(jnp.exp(log_decay), range(log_decay.ndim, state.ndim))
+
+    return Memory(log_decay, fade)
 
 
 def check_step_size(check: Arguments, dt_softplus: Any, dt_limit: Any) -> StepSize:

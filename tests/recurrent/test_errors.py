@@ -43,7 +43,7 @@ def test_a_traced_static_option(subject):
 
 
 def test_slots_refuse_differentiation(subject):
-    with pytest.raises(ValueError, match="slots cannot be differentiated. Index the pool instead"):
+    with pytest.raises(ValueError, match=r"slots cannot be differentiated. Index the pool instead"):
         jax.grad(lambda operands: subject(operands, slots=ROW)[0].sum())(subject.operands(1, 2, states=3))
 
 

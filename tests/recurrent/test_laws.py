@@ -1,6 +1,7 @@
 """What holds of any causal recurrence, checked without the reference."""
 
 import functools
+import itertools
 
 import jax
 import numpy as np
@@ -34,12 +35,12 @@ def test_any_split_equals_the_whole_and_packed_equals_separate(subject, implemen
     @given(cuts)
     def check(cuts):
         state, ys = zero, []
-        for bounds in zip(cuts[:-1], cuts[1:], strict=True):
+        for bounds in itertools.pairwise(cuts):
             y, state = piece(*bounds, state)
             ys.append(y)
         assert_close((np.concatenate(ys, axis=1), state), whole, 1e-5)
 
-        ys, states = zip(*(piece(*bounds, zero) for bounds in zip(cuts[:-1], cuts[1:], strict=True)), strict=True)
+        ys, states = zip(*(piece(*bounds, zero) for bounds in itertools.pairwise(cuts)), strict=True)
         separate = np.concatenate(ys, axis=1), np.concatenate(states)
         assert_close(call(operands, offsets=cuts), separate, 1e-5)
         ids = np.searchsorted(cuts, np.arange(T), side="right")[None].astype(np.int32)

@@ -14,20 +14,25 @@ It also gets the attribute `reverse`, and returns "y" and "state". Rows with off
 """
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ssm._core.call import Arrays, Implementation, Op
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.primitive import Operands, Results, run
+from jax_ssm._core.sequences.context import AxisName, Memory, split_scan
+from jax_ssm._core.sequences.xla import select
 
 Slots = ArrayLike | tuple[ArrayLike, ArrayLike]
 
 MAX_DRAFT = 16  # the most tokens whose states can each be stored
+_SPLIT_OPTIONS = ("state", "reset", "lengths", "segment_ids")  # those that work when time is split
 _MAX_TOKENS = 2**30  # the kernels number tokens in int32, with a bit to spare
 
 
@@ -45,6 +50,7 @@ class Sequences:
     write: Array | None = None
     write_each: Array | None = None
     reverse: bool = False
+    time_axis_name: AxisName | None = None
 
 
 def check_sequences(
@@ -58,6 +64,7 @@ def check_sequences(
     offsets: ArrayLike | None,
     slots: Slots | None,
     reverse: bool,
+    time_axis_name: AxisName | None = None,
 ) -> Sequences:
     """Checks the options against the sizes of `b`, `t` and `state_letters`, the axes of one state, in `check`."""
     layouts = {"lengths": lengths, "segment_ids": segment_ids, "offsets": offsets}
@@ -66,6 +73,11 @@ def check_sequences(
         check.fail(f"got {' and '.join(given)}. Pass at most one of lengths, segment_ids and offsets.")
 
     found: dict[str, Any] = {"reverse": check.flag("reverse", reverse)}
+    if time_axis_name is not None:
+        if offsets is not None or slots is not None:
+            name, instead = ("offsets", "segment_ids") if slots is None else ("slots", "state=pool[slots]")
+            check.fail(f"{name} does not work with time_axis_name. Pass {instead} instead.")
+        found["time_axis_name"] = check_time_axis(check, time_axis_name)
     each = "b"  # the letter that counts sequences
     if lengths is not None:
         found["lengths"] = check.indices("lengths", lengths, "b")
@@ -83,6 +95,17 @@ def check_sequences(
     if slots is not None:
         check.nonempty("state", "m")
     return Sequences(check.sizes[each], **found)
+
+
+def check_time_axis(check: Arguments, name: AxisName) -> AxisName:
+    try:
+        lax.axis_size(name)
+    except (NameError, TypeError):
+        check.fail(
+            f"time_axis_name is {name!r}, which is no axis of an enclosing shard_map. Call it inside one, "
+            "or on an Explicit mesh shard x on time and leave time_axis_name out."
+        )
+    return name
 
 
 def _check_segment_ids(check: Arguments, value: ArrayLike) -> Array:
@@ -131,6 +154,7 @@ class Recurrence:
       operands: Starts with "x", whose first axes are (b, t). The letters m, o and s are taken.
       y: The letters of the output, which has the dtype of x.
       state: The dtype of a state that starts from zero, and the letters of one sequence's state.
+      memory: Lets time be split among devices.
     """
 
     op: Op
@@ -143,10 +167,62 @@ class Recurrence:
     sizes: Mapping[str, int] | None = None
     residuals: Results | None = None
     obstacle: str | None = None
+    memory: Memory | None = None
 
     def __call__(self, sequences: Sequences) -> tuple[Array, Array]:
+        arrays = {name: x for name, (x, _) in self.operands.items() if x is not None}
+        arrays |= {name: x for name in _SPLIT_OPTIONS if (x := getattr(sequences, name)) is not None}
+        if sequences.time_axis_name is not None:
+            return self._on_shard(arrays, sequences.time_axis_name, sequences.reverse)
+        explicit = jax.typeof(arrays["x"]).sharding.spec[1]
+        if explicit and self.memory and sequences.offsets is None and sequences.read is None:
+            return self._on_explicit_axes(arrays, explicit, sequences.reverse)
         results = self.with_states(sequences, {})
         return results["y"], results["state"]
+
+    def _on_shard(self, arrays: Arrays, axis: AxisName, reverse: bool) -> tuple[Array, Array]:
+        assert self.memory
+        dtype = arrays["state"].dtype if "state" in arrays else self.state[0]
+        between = jnp.promote_types(dtype, self.state[0])  # a narrow state is rounded once, not at every border
+
+        def local(arrays: Arrays) -> tuple[Array, Array]:
+            operands = {name: (arrays.get(name), letters) for name, (_, letters) in self.operands.items()}
+            options = {name: arrays[name] for name in _SPLIT_OPTIONS if name in arrays}
+            call = replace(self, operands=operands, state=(between, self.state[1]))
+            results = call.with_states(Sequences(len(arrays["x"]), **options, reverse=reverse), {})
+            return results["y"], results["state"]
+
+        arrays = dict(arrays)
+        reset = arrays.pop("reset", None)
+        if "state" in arrays:
+            arrays["state"] = (arrays["state"] if reset is None else select(~reset, arrays["state"], 0)).astype(between)
+        y, state = split_scan(local, self.memory, arrays, axis, reverse)
+        return y, state.astype(dtype)
+
+    def _on_explicit_axes(self, arrays: Arrays, time: Any, reverse: bool) -> tuple[Array, Array]:
+        """Enters `shard_map` on the axes that split the time of x. The primitive sees to the others."""
+        axes, mesh = tuple(jax.tree.leaves(time)), jax.typeof(arrays["x"]).sharding.mesh
+        letters = {name: own for name, (_, own) in self.operands.items()} | {"segment_ids": "bt"}
+        tokens = PartitionSpec(None, axes)
+        specs = {name: tokens if letters.get(name, "").startswith("bt") else PartitionSpec() for name in arrays}
+
+        def place(x: Array, on_time: bool) -> Array:
+            spec = [tuple(a for a in jax.tree.leaves(e) if a not in axes) or None for e in jax.typeof(x).sharding.spec]
+            if on_time:
+                spec[1] = axes
+            return jax.sharding.reshard(x, jax.NamedSharding(mesh, PartitionSpec(*spec)))
+
+        @jax.jit  # shard_map over some of a mesh's axes does not run eagerly
+        def whole(arrays: Arrays) -> tuple[Array, Array]:
+            return jax.shard_map(
+                lambda arrays: self._on_shard(arrays, axes, reverse),
+                mesh=mesh,
+                in_specs=(specs,),
+                out_specs=(tokens, PartitionSpec()),
+                axis_names=set(axes),
+            )({name: place(x, specs[name] == tokens) for name, x in arrays.items()})
+
+        return whole(arrays)
 
     def with_states(self, sequences: Sequences, further: Mapping[str, tuple[Array, str]]) -> Arrays:
         """Returns "y" and every state by name. `further` has more states, each with the letters of one sequence's."""

@@ -72,14 +72,14 @@ def scan_chunks(
     def lay_out(x: Array) -> Array:
         if layout.tokens is not None:
             return _take(x, layout.tokens)
-        return _select(layout.real, jnp.pad(x, [(0, 0), (0, chunks * size - t)] + [(0, 0)] * (x.ndim - 2)), 0)
+        return select(layout.real, jnp.pad(x, [(0, 0), (0, chunks * size - t)] + [(0, 0)] * (x.ndim - 2)), 0)
 
     def body(
         carry: Array, inputs: tuple[Chunk, tuple[Array, Array] | None]
     ) -> tuple[Array, tuple[Array, Array | None]]:
         chunk, restart = inputs
-        carry, y = step(carry if restart is None else _select(*restart, carry), chunk)
-        return carry, (_select(chunk.real, y, 0), None if offsets is None and write_each is None else carry)
+        carry, y = step(carry if restart is None else select(*restart, carry), chunk)
+        return carry, (select(chunk.real, y, 0), None if offsets is None and write_each is None else carry)
 
     inputs = jax.tree.map(by_chunk, Chunk(jax.tree.map(lay_out, tokens), layout.real, layout.fresh))
     if layout.owners is None:
@@ -115,8 +115,8 @@ def _starting_states(
     else:
         # The barrier puts the read before the write. Without it XLA may copy the pool, to fuse the read into y.
         start, pool = lax.optimization_barrier((state.at[read].get(mode="fill", fill_value=jnp.nan), state))
-        start = _select(read >= 0, start, 0)
-    return (start if reset is None else _select(~reset, start, 0)).astype(zero.dtype), pool
+        start = select(read >= 0, start, 0)
+    return (start if reset is None else select(~reset, start, 0)).astype(zero.dtype), pool
 
 
 def _row_layout(b: int, t: int, size: int, lengths: Array | None, segment_ids: Array | None, reverse: bool) -> _Layout:
@@ -170,6 +170,6 @@ def _take(x: Array, index: Array) -> Array:
     return jax.vmap(lambda x, index: x.at[index].get(mode="fill", fill_value=0))(x, index)
 
 
-def _select(mask: Array, x: Array, otherwise: Array | int) -> Array:
+def select(mask: Array, x: Array, otherwise: Array | int) -> Array:
     """`jnp.where` with a mask on the leading axes."""
     return jnp.where(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), x, otherwise)

@@ -8,8 +8,10 @@ from jaxtyping import Bool, Float, Int
 
 from jax_ssm._core.call import Implementation, Op
 from jax_ssm._core.checks import Arguments
+from jax_ssm._core.sequences.context import AxisName
 from jax_ssm._core.sequences.options import Recurrence, Slots, check_sequences
 from jax_ssm._ops.conv import cuda, xla
+from jax_ssm._ops.conv.window import WINDOW
 
 CONV = Op("causal_conv1d", xla.forward, cuda.forward, cuda.backward)
 
@@ -28,6 +30,7 @@ def causal_conv1d(
     offsets: Int[ArrayLike, " s+1"] | None = None,
     slots: Slots | None = None,
     reverse: bool = False,
+    time_axis_name: AxisName | None = None,
     implementation: Implementation = None,
 ) -> tuple[Float[Array, "b t d"], Float[Array, "m k-1 d"]]:
     """A causal, depthwise convolution over time, for training, prefill and decoding. For each channel:
@@ -50,6 +53,7 @@ def causal_conv1d(
       offsets: For a batch of 1: sequence `i` is tokens `offsets[i]:offsets[i + 1]`, with a state of its own.
       slots: Each sequence's row of the pool, or a pair `(read, write)`, where `write` may have a slot for each token.
       reverse: Whether time runs backwards.
+      time_axis_name: The `shard_map` axis that splits time. `state` and `lengths` are then the whole rows'.
       implementation: "cuda", "xla", or None for the kernels on an NVIDIA GPU and XLA elsewhere.
 
     Returns:
@@ -91,6 +95,7 @@ def causal_conv1d(
         attributes={"silu": activation == "silu", "start": first},
         sizes={"j": k - 1},
         obstacle=cuda.obstacle(k),
+        memory=WINDOW,
     )
     sequences = check_sequences(
         check,
@@ -102,5 +107,6 @@ def causal_conv1d(
         offsets=offsets,
         slots=slots,
         reverse=reverse,
+        time_axis_name=time_axis_name,
     )
     return recurrence(sequences)

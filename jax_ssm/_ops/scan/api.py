@@ -7,9 +7,10 @@ from jaxtyping import Bool, Float, Int
 
 from jax_ssm._core.call import Implementation, Op
 from jax_ssm._core.checks import Arguments
+from jax_ssm._core.sequences.context import AxisName
 from jax_ssm._core.sequences.options import Recurrence, Slots, check_sequences
 from jax_ssm._ops.scan import cuda, xla
-from jax_ssm._ops.step_size import check_step_size
+from jax_ssm._ops.step_size import check_step_size, decaying_memory
 
 SCAN = Op("selective_scan", xla.forward, cuda.forward, cuda.backward)
 
@@ -33,6 +34,7 @@ def selective_scan(
     offsets: Int[ArrayLike, " s+1"] | None = None,
     slots: Slots | None = None,
     reverse: bool = False,
+    time_axis_name: AxisName | None = None,
     implementation: Implementation = None,
 ) -> tuple[Float[Array, "b t d"], Float[Array, "m d n"]]:
     """The scan of Mamba-1 (Gu and Dao, 2023), for training, prefill and decoding. For each channel and token:
@@ -63,6 +65,7 @@ def selective_scan(
       offsets: For a batch of 1: sequence `i` is tokens `offsets[i]:offsets[i + 1]`, with a state of its own.
       slots: Each sequence's row of the pool, or a pair `(read, write)`, where `write` may have a slot for each token.
       reverse: Whether time runs backwards.
+      time_axis_name: The `shard_map` axis that splits time. `state` and `lengths` are then the whole rows'.
       implementation: "cuda", "xla", or None for the kernels on an NVIDIA GPU and XLA elsewhere.
 
     Returns:
@@ -103,6 +106,7 @@ def selective_scan(
         offsets=offsets,
         slots=slots,
         reverse=reverse,
+        time_axis_name=time_axis_name,
     )
     recurrence = Recurrence(
         SCAN,
@@ -112,5 +116,6 @@ def selective_scan(
         implementation=implementation,
         attributes={"step_size": step_size},
         obstacle=cuda.obstacle(check.sizes),
+        memory=decaying_memory(step_size),
     )
     return recurrence(sequences)

@@ -7,9 +7,10 @@ from jaxtyping import Bool, Float, Int
 
 from jax_ssm._core.call import Implementation, Op
 from jax_ssm._core.checks import Arguments
+from jax_ssm._core.sequences.context import AxisName
 from jax_ssm._core.sequences.options import Recurrence, Slots, check_sequences
 from jax_ssm._ops.ssd import cuda, xla
-from jax_ssm._ops.step_size import check_step_size
+from jax_ssm._ops.step_size import check_step_size, decaying_memory
 
 SSD = Op("ssd", xla.forward, cuda.forward, cuda.backward)
 
@@ -33,6 +34,7 @@ def ssd(
     offsets: Int[ArrayLike, " s+1"] | None = None,
     slots: Slots | None = None,
     reverse: bool = False,
+    time_axis_name: AxisName | None = None,
     implementation: Implementation = None,
 ) -> tuple[Float[Array, "b t h p"], Float[Array, "m h p n"]]:
     """The scan of Mamba-2 (Dao and Gu, 2024), for training, prefill and decoding. For each head and token:
@@ -62,6 +64,7 @@ def ssd(
       offsets: For a batch of 1: sequence `i` is tokens `offsets[i]:offsets[i + 1]`, with a state of its own.
       slots: Each sequence's row of the pool, or a pair `(read, write)`, where `write` may have a slot for each token.
       reverse: Whether time runs backwards.
+      time_axis_name: The `shard_map` axis that splits time. `state` and `lengths` are then the whole rows'.
       implementation: "cuda", "xla", or None for the kernels on an NVIDIA GPU and XLA elsewhere.
 
     Returns:
@@ -89,14 +92,16 @@ def ssd(
     check.nonempty("x", "hp")
     check.nonempty("B", "n")
     check.groups("B", of=f"x {inputs.shape}")
+    step_size = check_step_size(check, dt_softplus, dt_limit)
     recurrence = Recurrence(
         SSD,
         {name: (value, check.letters[name]) for name, value in arrays.items() if value is not None},
         y="bthp",
         state=(jnp.promote_types(inputs.dtype, jnp.float32), "hpn"),
         implementation=implementation,
-        attributes={"step_size": check_step_size(check, dt_softplus, dt_limit)},
+        attributes={"step_size": step_size},
         obstacle=cuda.obstacle(check.sizes),
+        memory=decaying_memory(step_size),
     )
     sequences = check_sequences(
         check,
@@ -108,5 +113,6 @@ def ssd(
         offsets=offsets,
         slots=slots,
         reverse=reverse,
+        time_axis_name=time_axis_name,
     )
     return recurrence(sequences)
