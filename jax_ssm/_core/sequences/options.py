@@ -27,6 +27,7 @@ from jax_ssm._core.call import Arrays, Implementation, Op
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.primitive import Operands, Results, run
 from jax_ssm._core.sequences.context import AxisName, Memory, split_scan
+from jax_ssm._core.sequences.cuda import chunks_per_row
 from jax_ssm._core.sequences.xla import select
 
 Slots = ArrayLike | tuple[ArrayLike, ArrayLike]
@@ -155,6 +156,7 @@ class Recurrence:
       y: The letters of the output, which has the dtype of x.
       state: The dtype of a state that starts from zero, and the letters of one sequence's state.
       memory: Lets time be split among devices.
+      chunk: If given, the letter c counts the chunks of this many tokens in a row, for residuals.
     """
 
     op: Op
@@ -168,6 +170,7 @@ class Recurrence:
     residuals: Results | None = None
     obstacle: str | None = None
     memory: Memory | None = None
+    chunk: int | None = None
 
     def __call__(self, sequences: Sequences) -> tuple[Array, Array]:
         arrays = {name: x for name, (x, _) in self.operands.items() if x is not None}
@@ -247,6 +250,7 @@ class Recurrence:
         }
         finals = {name: (self.state[0] if s is None else s.dtype, rows + own) for name, (s, own) in states.items()}
         too_many = max(x.shape[0] * x.shape[1], sequences.count) >= _MAX_TOKENS
+        chunks = {"c": max(0, chunks_per_row(x.shape[1], by_row(sequences.offsets), self.chunk))} if self.chunk else {}
         results = run(
             self.op,
             {**self.operands, **options},
@@ -254,7 +258,7 @@ class Recurrence:
             split=self.split.replace("b", "") if pooled else self.split,
             implementation=self.implementation,
             attributes={**(self.attributes or {}), "reverse": sequences.reverse},
-            sizes={**(self.sizes or {}), "s": sequences.count if packed else 1},
+            sizes={**(self.sizes or {}), **chunks, "s": sequences.count if packed else 1},
             residuals=self.residuals,
             obstacle=self.obstacle or ("x has 2**30 tokens or more" if too_many else None),
             no_gradient=_POOL_GRADIENT if pooled else None,

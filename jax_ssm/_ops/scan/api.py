@@ -115,6 +115,9 @@ def selective_scan(
         state=(jnp.promote_types(inputs.dtype, jnp.float32), "hn"),
         implementation=implementation,
         attributes={"step_size": step_size},
+        sizes={"w": check.sizes["n"] + -check.sizes["n"] % 4},  # whole vectors
+        residuals={"checkpoints": (jnp.float32, "bchw")},  # the state before each chunk
+        chunk=cuda.CHUNK,
         obstacle=cuda.obstacle(check.sizes),
         memory=decaying_memory(step_size),
     )

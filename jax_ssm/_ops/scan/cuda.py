@@ -1,13 +1,94 @@
 """The operands and scratch of the kernels in `ffi/scan`."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_ssm._core.call import Arrays, Types
+from jax_ssm._core.extension import call_handler
+from jax_ssm._core.sequences.cuda import chunks_per_row, kernel_operands
+from jax_ssm._ops.step_size import StepSize
 
 _MAX_STATE = 256
+_TILE, CHUNK, _SLICE = 64, 16, 16  # as in ffi/scan/params.h
+_FEW_TOKENS = 4  # up to here, most of a chunk would be wasted
+
+# Splitting time costs a second pass, so it pays only while a large card would have fewer blocks than multiprocessors.
+_ENOUGH_BLOCKS = 128
+_SPLIT_BLOCKS = 1320
+_SHORTEST_SEGMENT = 64
 
 
 def obstacle(sizes: Mapping[str, int]) -> str | None:
     return f"n is {sizes['n']}, past the kernels' limit of {_MAX_STATE}" if sizes["n"] > _MAX_STATE else None
 
 
-def forward(wanted, **operands): ...
-def backward(wanted, **operands): ...
+def forward(wanted: Types, *, step_size: StepSize, reverse: bool, **operands: Array) -> Arrays:
+    results = {name: wanted.get(name) for name in ("y", "state", "checkpoints")}
+    arguments, options = kernel_operands(operands, reverse), {"reverse": reverse, **step_size._asdict()}
+    if "write_each" in operands or (operands["x"].shape[1] <= _FEW_TOKENS and "checkpoints" not in wanted):
+        return call_handler("scan_step", arguments, results, in_place=("state",), **options)
+
+    plan = _Plan.of(operands)
+    results |= plan.carry(only_state=wanted.keys() == {"state"})
+    results["sums"] = plan.by_tile(_TILE) if "y" in wanted and plan.n > _SLICE else None
+    return call_handler("scan_forward", arguments, results, in_place=("state",), segment=plan.segment, **options)
+
+
+def backward(wanted: Types, *, step_size: StepSize, reverse: bool, **operands: Array) -> Arrays:
+    plan, only_state = _Plan.of(operands), wanted.keys() == {"d_state"}
+    if only_state:
+        del operands["checkpoints"]
+    # The weights that do not vary by token get a partial sum from each segment.
+    weights = {name: x for name, x in operands.items() if f"d_{name}" in wanted and name != "state" and x.ndim < 3}
+    shares = {f"d_{name}": plan.by_segment(*x.shape) for name, x in weights.items()}
+    scratch = plan.carry(only_state=only_state) | {
+        "d_weights": plan.by_tile(2, _SLICE) if wanted.keys() & {"d_B", "d_C"} - shares.keys() else None,
+        "sums": plan.by_tile(3, _TILE) if plan.n > _SLICE and not only_state else None,
+    }
+    results = call_handler(
+        "scan_backward",
+        kernel_operands(operands, reverse),
+        {**wanted, **shares, **scratch},
+        segment=plan.segment,
+        reverse=reverse,
+        **step_size._asdict(),
+    )
+    return results | {name: results[name].sum(axis=1) for name in shares}
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """How a call is cut into blocks: each has a tile of channels, and a segment of one sequence."""
+
+    b: int
+    t: int
+    d: int
+    n: int
+    tiles: int
+    segment: int  # tokens
+    segments: int  # of a row
+
+    @classmethod
+    def of(cls, operands: Arrays) -> "_Plan":
+        (b, t, d), n = operands["x"].shape, operands["A"].shape[1]
+        groups = max(x.shape[2] if x.ndim == 4 else 1 for x in (operands["B"], operands["C"]))
+        tiles = groups * -(-d // groups // _TILE)
+        # With offsets, one sequence may fill its row. Those shorter than a segment pay nothing for a split.
+        parts = 1 if b * tiles >= _ENOUGH_BLOCKS else _SPLIT_BLOCKS // (b * tiles)
+        segment = max(_SHORTEST_SEGMENT, -(-t // (parts * CHUNK)) * CHUNK)
+        return cls(b, t, d, n, tiles, segment, chunks_per_row(t, operands.get("offsets"), segment))
+
+    def by_segment(self, *shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.b, self.segments, *shape), jnp.float32)
+
+    def by_tile(self, *shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.b, self.t, self.tiles, *shape), jnp.float32)
+
+    def carry(self, *, only_state: bool) -> dict[str, jax.ShapeDtypeStruct | None]:
+        """The scratch of the cheap pass that takes a state, or its gradient, from segment to segment."""
+        needed = only_state or self.segment < self.t
+        return dict.fromkeys(("starts", "decays"), self.by_segment(self.d, _SLICE) if needed else None)

@@ -1,0 +1,331 @@
+// The backward pass: a block walks one segment from its end. For each chunk it replays the states from a checkpoint
+// into registers, and then takes the gradient G back through them. With a = exp(Δ·A) and u = Δ·x, for each token:
+//
+//   G ← G + d_sum · C      d_C = Σ d_sum · S      d_B = Σ G · u      d_u = Σ G · B
+//   G ← a · G              w = G · S_before       d_A = Σ w · Δ      d_Δ = Σ w · A + d_u · x
+//
+// where d_sum is the cotangent of S·C, which is d_y · silu(z).
+#include "common/launch.cuh"
+#include "scan/staging.cuh"
+
+namespace jax_ssm::scan {
+namespace {
+
+constexpr int kSumWarps = 4;
+
+enum ByChannel { kOutput, kInputGradient, kStepGradient };  // the sums over state elements: S·C, d_u and Σ w · A
+enum ByElement { kB, kC };                                  // the sums over channels: d_B and d_C
+
+struct Shared {
+  Inbox<2> x, dt, z, d_y, checkpoint;
+  Inbox<1> own_weights;
+  ChannelTables channels;
+  Octets<kThreads> kept_x, kept_slope, kept_gate;  // from before the recurrence to after it
+
+  // Indices with a `^` are swizzled against bank conflicts.
+  float4 steps[kChunk][4][2][8];  // [token][pair][channel][octet ^ 4 * channel]: Δ, u, d_sum and the wipe
+  float4 weights[kChunk][4][8];   // [token][turn][(quad of B, then of C) ^ 4 * (turn % 2)], in that turn's order
+
+  // What is left of the sums after the shuffles.
+  float4 by_channel[3][kChunk][4][8];  // [which][token][pair][octet]: two shares of each of two channels
+  float4 by_element[2][kChunk][8][4];  // [which][token][share][quad]
+};
+static_assert(sizeof(Shared) <= kPortableSharedBytes);
+
+// The recurrence, as one thread sees it.
+template <typename T>
+struct Walker {
+  Shared& shared;
+  const Cell& cell;
+  Values rates, gradient, d_A = {};
+  Values B, C, d_B = {}, d_C = {};  // the factors that are constant, only for Any
+
+  struct Operands {
+    float4 steps[2], B, C;
+  };
+
+  __device__ __forceinline__ Operands load(int t) const {
+    const int flip = 4 * (cell.turn % 2);
+    const auto steps = [&](int channel) { return shared.steps[t][cell.pair][channel][cell.octet ^ 4 * channel]; };
+    return {{steps(cell.swap), steps(cell.swap ^ 1)},
+            shared.weights[t][cell.turn][cell.quad ^ flip],
+            shared.weights[t][cell.turn][(4 + cell.quad) ^ flip]};
+  }
+
+  __device__ __forceinline__ float decay(const Operands& now, int c, int s) const {
+    return ptx::exp2(fmaf(now.steps[c].x, rates[c][s], now.steps[c].w));
+  }
+  __device__ __forceinline__ float write(const Operands& now, int c, int s) const {
+    return part(now.B, s) * (kIsAny<T> ? B[c][s] : 1.f);
+  }
+  __device__ __forceinline__ float read(const Operands& now, int c, int s) const {
+    return part(now.C, s) * (kIsAny<T> ? C[c][s] : 1.f);
+  }
+
+  // The sum of values[c][s] * factor(c, s) over two quads' elements, for this thread's first channel.
+  template <typename Factor>
+  __device__ __forceinline__ static float sum_elements(const Values& values, Factor factor) {
+    float sum = values[1][0] * factor(1, 0);
+    unrolled<3>([&](int s) { sum = fmaf(values[1][s + 1], factor(1, s + 1), sum); });
+    sum = __shfl_xor_sync(~0u, sum, 4);
+    unrolled<4>([&](int s) { sum = fmaf(values[0][s], factor(0, s), sum); });
+    return sum;
+  }
+
+  // The sum of values[c][s] * factor[c] over four octets' channels, for this thread's first element.
+  __device__ __forceinline__ static float sum_channels(const Values& values, float factor0, float factor1) {
+    float sums[2];
+    unrolled<2>([&](int s) {
+      const float other = __shfl_xor_sync(~0u, fmaf(values[1][s + 2], factor1, values[0][s + 2] * factor0), 16);
+      sums[s] = fmaf(values[1][s], factor1, fmaf(values[0][s], factor0, other));
+    });
+    return sums[0] + __shfl_xor_sync(~0u, sums[1], 8);
+  }
+
+  __device__ __forceinline__ void publish(ByChannel which, int t, float sum) const {
+    reinterpret_cast<float*>(&shared.by_channel[which][t][cell.pair][cell.octet])[cell.quad] = sum;
+  }
+  __device__ __forceinline__ void publish(ByElement which, int t, float sum) const {
+    reinterpret_cast<float*>(&shared.by_element[which][t][2 * cell.pair + cell.octet % 2][cell.quad])[cell.turn] = sum;
+  }
+
+  // states[0] is the checkpoint. Loads cannot pass stores, so both loops load a token ahead.
+  __device__ __forceinline__ void walk(Values (&states)[kChunk + 1]) {
+    Operands next = load(0);
+    unrolled<kChunk>([&](int t) {
+      const Operands now = next;
+      if (t + 1 < kChunk) next = load(t + 1);
+      Values& state = states[t + 1];
+      for_cell([&](int c, int s) {
+        state[c][s] = fmaf(decay(now, c, s), states[t][c][s], now.steps[c].y * write(now, c, s));
+        if (kIsAny<T>) d_C[c][s] = fmaf(state[c][s], now.steps[c].z, d_C[c][s]);
+      });
+      const float output = sum_elements(state, [&](int c, int s) { return read(now, c, s); });
+      const float token_d_C = sum_channels(state, now.steps[0].z, now.steps[1].z);
+      publish(kOutput, t, output);
+      publish(kC, t, token_d_C);
+    });
+    __syncwarp();  // or the compiler may keep the operands and decays of the loop above, for which there is no room
+
+    unrolled<kChunk>([&](int i) {
+      const int t = kChunk - 1 - i;
+      const Operands now = next;
+      if (t > 0) next = load(t - 1);
+      for_cell([&](int c, int s) {
+        gradient[c][s] = fmaf(now.steps[c].z, read(now, c, s), gradient[c][s]);
+        if (kIsAny<T>) d_B[c][s] = fmaf(gradient[c][s], now.steps[c].y, d_B[c][s]);
+      });
+      const float d_input = sum_elements(gradient, [&](int c, int s) { return write(now, c, s); });
+      const float token_d_B = sum_channels(gradient, now.steps[0].y, now.steps[1].y);
+      Values w;
+      for_cell([&](int c, int s) {
+        gradient[c][s] *= decay(now, c, s);
+        w[c][s] = gradient[c][s] * states[t][c][s];
+        d_A[c][s] = fmaf(w[c][s], now.steps[c].x, d_A[c][s]);
+      });
+      const float d_step = sum_elements(w, [&](int c, int s) { return rates[c][s]; });
+      publish(kInputGradient, t, d_input);
+      publish(kB, t, token_d_B);
+      publish(kStepGradient, t, d_step);
+    });
+  }
+};
+
+__device__ __forceinline__ float4& own_steps(Shared& shared, int i) {
+  return shared.steps[own_row()][i / 2][i % 2][own_octet() ^ 4 * (i % 2)];
+}
+
+// Turns this thread's token, which has arrived, into what the recurrence reads.
+template <typename T>
+__device__ __forceinline__ void prepare(const BackwardParams& params, Shared& shared, const Columns<T>& columns,
+                                        const WeightColumns<T>& weights, Token token, Octet& d_D) {
+  const Inputs& in = params.in;
+  Octet x, delta, slope, d_sum = {};
+  columns.read(shared.x, in.x, x);
+  columns.read(shared.dt, in.dt, delta);
+  if (params.d_y) columns.read(shared.d_y, params.d_y, d_sum);
+  const float4 own = weights.read(shared.own_weights);
+  to_step_sizes(in.step_size, shared.channels, token, delta, slope);
+  if (in.z) {
+    Octet z, gate;
+    columns.read(shared.z, in.z, z);
+    unrolled<8>([&](int i) {
+      gate[i] = d_sum[i] * silu_slope(z[i]);
+      d_sum[i] *= silu(z[i]);
+    });
+    shared.kept_gate.store(gate);
+  }
+  shared.kept_x.store(x);
+  shared.kept_slope.store(slope);
+  unrolled<8>([&](int i) {
+    own_steps(shared, i) = {delta[i], delta[i] * x[i], d_sum[i], token.wipe()};
+    d_D[i] = fmaf(d_sum[i], x[i], d_D[i]);
+  });
+  unrolled<4>([&](int turn) {
+    const float4 turned = {part(own, turn), part(own, 1 ^ turn), part(own, 2 ^ turn), part(own, 3 ^ turn)};
+    shared.weights[own_row()][turn][own_octet() ^ 4 * (turn % 2)] = turned;
+  });
+}
+
+// Writes the gradients of this thread's token, which is real.
+template <typename T>
+__device__ __forceinline__ void finish(const BackwardParams& params, Shared& shared, const Work& work,
+                                       const Columns<T>& columns, Token token, Octet& d_dt_bias) {
+  const int64_t place = int64_t{token.index} * params.plan.tiles + work.tile;
+  const int which = own_octet() / 4;
+  float4 total = shared.by_element[which][own_row()][which][own_octet() % 4];
+  unrolled<7>([&](int k) {
+    const float4 share = shared.by_element[which][own_row()][(k + 1) ^ which][own_octet() % 4];
+    total = {total.x + share.x, total.y + share.y, total.z + share.z, total.w + share.w};
+  });
+  if (params.d_weights) reinterpret_cast<float4*>(params.d_weights)[8 * place + own_octet()] = total;
+
+  Octet sums[3];
+  unrolled<12>([&](int i) {
+    const float4 shares = shared.by_channel[i / 4][own_row()][i % 4][own_octet()];
+    sums[i / 4][i % 4 * 2] = shares.x + shares.y;
+    sums[i / 4][i % 4 * 2 + 1] = shares.z + shares.w;
+  });
+  if (params.sums) {
+    unrolled<3>([&](int k) {
+      add_over_slices(params.in, params.plan, params.sums + (3 * place + k) * kTile + 8 * own_octet(), sums[k]);
+    });
+    if (params.plan.column + kSlice < params.in.state_size) return;
+  }
+
+  Octet x, slope, gate, D, d_x, d_dt, d_z;
+  shared.kept_x.load(x);
+  shared.kept_slope.load(slope);
+  shared.kept_gate.load(gate);
+  shared.channels.D.load(D);
+  unrolled<8>([&](int i) {
+    const float4 steps = own_steps(shared, i);
+    d_x[i] = fmaf(sums[kInputGradient][i], steps.x, D[i] * steps.z);
+    d_dt[i] = fmaf(sums[kInputGradient][i], x[i], kLn2 * sums[kStepGradient][i]) * slope[i];
+    d_z[i] = fmaf(D[i], x[i], sums[kOutput][i]) * gate[i];
+    d_dt_bias[i] += d_dt[i];
+  });
+  columns.store(params.d_x, token, d_x);
+  columns.store(params.d_dt, token, d_dt);
+  columns.store(params.d_z, token, d_z);
+}
+
+// Adds up the rows' shares of d_D and d_dt_bias.
+__device__ __forceinline__ void store_channel_sums(const BackwardParams& params, Shared& shared, const Work& work,
+                                                   const Octet& d_D, const Octet& d_dt_bias) {
+  shared.kept_x.store(d_D);
+  shared.kept_slope.store(d_dt_bias);
+  __syncthreads();
+  const int channel = threadIdx.x % kTile;
+  const Octets<kThreads>& shares = threadIdx.x < kTile ? shared.kept_x : shared.kept_slope;
+  float* target = threadIdx.x < kTile ? params.d_D : params.d_dt_bias;
+  float sum = 0.f;
+  unrolled<kChunk>([&](int row) {
+    sum += reinterpret_cast<const float*>(&shares.quads[channel / 4 % 2][8 * row + channel / 8])[channel % 4];
+  });
+  if (target && channel < work.channels)
+    target[int64_t{work.segment} * params.in.channels + work.channel + channel] = sum;
+}
+
+// A block whose segment does not exist walks no chunk, and so writes zeros for its shares of the weights' gradients.
+template <typename T>
+__global__ void __launch_bounds__(kThreads, 2) backward_kernel(const BackwardParams params) {
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+  const Inputs& in = params.in;
+  const Plan& plan = params.plan;
+  const Work work(in, plan);
+  const Columns<T> columns(in, plan, work);
+  const WeightColumns<T> weights(in, plan, work);
+  const Cell cell(true);
+  const CellView view = {in, plan, work, cell};
+  const int first_chunk = in.sequences.first_chunk(work.index, kChunk);
+  const auto fetch = [&](Token token, int position) {
+    columns.fetch(shared.x, in.x, token);
+    columns.fetch(shared.dt, in.dt, token);
+    if (in.z) columns.fetch(shared.z, in.z, token);
+    if (params.d_y) columns.fetch(shared.d_y, params.d_y, token);
+    weights.fetch(shared.own_weights, token);
+    unrolled<2>([&](int c) {
+      const float* source = view.checkpoint(params.checkpoints, first_chunk + position / kChunk, c);
+      ptx::copy_async(&shared.checkpoint.quads[c][threadIdx.x], source ? source : params.checkpoints.states, source);
+    });
+    ptx::commit_copies();
+  };
+  int position = work.exists() ? work.last_chunk() : work.begin - kChunk;
+  Token next(work, position);
+  if (position >= work.begin) fetch(next, position);
+
+  Walker<T> walker = {shared, cell};
+  view.load_rates(walker.rates);
+  if (kIsAny<T>) view.load_constant(in.B, walker.B), view.load_constant(in.C, walker.C);
+  if (work.exists() && params.carry.starts) {
+    view.load_slice(params.carry.starts, walker.gradient);
+  } else if (params.carry.from) {
+    view.load(params.carry.from, work.index, walker.gradient);
+  } else {
+    view.fill(0.f, walker.gradient);
+  }
+  Octet d_D = {}, d_dt_bias = {};
+  shared.channels.fill(in, work);
+  __syncthreads();
+
+  for (; position >= work.begin; position -= kChunk) {
+    const Token token = next;
+    next = Token(work, position - kChunk);
+    ptx::wait_copies<0>();
+    Values states[kChunk + 1];
+    for_cell([&](int c, int s) {
+      states[0][c][s] = reinterpret_cast<const float*>(&shared.checkpoint.quads[c][threadIdx.x])[s ^ cell.turn];
+    });
+    prepare(params, shared, columns, weights, token, d_D);
+    if (position > work.begin) fetch(next, position - kChunk);
+    __syncthreads();
+    walker.walk(states);
+    __syncthreads();
+    if (token.real()) finish(params, shared, work, columns, token, d_dt_bias);
+  }
+
+  if (work.first() && params.carry.to) {
+    if (work.sequence.read < 0) view.fill(0.f, walker.gradient);
+    view.store(params.carry.to, work.index, walker.gradient);
+  }
+  if (params.d_A) view.store(params.d_A, work.segment, walker.d_A);
+  if (kIsAny<T> && in.B.constant() && params.d_B)
+    view.store(static_cast<float*>(params.d_B.data), work.segment, walker.d_B);
+  if (kIsAny<T> && in.C.constant() && params.d_C)
+    view.store(static_cast<float*>(params.d_C.data), work.segment, walker.d_C);
+  store_channel_sums(params, shared, work, d_D, d_dt_bias);
+}
+
+// Adds up the tiles' shares of d_B and d_C. A warp has one token and one group, and a lane one element of either.
+__global__ void __launch_bounds__(32 * kSumWarps) sum_tiles_kernel(const BackwardParams params) {
+  const Inputs& in = params.in;
+  const Sequences& sequences = in.sequences;
+  const int lane = threadIdx.x % 32, group = blockIdx.x % in.groups, column = params.plan.column + lane % kSlice;
+  const int index = blockIdx.x / in.groups * kSumWarps + threadIdx.x / 32;
+  const int groups = lane < kSlice ? in.B.groups : in.C.groups;
+  const Floats target = lane < kSlice ? params.d_B : params.d_C;
+  if (index >= sequences.rows * sequences.tokens || !target || group >= groups || column >= in.state_size) return;
+
+  const int row = index / sequences.tokens;
+  const int token = sequences.order ? row * sequences.tokens + sequences.order[index] / 2 : index;
+  const int tiles = sequences.padding(row, index % sequences.tokens) < 0 ? params.plan.tiles / groups : 0;
+  const float* shares = params.d_weights + (int64_t{token} * params.plan.tiles + group * tiles) * 32 + lane;
+  float sum = 0.f;
+#pragma unroll 8
+  for (int tile = 0; tile < tiles; ++tile) sum += shares[int64_t{32} * tile];
+  target.store((int64_t{token} * groups + group) * in.state_size + column, sum);
+}
+
+}  // namespace
+
+void backward(const BackwardParams& params, const Device& device) {
+  const Sequences& sequences = params.in.sequences;
+  const Grid grid = {int64_t{params.plan.segments(sequences)} * params.plan.tiles, kThreads, sizeof(Shared)};
+  dispatch_tokens(params.in, params.plan, [&]<typename T>(T) { launch(backward_kernel<T>, grid, device, params); });
+  if (!params.d_weights) return;
+  const int64_t blocks = int64_t{ceil_div(sequences.rows * sequences.tokens, kSumWarps)} * params.in.groups;
+  launch(sum_tiles_kernel, {blocks, 32 * kSumWarps}, device, params);
+}
+
+}  // namespace jax_ssm::scan

@@ -1,0 +1,135 @@
+// A few tokens, as in decoding. The state is read once and written once, and each thread has 8 elements of it.
+#include <bit>
+
+#include "common/launch.cuh"
+#include "common/step_size.cuh"
+#include "scan/work.cuh"
+
+namespace jax_ssm::scan {
+namespace {
+
+struct Params : StepParams {
+  int lane_bits;  // a channel has 2^lane_bits lanes
+  int blocks;     // of one sequence
+};
+
+// A thread's elements of a run of n, as vectors of kSize. Those past n are zero.
+template <int kSize>
+struct Share {
+  AnyVector<kSize> vectors[8 / kSize] = {};
+
+  __device__ __forceinline__ void to(DType dtype, float (&values)[8]) const {
+    unrolled<8 / kSize>([&](int i) { vectors[i].to(dtype, values + i * kSize); });
+  }
+};
+
+// In a usual call there is one token, what varies by token has the type of x, and all else is float32.
+template <typename T>
+__device__ __forceinline__ Params with_known_types(Params params) {
+  Inputs& in = params.in;
+  if constexpr (!kIsAny<T>) {
+    for (Floats* array : {&in.x, &in.dt, &in.z, &in.B.values, &in.C.values, &params.y}) *array = known<T>(*array);
+    for (Floats* array : {&in.A, &in.D, &in.dt_bias, &params.from, &params.to}) *array = known<float>(*array);
+  }
+  return params;
+}
+
+template <typename T, int kSize>
+__global__ void __launch_bounds__(kThreads) step_kernel(const Params given) {
+  const Params params = with_known_types<T>(given);
+  const Inputs& in = params.in;
+  const int lanes = 1 << params.lane_bits, lane = threadIdx.x & (lanes - 1), n = in.state_size;
+  const int index = blockIdx.x / params.blocks;
+  const int wanted = blockIdx.x % params.blocks * (kThreads >> params.lane_bits) + (threadIdx.x >> params.lane_bits);
+  // Spare threads repeat the last channel and store nothing, since the shuffles need whole warps.
+  const bool spare = wanted >= in.channels;
+  const int channel = spare ? in.channels - 1 : wanted;
+  const int group = in.groups > 1 ? channel / (in.channels / in.groups) : 0;
+  const Sequence sequence = in.sequences.at(index);
+
+  const auto column = [&](int i) { return (i * lanes + lane) * kSize; };
+  const auto load = [&](const Floats& array, int64_t run) {
+    Share<kSize> share;
+    unrolled<8 / kSize>([&](int i) {
+      if (column(i) < n) share.vectors[i] = AnyVector<kSize>::load(array, run * n + column(i));
+    });
+    return share;
+  };
+  const auto load_weights = [&](const Weights& weights, int64_t token) {
+    return load(weights.values,
+                weights.constant() ? channel : token * weights.groups + (weights.groups > 1 ? group : 0));
+  };
+  const auto load_one = [](const Floats& array, int64_t i) {
+    return array ? AnyVector<1>::load(array, i) : AnyVector<1>{};
+  };
+  const auto value_of = [](AnyVector<1> bits, const Floats& array) {
+    float value;
+    bits.to(array.dtype, &value);
+    return value;
+  };
+
+  float state[8];
+  const auto store_state = [&](int row) {
+    if (row < 0 || spare) return;
+    const int64_t run = int64_t{row} * in.channels + channel;
+    unrolled<8 / kSize>([&](int i) {
+      if (column(i) < n) AnyVector<kSize>::store(params.to, run * n + column(i), state + i * kSize);
+    });
+  };
+
+  // Nothing is converted until the first token's loads are in flight too, so one token waits for memory once.
+  Share<kSize> start;
+  if (sequence.read >= 0) start = load(params.from, int64_t{sequence.read} * in.channels + channel);
+  const Share<kSize> A_bits = load(in.A, channel);
+  const AnyVector<1> D = load_one(in.D, channel), dt_bias = load_one(in.dt_bias, channel);
+  const auto begin = [&] {
+    start.to(params.from.dtype, state);
+    if (sequence.read == kMissingRow) unrolled<8>([&](int i) { state[i] = sequence.blank(); });
+  };
+  if (sequence.length == 0) begin();
+
+#pragma unroll 1
+  for (int position = 0; position < (kIsAny<T> ? sequence.length : min(sequence.length, 1)); ++position) {
+    const int token = sequence.token(position);
+    const int64_t at = int64_t{token} * in.channels + channel;
+    const AnyVector<1> x_bits = AnyVector<1>::load(in.x, at), dt = AnyVector<1>::load(in.dt, at),
+                       z = load_one(in.z, at);
+    const Share<kSize> B_bits = load_weights(in.B, token), C_bits = load_weights(in.C, token);
+    if (position == 0) begin();
+    if (sequence.fresh(position)) unrolled<8>([&](int i) { state[i] = 0.f; });
+
+    float A[8], B[8], C[8], sum = 0.f;
+    A_bits.to(in.A.dtype, A);
+    B_bits.to(in.B.values.dtype, B);
+    C_bits.to(in.C.values.dtype, C);
+    const float x = value_of(x_bits, in.x);
+    const float delta = step_size(in.step_size, value_of(dt, in.dt) + value_of(dt_bias, in.dt_bias));
+    unrolled<8>([&](int i) {
+      state[i] = fmaf(ptx::exp2(kLog2E * delta * A[i]), state[i], delta * x * B[i]);
+      sum = fmaf(state[i], C[i], sum);
+    });
+    float y = fmaf(value_of(D, in.D), x, warp_sum(sum, lanes));
+    if (in.z) y *= silu(value_of(z, in.z));
+    if (params.y && lane == 0 && !spare) params.y.store(at, y);
+    store_state(in.sequences.write_after(token));
+  }
+  store_state(sequence.write);
+}
+
+}  // namespace
+
+void step(const StepParams& params, const Device& device) {
+  const Inputs& in = params.in;
+  const int lane_bits = std::bit_width(static_cast<unsigned>(in.state_size - 1) / 8);
+  const int blocks = ceil_div(in.channels, kThreads >> lane_bits);
+  const bool aligned =
+      in.state_size % 4 == 0 && start_aligned(4, in.A, in.B.values, in.C.values, params.from, params.to);
+  const bool usual = aligned && in.sequences.tokens == 1 &&
+                     all_are(in.x.dtype, in.dt, in.z, in.B.values, in.C.values) &&
+                     all_are(DType::kFloat32, in.A, in.D, in.dt_bias, params.from, params.to);
+  auto kernel = aligned ? step_kernel<Any, 4> : step_kernel<Any, 1>;
+  if (usual) dispatch(in.x.dtype, [&]<typename T>(T) { kernel = step_kernel<T, 4>; });
+  launch(kernel, {int64_t{in.sequences.count()} * blocks, kThreads}, device, Params{params, lane_bits, blocks});
+}
+
+}  // namespace jax_ssm::scan

@@ -1,0 +1,209 @@
+// Which block and which thread owns what, in the kernels that walk a sequence chunk by chunk.
+//
+// A thread has two roles. Around the recurrence it serves one token of the chunk and 8 channels of the tile: its `row`
+// and its `octet`. In the recurrence it holds 2 channels by 4 state elements for all tokens: a `Cell`.
+#pragma once
+
+#include "common/any_vector.cuh"
+#include "common/math.cuh"
+#include "scan/params.h"
+
+namespace jax_ssm::scan {
+
+constexpr int kThreads = 128;
+
+// A kernel is compiled for the type T of its tokens, and serves only the usual calls. Or it is compiled for `Any`: then
+// it takes every call, and reads types and alignments at run time.
+struct Any {};
+
+template <typename T>
+constexpr bool kIsAny = std::is_same_v<T, Any>;
+
+// Tells the compiler that an array's type is T.
+template <typename T>
+__device__ __forceinline__ Floats known(const Floats& array) {
+  if constexpr (kIsAny<T>) {
+    return array;
+  } else {
+    constexpr DType kHalf = std::is_same_v<T, bfloat16> ? DType::kBfloat16 : DType::kFloat16;
+    return {array.data, sizeof(T) == 4 ? DType::kFloat32 : kHalf};
+  }
+}
+
+// Whether those of the arrays that are present have this type.
+template <typename... Arrays>
+bool all_are(DType dtype, const Arrays&... arrays) {
+  return ((!arrays || arrays.dtype == dtype) && ...);
+}
+
+// Calls f(i) for each i below kCount, unrolled.
+template <int kCount, typename F>
+__device__ __forceinline__ void unrolled(F f) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) f(i);
+}
+
+// Calls f(c, s) for each of a cell's channels and state elements.
+template <typename F>
+__device__ __forceinline__ void for_cell(F f) {
+  unrolled<8>([&](int i) { f(i / 4, i % 4); });
+}
+
+__device__ __forceinline__ int own_row() { return threadIdx.x / 8; }
+__device__ __forceinline__ int own_octet() { return threadIdx.x % 8; }
+
+// A block's share.
+struct Work {
+  int tile, group;
+  int channel, channels;  // the tile's first, and how many it has
+  int segment, index;     // the numbers of the segment and of its sequence
+  Sequence sequence;
+  int begin, end;  // positions
+
+  __device__ __forceinline__ Work(const Inputs& in, const Plan& plan) {
+    const int width = in.channels / in.groups, tiles_per_group = plan.tiles / in.groups;
+    tile = blockIdx.x % plan.tiles;
+    group = tile / tiles_per_group;
+    channel = group * width + tile % tiles_per_group * kTile;
+    channels = min(kTile, (group + 1) * width - channel);
+    segment = blockIdx.x / plan.tiles;
+    index = in.sequences.owner(segment, plan.segment);
+    sequence = in.sequences.at(index);
+    begin = (segment - in.sequences.first_chunk(index, plan.segment)) * plan.segment;
+    end = begin + min(plan.segment, sequence.length - begin);
+  }
+
+  // An empty sequence has one segment, which hands its state on.
+  __device__ __forceinline__ bool exists() const { return begin == 0 || (begin > 0 && begin < end); }
+  __device__ __forceinline__ bool first() const { return begin == 0; }
+  __device__ __forceinline__ bool last() const { return end == sequence.length; }
+  __device__ __forceinline__ int last_chunk() const { return begin + ((end - begin - 1) & -kChunk); }
+};
+
+// The token of this thread's row, in the chunk that starts at a position.
+struct Token {
+  int index;  // negative outside the segment
+  bool fresh;
+
+  __device__ __forceinline__ Token(const Work& work, int chunk) : index(-1), fresh(false) {
+    const int position = chunk + own_row();
+    if (position < work.begin || position >= work.end) return;
+    index = work.sequence.token(position);
+    fresh = work.sequence.fresh(position);
+  }
+
+  __device__ __forceinline__ bool real() const { return index >= 0; }
+
+  // Added to the exponent of the token's decay, so that clearing the state takes no instruction of its own.
+  __device__ __forceinline__ float wipe() const { return fresh ? -INFINITY : 0.f; }
+};
+
+// Warp w has channels 2w and 2w + 1 of each octet. Lanes that differ in bit 0 read the same B and C, and lanes that
+// differ in bit 1 the same channels, so shared memory serves either kind of load at twice its usual rate.
+struct Cell {
+  int pair, octet, quad;  // it has channels 8 * octet + 2 * pair + {0, 1}, and elements 4 * quad + {0, 1, 2, 3}
+  int swap, turn;         // register (c, s) holds channel c ^ swap and element s ^ turn of those
+
+  // With `staggered`, lanes hold their values in different orders. In a sum across lanes each can then keep its low
+  // registers and send its high ones, with no selects.
+  __device__ __forceinline__ explicit Cell(bool staggered) {
+    const int lane = threadIdx.x % 32;
+    pair = threadIdx.x / 32;
+    octet = lane % 2 + lane / 8 * 2;
+    quad = lane / 2 % 4;
+    swap = staggered ? quad / 2 : 0;
+    turn = staggered ? lane / 8 : 0;
+  }
+
+  __device__ __forceinline__ int channel(int c) const { return 8 * octet + 2 * pair + (c ^ swap); }
+  __device__ __forceinline__ int element(int s) const { return 4 * quad + (s ^ turn); }
+};
+
+using Values = float[2][4];
+
+// Where a cell lies in the arrays that end in the axes (d, n) or (d, kSlice). What lies outside them loads as zero.
+struct CellView {
+  const Inputs& in;
+  const Plan& plan;
+  const Work& work;
+  const Cell& cell;
+
+  __device__ __forceinline__ bool has(int c, int s) const {
+    return cell.channel(c) < work.channels && plan.column + cell.element(s) < in.state_size;
+  }
+
+  __device__ __forceinline__ int64_t channel(int row, int c) const {
+    return int64_t{row} * in.channels + work.channel + cell.channel(c);
+  }
+
+  // Calls f(c, s, element) for each of the cell's elements in `row` of an array whose last axis has `size` of them.
+  template <typename T, typename F>
+  __device__ __forceinline__ void visit(T* array, int row, int size, int column, F f) const {
+    unrolled<2>([&](int c) {
+      T* elements = array + channel(row, c) * size + column;
+      unrolled<4>([&](int s) {
+        if (has(c, s)) f(c, s, elements[cell.element(s)]);
+      });
+    });
+  }
+
+  __device__ __forceinline__ void load(const Floats& array, int row, Values& values) const {
+    AnyVector<8> bits = {};
+    if (array.dtype == DType::kFloat32) {
+      visit(static_cast<const uint32_t*>(array.data), row, in.state_size, plan.column,
+            [&](int c, int s, uint32_t word) { bits.words[4 * c + s] = word; });
+    } else {
+      uint32_t halves[8] = {};
+      visit(static_cast<const uint16_t*>(array.data), row, in.state_size, plan.column,
+            [&](int c, int s, uint16_t half) { halves[4 * c + s] = half; });
+      unrolled<4>([&](int i) { bits.words[i] = halves[2 * i] | halves[2 * i + 1] << 16; });
+    }
+    float flat[8];
+    bits.to(array.dtype, flat);
+    for_cell([&](int c, int s) { values[c][s] = flat[4 * c + s]; });
+  }
+
+  template <typename T>
+  __device__ __forceinline__ void store(T* array, int row, const Values& values) const {
+    visit(array, row, in.state_size, plan.column, [&](int c, int s, T& element) { element = T(values[c][s]); });
+  }
+
+  __device__ __forceinline__ void store(const Floats& array, int row, const Values& values) const {
+    if (array.dtype == DType::kFloat32) return store(static_cast<float*>(array.data), row, values);
+    if (array.dtype == DType::kBfloat16) return store(static_cast<bfloat16*>(array.data), row, values);
+    store(static_cast<float16*>(array.data), row, values);
+  }
+
+  __device__ __forceinline__ void fill(float value, Values& values) const {
+    for_cell([&](int c, int s) { values[c][s] = has(c, s) ? value : 0.f; });
+  }
+
+  __device__ __forceinline__ void load_slice(const float* array, Values& values) const {
+    fill(0.f, values);
+    visit(array, work.segment, kSlice, 0, [&](int c, int s, float element) { values[c][s] = element; });
+  }
+
+  __device__ __forceinline__ void store_slice(float* array, const Values& values) const {
+    visit(array, work.segment, kSlice, 0, [&](int c, int s, float& element) { element = values[c][s]; });
+  }
+
+  // A, scaled for exp2.
+  __device__ __forceinline__ void load_rates(Values& rates) const {
+    load(in.A, 0, rates);
+    for_cell([&](int c, int s) { rates[c][s] *= kLog2E; });
+  }
+
+  // B or C is the product of a factor for each channel, which is this, and one for each token. One of the two is 1.
+  __device__ __forceinline__ void load_constant(const Weights& weights, Values& values) const {
+    weights.constant() ? load(weights.values, 0, values) : fill(1.f, values);
+  }
+
+  // The four elements of channel c in a checkpoint, or null.
+  __device__ __forceinline__ float* checkpoint(const Checkpoints& checkpoints, int chunk, int c) const {
+    const int column = plan.column + 4 * cell.quad;
+    if (cell.channel(c) >= work.channels || column >= checkpoints.width) return nullptr;
+    return checkpoints.states + channel(chunk, c) * checkpoints.width + column;
+  }
+};
+
+}  // namespace jax_ssm::scan
