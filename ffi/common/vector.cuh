@@ -79,6 +79,18 @@ struct alignas(kCount * sizeof(T) < 16 ? kCount * sizeof(T) : 16) Vector {
   }
 };
 
+// A lone element, so that one kernel can serve arrays that are aligned and arrays that are not.
+template <typename T>
+struct Vector<T, 1> {
+  static constexpr int kSize = 1;
+  T element;
+
+  __device__ __forceinline__ static Vector from(const float* values) { return {static_cast<T>(values[0])}; }
+  __device__ __forceinline__ void to(float* values) const { values[0] = static_cast<float>(element); }
+  __device__ __forceinline__ static Vector load(const T* source) { return {*source}; }
+  __device__ __forceinline__ void store(T* target) const { *target = element; }
+};
+
 // Whether `data`, and every address that is a sum of multiples of `elements` past it, is aligned to 16 bytes.
 template <typename T, typename... Counts>
 __host__ __device__ bool is_aligned(const T* data, Counts... elements) {

@@ -1,0 +1,144 @@
+#include "common/launch.cuh"
+#include "conv/chunk.cuh"
+
+namespace jax_ssm::conv {
+namespace {
+
+constexpr int kWarps = 4, kBlocks = 3;  // of a block, and of a multiprocessor
+
+// A thread's running sums: the gradient of each tap, and then that of the bias.
+template <typename S>
+using FilterGradient = float[S::kWidth + 1][S::kSize];
+
+// Writes d_x for a chunk, and d_state for a sequence's first one, as far as they come from d_y.
+template <typename S>
+__device__ __forceinline__ void pull_back_outputs(const BackwardParams& params, const Chunk& chunk, const Lane<S>& lane,
+                                                  const Filter<S>& filter, FilterGradient<S>& d_filter) {
+  using Value = typename Column<S>::Value;
+  constexpr int kEnd = S::kPast + kChunk;  // of the chunk's own places; its inputs reach kPast outputs further
+  const Inputs& in = params.in;
+  const Places<S> places(in, chunk.sequence, chunk.first);
+  const Column<S> inputs(in.x, in.stride, lane.channel);
+  const Column<S> d_outputs(params.d_y, in.channels, lane.channel), d_inputs(params.d_x, in.channels, lane.channel);
+
+  Value x[kEnd + S::kPast], d_y[kEnd + S::kPast];
+#pragma unroll
+  for (int place = 0; place < kEnd + S::kPast; ++place) {
+    const int token = places.token(place);
+    x[place] = inputs[token];
+    if (place >= S::kPast) d_y[place] = d_outputs[token];
+  }
+
+  Window<S> window = window_before<S>(in, chunk, lane.channel, x);
+  float d_x[kEnd + S::kPast][S::kSize] = {};
+#pragma unroll
+  for (int place = S::kPast; place < kEnd + S::kPast; ++place) {
+    // The cotangent of the sum, before the activation.
+    float sums[S::kSize], d_sums[S::kSize];
+    window.push(x[place]);
+    window.convolve(filter, [&](int back) { return places.sees(place, back); }, sums);
+    d_y[place].to(d_sums);
+#pragma unroll
+    for (int c = 0; c < S::kSize; ++c) d_sums[c] *= in.silu ? silu_slope(sums[c]) : 1.f;
+
+    // Hand it to each input and tap that the sum saw.
+#pragma unroll
+    for (int back = 0; back < S::kWidth; ++back) {
+      if (!places.sees(place, back)) continue;
+#pragma unroll
+      for (int c = 0; c < S::kSize; ++c) {
+        d_x[place - back][c] += filter.taps[back][c] * d_sums[c];
+        if (place < kEnd) d_filter[back][c] += window.inputs[back][c] * d_sums[c];
+        if (place < kEnd && back == 0) d_filter[S::kWidth][c] += d_sums[c];
+      }
+    }
+
+    // The window's oldest input has had its last share.
+    const int done = place - S::kPast;
+    if (done >= S::kPast) {
+      const int token = places.token(done);
+      if (lane.stores && params.d_x && places.real(done)) d_inputs[token] = Value::from(d_x[done]);
+    } else if (const int back = S::kPast - done; chunk.first == 0 && params.d_state && back < in.width && lane.stores) {
+#pragma unroll
+      for (float& value : d_x[done]) value = chunk.sequence.read >= 0 ? value : 0.f;
+      AnyVector<S::kSize>::store(params.d_state, state_index(in, chunk.index, back, lane.channel), d_x[done]);
+    }
+  }
+}
+
+// The final state is a copy of the last inputs. Adds its cotangent to those that this thread has just written.
+template <typename S>
+__device__ __forceinline__ void pull_back_final_state(const BackwardParams& params, const Chunk& chunk, int channel) {
+  const Inputs& in = params.in;
+  const Sequence& sequence = chunk.sequence;
+#pragma unroll 1
+  for (int back = 1; back < in.width; ++back) {
+    const int position = sequence.length - back;
+    const bool is_token = position >= 0;
+    const Floats target = is_token ? params.d_x : params.d_state;
+    if (target && max(position, 0) / kChunk * kChunk == chunk.first && (is_token || sequence.read >= 0)) {
+      const int64_t to = is_token ? int64_t{sequence.token(position)} * in.channels + channel
+                                  : state_index(in, chunk.index, -position, channel);
+      const int64_t from = state_index(in, chunk.index, back, channel);
+#pragma unroll 1
+      for (int c = 0; c < S::kSize; ++c) target.store(to + c, target[to + c] + params.d_final[from + c]);
+    }
+    if (is_token && sequence.fresh(position)) return;
+  }
+}
+
+// Adds up the warps' sums in a fixed order, and writes them as partial sum number `part` of the call.
+template <typename S>
+__device__ __forceinline__ void store_filter_gradient(const BackwardParams& params, int tile, int64_t part,
+                                                      const FilterGradient<S>& d_filter) {
+  constexpr int kTile = 32 * S::kSize;
+  __shared__ __align__(16) float shares[kWarps][S::kWidth + 1][kTile];
+  const Inputs& in = params.in;
+#pragma unroll
+  for (int i = 0; i <= S::kWidth; ++i) {
+    Vector<float, S::kSize>::from(d_filter[i]).store(&shares[threadIdx.x / 32][i][threadIdx.x % 32 * S::kSize]);
+  }
+  __syncthreads();
+  for (int item = threadIdx.x; item < (S::kWidth + 1) * kTile; item += 32 * kWarps) {
+    const int i = item / kTile, channel = tile * kTile + item % kTile;
+    if (channel >= in.channels) continue;
+    float sum = 0;
+#pragma unroll
+    for (int warp = 0; warp < kWarps; ++warp) sum += shares[warp][i][item % kTile];
+    if (i < in.width) params.d_weight[(part * in.width + in.width - 1 - i) * in.channels + channel] = sum;
+    if (i == S::kWidth && params.d_bias) params.d_bias[part * in.channels + channel] = sum;
+  }
+}
+
+// A block serves one tile of one part of a row. Its warps take neighbouring chunks, whose shared edges stay in cache.
+template <typename S>
+__global__ void __launch_bounds__(32 * kWarps, kBlocks) conv_backward(const BackwardParams params) {
+  const Inputs& in = params.in;
+  const int tile = blockIdx.x % Lane<S>::tiles(in), part = blockIdx.x / Lane<S>::tiles(in);
+  const Lane<S> lane(in, tile);
+  const Filter<S> filter(in, {in, lane.channel});
+  FilterGradient<S> d_filter = {};
+
+  // Only a sequence's first chunk reaches d_state.
+  const int chunks = params.d_x || in.sequences.offsets ? in.sequences.chunks_per_row(kChunk) : 1;
+  for (int number = part % params.parts * kWarps + threadIdx.x / 32; number < chunks; number += params.parts * kWarps) {
+    const Chunk chunk(in.sequences, part / params.parts, number);
+    if (!chunk.has_work() || (!params.d_x && chunk.first > 0)) continue;
+    pull_back_outputs(params, chunk, lane, filter, d_filter);
+    if (params.d_final && lane.stores) pull_back_final_state<S>(params, chunk, lane.channel);
+  }
+  if (params.d_weight) store_filter_gradient<S>(params, tile, part, d_filter);
+}
+
+}  // namespace
+
+void backward(const BackwardParams& params, const Device& device) {
+  const Inputs& in = params.in;
+  const auto start = [&]<typename S>(S) {
+    const int64_t blocks = int64_t{in.sequences.rows} * params.parts * Lane<S>::tiles(in);
+    launch(conv_backward<S>, {blocks, 32 * kWarps}, device, params);
+  };
+  dispatch_shape(in, start, params.d_y, params.d_x, params.d_state);
+}
+
+}  // namespace jax_ssm::conv

@@ -1,0 +1,86 @@
+// A warp's piece of a sequence: kChunk positions, and those around them that the filter reaches.
+#pragma once
+
+#include "conv/window.cuh"
+
+namespace jax_ssm::conv {
+
+constexpr int kChunk = 16;
+static_assert(kChunk + 2 * (kMaxWidth - 1) <= 32, "each lane describes one position");
+
+// Place i is position `first - kPast + i`, so the chunk's own places start at kPast. The whole warp builds it.
+template <typename S>
+class Places {
+ public:
+  __device__ __forceinline__ Places(const Inputs& in, const Sequence& sequence, int first) {
+    const int position = first - S::kPast + static_cast<int>(threadIdx.x % 32);
+    const int nearest = max(0, min(position, sequence.length - 1));
+    const bool real = position == nearest && sequence.length > 0;
+    token_ = sequence.length > 0 ? sequence.token(nearest) : 0;
+    const uint32_t fresh = __ballot_sync(~0u, real && sequence.fresh(nearest));
+    sees_[0] = __ballot_sync(~0u, real);
+#pragma unroll
+    for (int back = 1; back < S::kWidth; ++back) {
+      sees_[back] = back < in.width ? sees_[back - 1] & ~(fresh << (back - 1)) : 0;
+    }
+  }
+
+  // Past the sequence's ends it is some other token, so that loads need no guard. The whole warp must call it.
+  __device__ __forceinline__ int token(int place) const { return __shfl_sync(~0u, token_, place); }
+
+  // Whether a place is real, and the input `back` places before it is within the filter's width and the same segment.
+  __device__ __forceinline__ bool sees(int place, int back) const { return sees_[back] & 1u << place; }
+  __device__ __forceinline__ bool real(int place) const { return sees(place, 0); }
+
+ private:
+  int token_;
+  uint32_t sees_[S::kWidth];
+};
+
+// A warp's 32 * kSize channels are a tile. Lanes past the last channel repeat the last one's work, and store nothing.
+template <typename S>
+struct Lane {
+  int channel;
+  bool stores;
+
+  __host__ __device__ static int tiles(const Inputs& in) { return ceil_div(in.channels, 32 * S::kSize); }
+
+  __device__ __forceinline__ Lane(const Inputs& in, int tile) {
+    const int own = (32 * tile + threadIdx.x % 32) * S::kSize;
+    channel = min(own, in.channels - S::kSize);
+    stores = own == channel;
+  }
+};
+
+struct Chunk {
+  int index;  // of the sequence
+  Sequence sequence;
+  int first;  // position
+
+  // `number` is as in Sequences::first_chunk, but counts from the start of `row`.
+  __device__ __forceinline__ Chunk(const Sequences& sequences, int row, int number)
+      : index(row), first(number * kChunk) {
+    if (sequences.offsets) {
+      number += row * sequences.chunks_per_row(kChunk);
+      index = sequences.owner(number, kChunk);
+      first = (number - sequences.first_chunk(index, kChunk)) * kChunk;
+    }
+    sequence = sequences.at(index);
+  }
+
+  // A sequence's first chunk handles its state, so it has work even without tokens.
+  __device__ __forceinline__ bool has_work() const { return first == 0 || (first > 0 && first < sequence.length); }
+};
+
+// The window just before a chunk, given the inputs at its first kPast places.
+template <typename S>
+__device__ __forceinline__ Window<S> window_before(const Inputs& in, const Chunk& chunk, int channel,
+                                                   const typename Column<S>::Value* x) {
+  if (chunk.first == 0) return Window<S>(in, chunk.sequence, channel);
+  Window<S> window;
+#pragma unroll
+  for (int place = 0; place < S::kPast; ++place) window.push(x[place]);
+  return window;
+}
+
+}  // namespace jax_ssm::conv
