@@ -1,5 +1,6 @@
 """The signature and checks of `gated_norm`, and its twin for meshes that divide a group."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -8,6 +9,7 @@ from jaxtyping import Float
 from jax_ssm._core.call import Implementation, Op
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.primitive import run
+from jax_ssm._core.sharding import like
 from jax_ssm._core.signature import leading_letters
 from jax_ssm._ops.gated_norm import cuda, xla
 
@@ -24,7 +26,7 @@ def gated_norm(
     norm_before_gate: bool = False,
     implementation: Implementation = None,
 ) -> Float[Array, "*rows d"]:
-    """`rms_norm(x · silu(z)) · scale` or, with `norm_before_gate`, `rms_norm(x) · scale · silu(z)`, in the dtype of `x`.
+    """`rms_norm(x · silu(z)) · scale` or, with `norm_before_gate`, `rms_norm(x) · scale · silu(z)`, in `x`'s dtype.
 
     Each of `num_groups` runs of features is normalised apart. Rows and whole groups shard. Where a mesh divides a
     group, call `plain_gated_norm`.
@@ -49,6 +51,7 @@ def gated_norm(
             "epsilon": check.real("epsilon", epsilon),
             "norm_before_gate": check.flag("norm_before_gate", norm_before_gate),
         },
+        obstacle=cuda.obstacle(features[1]),
     )
     return results["y"].reshape(inputs.shape)
 
@@ -65,7 +68,7 @@ def plain_gated_norm(
     """`gated_norm` for any sharding of the features. It never reshapes them, so only the groups' sums cross devices."""
     inputs, gates, scales = _check(Arguments("gated_norm"), x, z, scale, num_groups)
     size = scales.size // num_groups
-    member = jnp.arange(scales.size) // size == jnp.arange(num_groups)[:, None]
+    member = like(jnp.arange(scales.size), jax.typeof(scales)) // size == jnp.arange(num_groups)[:, None]
 
     def group_mean(values: Array) -> Array:
         sums = jnp.where(member, values[..., None, :], 0).sum(axis=-1, keepdims=True)

@@ -1,0 +1,84 @@
+// y = x * silu(z) * r * scale, with r = 1 / sqrt(mean(v^2) + epsilon). v is x * silu(z) or, before the gate, x.
+#include "common/math.cuh"
+#include "common/team.cuh"
+#include "gated_norm/share.cuh"
+
+namespace jax_ssm::gated_norm {
+namespace {
+
+template <typename S>
+__global__ void __launch_bounds__(kMaxThreads, 1) gated_norm_forward(const ForwardParams params) {
+  const Inputs& in = params.in;
+  S share(in);
+  float scale[S::kFeatures];
+  share.load_scale(in.scale, scale);
+
+  for (; share.has_row(); share.next_row()) {
+    const auto packed_x = share.load(in.x), packed_z = share.load(in.z);
+    share.prefetch_next(in.x), share.prefetch_next(in.z);
+    float x[S::kFeatures], z[S::kFeatures], y[S::kFeatures], squares = 0;
+    packed_x.to(x), packed_z.to(z);
+#pragma unroll
+    for (int i = 0; i < S::kFeatures; ++i) {
+      y[i] = x[i] * silu(z[i]);
+      const float v = in.norm_before_gate ? x[i] : y[i];
+      squares += v * v;
+    }
+    const float r = rsqrtf(team_sum(squares, blockDim.x) / in.width + in.epsilon);
+#pragma unroll
+    for (int i = 0; i < S::kFeatures; ++i) y[i] = y[i] * r * scale[i];
+    share.store(params.y, y);
+  }
+}
+
+template <typename S>
+__global__ void __launch_bounds__(kMaxThreads, 1) gated_norm_backward(const BackwardParams params) {
+  const Inputs& in = params.in;
+  S share(in);
+  float scale[S::kFeatures], d_scale[S::kFeatures] = {};
+  share.load_scale(in.scale, scale);
+
+  for (; share.has_row(); share.next_row()) {
+    const auto packed_x = share.load(in.x), packed_z = share.load(in.z), packed_d_y = share.load(params.d_y);
+    share.prefetch_next(in.x), share.prefetch_next(in.z), share.prefetch_next(params.d_y);
+    float x[S::kFeatures], z[S::kFeatures], d_y[S::kFeatures];
+    packed_x.to(x), packed_z.to(z), packed_d_y.to(d_y);
+
+    float sums[2] = {};  // of v^2, and of the cotangent of r
+#pragma unroll
+    for (int i = 0; i < S::kFeatures; ++i) {
+      const float gated = x[i] * silu(z[i]), v = in.norm_before_gate ? x[i] : gated;
+      sums[0] += v * v;
+      sums[1] += d_y[i] * gated * scale[i];
+    }
+    team_sums(sums, blockDim.x);
+    const float r = rsqrtf(sums[0] / in.width + in.epsilon);
+    const float through_r = -(sums[1] * r) * r * r / in.width;  // times v, the cotangent that v gets through r
+
+    float d_x[S::kFeatures], d_z[S::kFeatures];
+#pragma unroll
+    for (int i = 0; i < S::kFeatures; ++i) {
+      const float gate = silu(z[i]), gated = x[i] * gate;
+      const float d_gated = d_y[i] * r * scale[i] + (in.norm_before_gate ? 0.f : through_r * gated);
+      d_x[i] = d_gated * gate + (in.norm_before_gate ? through_r * x[i] : 0.f);
+      d_z[i] = d_gated * x[i] * silu_slope(z[i]);
+      d_scale[i] += d_y[i] * r * gated;
+    }
+    share.store(params.d_x, d_x), share.store(params.d_z, d_z);
+  }
+  share.store_partial_sums(params.d_scale, d_scale);
+}
+
+}  // namespace
+
+void forward(const ForwardParams& params, const Device& device) {
+  const auto start = [&]<typename S>(S*) { launch(gated_norm_forward<S>, S::grid(params.in), device, params); };
+  dispatch_share(params.in, start, params.y);
+}
+
+void backward(const BackwardParams& params, const Device& device) {
+  const auto start = [&]<typename S>(S*) { launch(gated_norm_backward<S>, S::grid(params.in), device, params); };
+  dispatch_share(params.in, start, params.d_y, params.d_x, params.d_z, params.d_scale);
+}
+
+}  // namespace jax_ssm::gated_norm

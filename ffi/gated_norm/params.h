@@ -1,0 +1,32 @@
+// The arguments of the gated norm's kernels. docs/kernels/gated_norm.md explains how they divide the work.
+#pragma once
+
+#include "common/device.h"
+#include "common/dtype.h"
+
+namespace jax_ssm::gated_norm {
+
+struct Inputs {
+  int batch, rows, groups, width;  // b, r, h, and n up to 16,384
+  int parts;                       // how many blocks share the rows of one b and h; any positive number will do
+  float epsilon;
+  bool norm_before_gate;
+  Floats x, z;   // [b, r, h, n], of one type
+  Floats scale;  // [h, n]
+};
+
+struct ForwardParams {
+  Inputs in;
+  Floats y;  // as x
+};
+
+struct BackwardParams {
+  Inputs in;
+  Floats d_y, d_x, d_z;  // as x
+  Floats d_scale;        // [b, parts, h, n], float32
+};
+
+void forward(const ForwardParams& params, const Device& device);
+void backward(const BackwardParams& params, const Device& device);
+
+}  // namespace jax_ssm::gated_norm
