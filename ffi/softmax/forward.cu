@@ -1,0 +1,99 @@
+#include "common/math.cuh"
+#include "common/team.cuh"
+#include "softmax/logits.cuh"
+
+namespace jax_ssm::softmax {
+namespace {
+
+// The largest of some logits, and the sum of their weights.
+struct Total {
+  float top = -INFINITY, sum = 0;
+
+  // exp(logit - top), which is 0 for a logit of -infinity even if all are.
+  __device__ __forceinline__ float weight(float logit) const {
+    return ptx::exp2(kLog2E * (logit - (top == -INFINITY ? 0.f : top)));
+  }
+
+  __device__ __forceinline__ void raise_top(float candidate) {
+    const float old = top;
+    top = fmaxf(top, candidate);
+    sum *= weight(old);
+  }
+
+  __device__ __forceinline__ void add(const Total& other) {
+    raise_top(other.top);
+    sum += other.sum * weight(other.top);
+  }
+
+  __device__ __forceinline__ Total over_team(int team) const {
+    Total all = *this;
+    all.raise_top(team_max(top, team));
+    all.sum = team_sum(all.sum, team);
+    return all;
+  }
+};
+
+template <typename T>
+__global__ void __launch_bounds__(kMaxThreads) softmax_forward(const Launch<ForwardParams> launch) {
+  const ForwardParams& params = launch.params;
+  const Share<T> share(launch);
+  const Logits<T> logits(params, share);
+
+  // Sum the weights. Those of the last batch stay in `values`, relative to the thread's own top.
+  float values[Share<T>::kValues];
+  Total own;
+#pragma unroll 1
+  for (int batch = 0; batch < launch.batches; ++batch) {
+    if (batch + 1 < launch.batches) share.prefetch(params.x, batch + 1);
+    logits.load(batch, values);
+    float top = -INFINITY;
+#pragma unroll
+    for (const float value : values) top = fmaxf(top, value);
+    own.raise_top(top);
+#pragma unroll
+    for (float& value : values) own.sum += value = own.weight(value);
+  }
+  const float lone = logits.load_lone();
+
+  Total all;
+  if (launch.phase == Phase::kFinish) {
+    for (int part = share.rank; part < params.rows.parts; part += launch.team) {
+      all.add({share.partials(params.rows, part)[0], share.partials(params.rows, part)[1]});
+    }
+  } else {
+    all = own;
+    all.raise_top(lone);
+    all.sum += all.weight(lone);
+  }
+  all = all.over_team(launch.team);
+  if (launch.phase == Phase::kPartials) {
+    float* partials = share.partials(params.rows, share.part);
+    if (share.rank == 0 && !share.idle) partials[0] = all.top, partials[1] = all.sum;
+    return;
+  }
+
+  // Write from the last batch to the first, which finds the most of them still in cache.
+  const float inverse = all.sum == 0 ? 0.f : ptx::reciprocal(all.sum);
+  share.store_lone(params.y, all.weight(lone) * inverse);
+  float factor = all.weight(own.top) * inverse;
+#pragma unroll 1
+  for (int batch = launch.batches - 1;; --batch) {
+#pragma unroll
+    for (float& value : values) value *= factor;
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) share.store(params.y, batch, i, values + i * Share<T>::kSize);
+    if (batch == 0) break;
+    logits.load(batch - 1, values);
+#pragma unroll
+    for (float& value : values) value = all.weight(value);
+    factor = inverse;
+  }
+}
+
+}  // namespace
+
+void forward(const ForwardParams& params, const Device& device) {
+  dispatch(params.rows.dtype, [&]<typename T>(T) { launch_rows<T>(softmax_forward<T>, params, device); });
+}
+
+}  // namespace jax_ssm::softmax

@@ -1,0 +1,1 @@
+"""The smallest whole op. docs/adding-an-op.md walks through it."""

@@ -1,0 +1,1 @@
+"""A masked softmax, and the slopes of ALiBi."""
