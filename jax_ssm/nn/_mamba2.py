@@ -147,7 +147,7 @@ class Mamba2(RecurrentLayer):
     ) -> tuple[Array, MambaState | None]:
         projected = project(x, *(self.in_proj[name] for name in _PROJECTED), norm=block.norm)
         z, x, B, C, dt = (y if scale == 1 else y * scale for y, scale in zip(projected, self.multipliers, strict=True))
-        decoding = state is not None and x.shape[1] <= MAX_TOKENS and "time_axis_name" not in options
+        decoding = state is not None and x.shape[1] <= MAX_TOKENS and options["time_axis_name"] is None
         if state is not None and decoding:
             y, state = self._step((x, B, C), dt, state, options)
         else:
@@ -171,7 +171,7 @@ class Mamba2(RecurrentLayer):
         y, conv, ssm = mixer_step(
             x,
             dt,
-            -jnp.exp(self.A_log[...]),
+            self.A_log[...],
             B,
             C,
             conv_kernels=self._by_head(kernels),
@@ -181,7 +181,7 @@ class Mamba2(RecurrentLayer):
             dt_limit=self.dt_limit,
             conv_state=state.conv,
             ssm_state=state.ssm,
-            **options,
+            **{name: value for name, value in options.items() if name != "time_axis_name"},
         )
         return y, MambaState(conv, ssm)
 
@@ -218,16 +218,19 @@ class Mamba2(RecurrentLayer):
 
     def _convolve(self, name: str, x: Array, window: Array | None, options: Options) -> tuple[Array, Array]:
         operands = (x, *self.conv[name].arrays())
-        if name != "x" and self.group_copies > 1:
+        if name != "x" and window is not None and self.group_copies > 1:
             operands = jax.tree.map(self._group_for_each_shard, operands)
         return causal_conv1d(*operands, activation="silu", state=window, **options | {"slots": None})
 
     def _group_for_each_shard(self, x: Array) -> Array:
         """Repeats the groups along the last axis, so that each shard convolves its own with its own window."""
-        groups = x.reshape(*x.shape[:-1], self.num_groups, 1, self.state_size)
-        copies = jnp.concatenate([groups] * self.group_copies, axis=-2)
-        copies = copies.reshape(*x.shape[:-1], x.shape[-1] * self.group_copies)
-        return place(copies, self.settings.mesh_axes, *[...] * (x.ndim - 1), "tensor")
+        # A selection, because XLA partitions a repeat with all-to-alls.
+        axes, g, rows = self.settings.mesh_axes, self.num_groups, x.shape[:-1]
+        own = place(
+            jnp.arange(g * self.group_copies) // self.group_copies == jnp.arange(g)[:, None], axes, None, "tensor"
+        )
+        copies = jnp.where(own[..., None], x.reshape(*rows, g, 1, self.state_size), 0).sum(axis=-3)
+        return place(copies.reshape(*rows, x.shape[-1] * self.group_copies), axes, *[...] * len(rows), "tensor")
 
     def _by_head(self, parts: Sequence[Array]) -> list[Array]:
         """Splits the last axis of `x` into heads, and those of `B` and `C` into groups."""

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Bool, Float, Int
 
 from jax_ssm._core.checks import Arguments
-from jax_ssm._core.sequences.options import Sequences, Slots, check_sequences
+from jax_ssm._core.sequences.options import Sequences, Slots, check_sequences, check_time_axis
 from jax_ssm.nn._mesh import Role, parameter, zeros
 from jax_ssm.nn._padding import mask_of, zero_padding
 from jax_ssm.nn._projection import Block, Settings, fan_in_uniform
@@ -106,9 +106,8 @@ class RecurrentLayer(nnx.Module):
             rows = check.letters["state"][0]
             state = MambaState(check.floating("state.conv", state.conv, rows + "".join(conv)), sequences.state)
 
-        options["implementation"] = self.settings.implementation
-        if time_axis_name is not None:
-            options["time_axis_name"] = time_axis_name
+        check_time_axis(check, time_axis_name)
+        options |= {"time_axis_name": time_axis_name, "implementation": self.settings.implementation}
         if block is not None:
             return self._mix(inputs, state, sequences, options, block)
         real = mask_of(sequences, inputs.shape[1], time_axis_name)

@@ -11,8 +11,7 @@ def randomized(build, seed=0):
 
     def draw(like):
         values = rng.standard_normal(like.shape)
-        return jax.device_put(
-            (values * like.shape[0] ** -0.5 if like.ndim > 1 else 0.5 + values / 4).astype(like.dtype)
-        )
+        scaled = values * like.shape[0] ** -0.5 if like.ndim > 1 else 0.5 + values / 4
+        return jax.device_put(scaled.astype(like.dtype))
 
     return jax.tree.map(draw, nnx.eval_shape(build))

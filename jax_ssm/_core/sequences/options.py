@@ -98,9 +98,9 @@ def check_sequences(
     return Sequences(check.sizes[each], **found)
 
 
-def check_time_axis(check: Arguments, name: AxisName) -> AxisName:
+def check_time_axis(check: Arguments, name: AxisName | None) -> AxisName | None:
     try:
-        lax.axis_size(name)
+        lax.axis_size(() if name is None else name)
     except (NameError, TypeError):
         check.fail(
             f"time_axis_name is {name!r}, which is no axis of an enclosing shard_map. Call it inside one, "

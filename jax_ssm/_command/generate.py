@@ -1,0 +1,61 @@
+"""`python -m jax_ssm generate`."""
+
+import argparse
+import os
+import sys
+import time
+from pathlib import Path
+
+import jax
+from tokenizers.decoders import DecodeStream
+
+from jax_ssm._command import text
+from jax_ssm._core.checks import Arguments
+from jax_ssm.models import load
+from jax_ssm.models._folder import find_folder
+from jax_ssm.models._generate import new_tokens
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Streams the new text to standard output. All else goes to standard error."""
+    check = Arguments("generate")
+    _keep_compiled_programs()
+    folder = find_folder(check, arguments.tokenizer or arguments.model, text.FILES)
+    tokenizer = text.open_tokenizer(check, folder)
+    prompt = text.encode_prompt(check, folder, tokenizer, arguments.prompt, arguments.chat)
+    model = load(arguments.model, param_dtype=arguments.dtype, implementation=arguments.implementation)
+
+    decoder = DecodeStream(skip_special_tokens=True)
+    for token in prompt:  # whether the first new token starts with a space depends on these
+        decoder.step(tokenizer, token)
+    times = [time.perf_counter()]
+    for _, token in new_tokens(
+        model,
+        [prompt],
+        max_new_tokens=arguments.max_new_tokens,
+        temperature=arguments.temperature,
+        top_k=arguments.top_k,
+        top_p=arguments.top_p,
+        num_beams=arguments.num_beams,
+        eos_id=None,
+        key=jax.random.key(arguments.seed),
+    ):
+        times.append(time.perf_counter())
+        print(decoder.step(tokenizer, token) or "", end="", flush=True)
+    print(flush=True)
+    print(_speed(times, streamed=arguments.num_beams == 1), file=sys.stderr)
+
+
+def _keep_compiled_programs() -> None:
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(caches / "jax_ssm"))
+
+
+def _speed(times: list[float], streamed: bool) -> str:
+    """`times` has the start, and then each token's arrival."""
+    count, total = len(times) - 1, times[-1] - times[0]
+    if not streamed or count < 2:
+        return f"{count} tokens in {total:.1f} s with compilation, {count and count / total:.1f} tokens per second"
+    rate = (count - 1) / (times[-1] - times[1])
+    return f"{count} tokens, {rate:.1f} tokens per second after the first, which took {times[1] - times[0]:.1f} s"

@@ -1,0 +1,86 @@
+"""Beam search. No step moves a state: attention follows `beams`, and Mamba reads one slot and writes another."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_ssm.models._decoding import Weights, prefill, read_token
+from jax_ssm.models._model import CausalLM
+from jax_ssm.models._state import State
+
+
+class _Search(NamedTuple):
+    """The live beams of `b` prompts, `w` each."""
+
+    hidden: Array  # (b * w, width)
+    state: State  # Mamba has two slots for each beam, and the steps take turns to write them
+    scores: Array  # (b, w), the sums of log-probabilities
+    beams: Array | None  # (b, w, capacity), for attention
+    half: Array  # which half of the slots was written last
+
+
+class _Choices(NamedTuple):
+    """Continuations, each (b, w), best first."""
+
+    scores: Array
+    parents: Array
+    tokens: Array
+
+
+def search(
+    model: CausalLM, prompts: Sequence[np.ndarray], count: int, width: int, ends: Collection[int]
+) -> list[list[int]]:
+    """For each prompt, the finished beam with the best mean log-probability a token."""
+    weights = Weights(model)
+    carry = weights.run(_fan_out, None, *prefill(model, weights, prompts, count), width=width)
+    is_end = jnp.asarray(np.isin(np.arange(model.vocabulary), list(ends)))
+    rows = np.arange(len(prompts))[:, None]
+    live = np.zeros((len(prompts), width, 0), int)
+    best: list[list[int]] = [[] for _ in prompts]
+    means = np.full(len(prompts), -np.inf)
+    for length in range(1, count + 1):
+        choices, carry = weights.run(_step, carry, is_end)
+        top, going = jax.device_get(choices)
+        for row, i in np.argwhere(np.isin(top.tokens, list(ends)) | (length == count)):
+            if top.scores[row, i] / length > means[row]:
+                means[row] = top.scores[row, i] / length
+                best[row] = [*live[row, top.parents[row, i]].tolist(), int(top.tokens[row, i])]
+        live = np.concatenate([live[rows, going.parents], going.tokens[..., None]], axis=-1)
+        if (going.scores[:, 0] / count <= means).all():  # sums only fall, so no live beam can still win
+            break
+    return best
+
+
+def _fan_out(model: CausalLM, _: None, hidden: Array, state: State, *, width: int) -> _Search:
+    b = len(hidden)
+    rows = jnp.repeat(jnp.arange(b), width)
+    once, twice = state.take(rows), state.take(jnp.tile(rows, 2))
+    layers = tuple(one._replace(mamba=two.mamba) for one, two in zip(once.layers, twice.layers, strict=True))
+    cells = next((layer.keys.shape[1] for layer in layers if layer.keys is not None), None)
+    scores = jnp.full((b, width), -jnp.inf).at[:, 0].set(0)  # the beams start alike, so only one counts
+    beams = None if cells is None else jnp.zeros((b, width, cells), jnp.int32)
+    return _Search(hidden[rows], State(layers, once.lengths), scores, beams, jnp.int32(0))
+
+
+def _step(model: CausalLM, carry: _Search, is_end: Array) -> tuple[tuple[_Choices, _Choices], _Search]:
+    """Returns the best continuations of all, and the best that do not end, which become the live beams."""
+    b, w = carry.scores.shape
+    totals = carry.scores[..., None] + jax.nn.log_softmax(model.head(carry.hidden)).reshape(b, w, -1)
+
+    def choose(totals: Array) -> _Choices:
+        scores, flat = lax.top_k(totals.reshape(b, -1), w)
+        return _Choices(scores, *jnp.divmod(flat, model.vocabulary))
+
+    going = choose(jnp.where(is_end, -jnp.inf, totals))
+    rows = jnp.arange(b * w).reshape(b, w)
+    slots = (carry.half * b * w + rows[:, :1] + going.parents).ravel(), ((1 - carry.half) * b * w + rows).ravel()
+    beams = carry.beams
+    if beams is not None:
+        newest = jnp.arange(beams.shape[2]) == carry.state.lengths.reshape(b, w, 1)
+        beams = jnp.where(newest, jnp.arange(w)[:, None], jnp.take_along_axis(beams, going.parents[..., None], axis=1))
+    hidden, state = read_token(model, going.tokens.ravel(), carry.state, slots=slots, beams=beams)
+    return (choose(totals), going), _Search(hidden, state, going.scores, beams, 1 - carry.half)

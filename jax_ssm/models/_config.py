@@ -1,0 +1,112 @@
+"""Reads the values of a `config.json`, with messages that name the key."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+from jax_ssm._core.checks import Arguments
+
+_MAX_SIZE = 2**24
+
+
+def parse_json(check: Arguments, name: str, data: bytes | str) -> dict[str, Any]:
+    """The object in a JSON file. `transformers` spells infinity either bare or as `{"__float__": "Infinity"}`."""
+    try:
+        values = json.loads(data, object_hook=lambda x: float(x["__float__"]) if x.keys() == {"__float__"} else x)
+    except ValueError as error:
+        check.fail(f"{name} is not valid JSON: {error}.")
+    if not isinstance(values, dict):
+        check.fail(f"{name} holds a {type(values).__name__}, but must hold a JSON object.")
+    return values
+
+
+@dataclass(frozen=True)
+class Config:
+    """Each getter returns its default where the key is absent or null. Without a default, the key is required.
+
+    Attributes:
+      stored_layers: How many layers the tensors that come with the config hold.
+    """
+
+    check: Arguments
+    values: Mapping[str, Any]
+    stored_layers: float = math.inf
+
+    def fail(self, key: str, complaint: str) -> NoReturn:
+        self.check.fail(f"the config's {key} is {json.dumps(self.values.get(key), default=repr)}, but {complaint}.")
+
+    def has(self, key: str) -> bool:
+        return self.values.get(key) not in (None, "auto")
+
+    def get(self, key: str, default: Any, valid: Callable[[Any], bool], wanted: str) -> Any:
+        if not self.has(key):
+            if default is None:
+                self.check.fail(f"the config has no {key}. Add it: {wanted}.")
+            return default
+        if not valid(self.values[key]):
+            self.fail(key, f"must be {wanted}")
+        return self.values[key]
+
+    def size(self, key: str, default: int | None = None) -> int:
+        def valid(x: Any) -> bool:
+            return _is_number(x) and 1 <= x <= _MAX_SIZE and x % 1 == 0
+
+        return int(self.get(key, default, valid, f"an integer from 1 to {_MAX_SIZE}"))
+
+    def depth(self, key: str, default: int | None = None) -> int:
+        """A number of layers."""
+        depth = self.size(key, default)
+        self.check_depth(key, depth)
+        return depth
+
+    def check_depth(self, key: str, depth: int) -> None:
+        if depth > self.stored_layers:
+            self.check.fail(f"the config's {key} gives {depth} layers, but the checkpoint holds {self.stored_layers}.")
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return float(self.get(key, default, lambda x: _is_number(x) and math.isfinite(x), "a finite number"))
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        return float(self.get(key, default, lambda x: _is_number(x) and 0 < x < math.inf, "a positive number"))
+
+    def numbers(self, key: str, default: tuple[float, ...]) -> tuple[float, ...]:
+        """A list as long as the default."""
+
+        def valid(x: Any) -> bool:
+            return isinstance(x, list | tuple) and len(x) == len(default) and all(map(_is_number, x))
+
+        return tuple(map(float, self.get(key, default, valid, f"a list of {len(default)} numbers")))
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self.get(key, default, lambda x: isinstance(x, bool), "true or false")
+
+    def choice(self, key: str, *choices: Any) -> Any:
+        """One of `choices`, by default the first. This is how a family refuses what it cannot honour."""
+        value = self.values[key] if self.has(key) else choices[0]
+        if value not in choices:
+            self.fail(key, f"jax_ssm supports only {' or '.join(map(json.dumps, choices))}")
+        return value
+
+    def kinds(self, key: str, kinds: Mapping[str, Any]) -> list[Any]:
+        """A list or a string with an item for each layer, looked up in `kinds`."""
+        items = self.get(key, None, lambda x: isinstance(x, list | str) and len(x) > 0, "the kind of each layer")
+        self.check_depth(key, len(items))
+        for item in items:
+            if item in ("E", "moe"):
+                self.check.fail(f"the config's {key} has layers of experts ({item!r}), which jax_ssm does not support.")
+            if not isinstance(item, str) or item not in kinds:
+                self.check.fail(f"the config's {key} has {item!r}, but jax_ssm supports only {', '.join(kinds)}.")
+        return [kinds[item] for item in items]
+
+    def section(self, key: str) -> "Config":
+        return replace(self, values=self.get(key, {}, lambda x: isinstance(x, Mapping), "an object"))
+
+    def either(self, *keys: str) -> str:
+        """The first of these spellings that the config uses, or else the last."""
+        return next((key for key in keys if self.has(key)), keys[-1])
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and value == value

@@ -1,0 +1,257 @@
+"""The one model that serves every family."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Bool, Float, Int
+
+from jax_ssm._core.backend import check_request
+from jax_ssm._core.call import Implementation
+from jax_ssm._core.checks import Arguments
+from jax_ssm._core.sequences.options import Slots, check_time_axis
+from jax_ssm.models import _families
+from jax_ssm.models._config import Config, parse_json
+from jax_ssm.models._layer import Layer, Layout, RMSNorm
+from jax_ssm.models._source import Source
+from jax_ssm.models._state import LayerState, Pool, State
+from jax_ssm.models._vocabulary import Embedding
+from jax_ssm.nn._mesh import MeshAxes, check_mesh, zeros
+from jax_ssm.nn._padding import real_tokens, zero_padding
+from jax_ssm.nn._projection import Settings
+
+Memory = TypeVar("Memory", State, Pool)
+
+# Under their own `jit`, layers that are alike are traced once. XLA inlines the calls.
+_run_layer = jax.jit(Layer.__call__, static_argnums=4)
+_recompute_layer = jax.checkpoint(_run_layer, static_argnums=(4,))
+
+
+class CausalLM(nnx.Module):
+    """A language model of Mamba, Mamba-2, attention and MLP layers. `load` opens a checkpoint; this starts at random.
+
+    Args:
+      config: The contents of a `config.json` of `transformers`, for one of the supported families.
+      dtype: To compute in; by default `param_dtype`. The residual stream is never narrower than float32.
+      param_dtype: Of the parameters, though `A_log`, `dt_bias` and `D` are never narrower than float32.
+      mesh_axes: How to shard the parameters. Build the model under `jax.set_mesh`.
+      remat: Whether the backward pass recomputes each layer, to keep only the layers' inputs.
+      implementation: As for the ops.
+      rngs: For the initialisation.
+
+    Example:
+      >>> import jax, jax.numpy as jnp
+      >>> from flax import nnx
+      >>> config = {"model_type": "mamba", "vocab_size": 256, "hidden_size": 16, "num_hidden_layers": 2}
+      >>> jax.eval_shape(lambda: CausalLM(config, rngs=nnx.Rngs(0))(jnp.zeros((3, 5), int))).shape
+      (3, 5, 256)
+    """
+
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        *,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        mesh_axes: MeshAxes | None = None,
+        remat: bool = False,
+        implementation: Implementation = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        check = Arguments("CausalLM")
+        if not isinstance(config, Mapping):
+            check.fail(f"config is a {type(config).__name__}. Pass a dict, or call load for a checkpoint.", TypeError)
+        check_request(check.op, implementation, None)
+        check_mesh(check, mesh_axes)
+        self.source = Source(json.dumps(dict(config)))
+        plan = _families.describe(Config(check, self.config))
+        held = _floating_dtype(check, "param_dtype", param_dtype)
+        self.dtype = held if dtype is None else _floating_dtype(check, "dtype", dtype)
+        self.settings = settings = Settings(self.dtype, held, mesh_axes, implementation)
+        self.remat = check.flag("remat", remat)
+        self.vocabulary, self.width = plan.vocabulary, plan.width
+        self.embedding_multiplier, self.logit_multiplier = plan.embedding_multiplier, plan.logit_multiplier
+
+        self.embed = Embedding(plan.vocabulary, plan.width, settings, rngs)
+        self.layers = nnx.List([Layer(layer, plan.width, plan.epsilon, settings, rngs) for layer in plan.layers])
+        self.norm = RMSNorm(plan.width, plan.epsilon, settings)
+        self.unembed = None if plan.tied else Embedding(plan.vocabulary, plan.width, settings, rngs)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """A copy of the config."""
+        return parse_json(Arguments("CausalLM"), "config", self.source.config)
+
+    def __call__(
+        self,
+        tokens: Int[ArrayLike, "b t"],
+        *,
+        lengths: Int[ArrayLike, " b"] | None = None,
+        segment_ids: Int[ArrayLike, "b t"] | None = None,
+        time_axis_name: str | None = None,
+    ) -> Float[Array, "b t vocabulary"]:
+        """The float32 logits of each token's successor. The options are those of `jax_ssm.ssd`; padding gives zeros."""
+        return self.head(self.hidden(tokens, lengths=lengths, segment_ids=segment_ids, time_axis_name=time_axis_name))
+
+    def hidden(
+        self,
+        tokens: Int[ArrayLike, "b t"],
+        *,
+        lengths: Int[ArrayLike, " b"] | None = None,
+        segment_ids: Int[ArrayLike, "b t"] | None = None,
+        time_axis_name: str | None = None,
+    ) -> Float[Array, "b t width"]:
+        """The call up to its final norm. Give the result to `head` in pieces, and the logits are never all held."""
+        check = Arguments("CausalLM")
+        ids = check.indices("tokens", tokens, "bt")
+        layout = Layout(
+            lengths=None if lengths is None else check.indices("lengths", lengths, "b"),
+            segment_ids=None if segment_ids is None else check.array("segment_ids", segment_ids),
+        )
+        return self._advance(ids, None, layout, time_axis_name)[0]
+
+    def head(self, hidden: Float[ArrayLike, "*rows width"]) -> Float[Array, "*rows vocabulary"]:
+        """Float32 logits from the result of `hidden`."""
+        check = Arguments("CausalLM")
+        x = check.floating("hidden", hidden)
+        if x.shape[-1:] != (self.width,):
+            check.fail(f"hidden has shape {x.shape}, but must be (..., {self.width}).")
+        table = self.embed if self.unembed is None else self.unembed
+        return table.attend(x.astype(self.dtype)) * self.logit_multiplier
+
+    def init_state(self, batch: int, capacity: int) -> State:
+        """The fresh state of `batch` rows. Attention has room for `capacity` tokens a row; Mamba needs none."""
+        check = Arguments("CausalLM")
+        rows, cells = check.integer("batch", batch), check.integer("capacity", capacity)
+        layers = tuple(layer.init_state(rows, rows, cells) for layer in self.layers)
+        return State(layers, zeros((rows,), jnp.int32, self.settings.mesh_axes))
+
+    def init_pool(self, slots: int, pages: int, page_size: int = 16) -> Pool:
+        """Room for a scheduler to hand out: `slots` Mamba states, and `pages` of `page_size` tokens for attention."""
+        check = Arguments("CausalLM")
+        sizes = (
+            check.integer("slots", slots, minimum=1),
+            check.integer("pages", pages),
+            check.integer("page_size", page_size, minimum=1),
+        )
+        return Pool(tuple(layer.init_state(*sizes) for layer in self.layers))
+
+    def extend(
+        self,
+        tokens: Int[ArrayLike, "b t"],
+        state: Memory,
+        *,
+        lengths: Int[ArrayLike, " b"] | None = None,
+        mask: Bool[ArrayLike, "b t"] | Int[ArrayLike, "b t"] | None = None,
+        slots: Slots | None = None,
+        table: Int[ArrayLike, "b pages"] | None = None,
+        past: Int[ArrayLike, " b"] | None = None,
+        logits: Literal["all", "last"] = "all",
+    ) -> tuple[Float[Array, "b *t vocabulary"], Memory]:
+        """Continues each row by a prompt or a token. Under `jit`, donate `state` and it is updated in place.
+
+        Args:
+          tokens: The new tokens.
+          state: From `init_state` or `init_pool`, or from the last call.
+          lengths: The real tokens of each row, which come first.
+          mask: In place of `lengths`: true or 1 at the real tokens, with padding anywhere.
+          slots: With a pool: each row's Mamba slot, or a pair `(read, write)`, as for `jax_ssm.ssd`.
+          table: With a pool: each row's pages, in order. A model without attention needs none.
+          past: With a pool: the tokens that each row already holds. At 0 it starts afresh, whatever its slot holds.
+          logits: "all", or "last" for only each row's last real token.
+
+        Returns:
+          Float32 logits, which are zero for padding, and the new state.
+        """
+        check = Arguments("CausalLM.extend")
+        ids = check.indices("tokens", tokens, "bt")
+        if logits not in ("all", "last"):
+            check.fail(f'logits is {logits!r}. Use "all" or "last".')
+        if lengths is not None and mask is not None:
+            check.fail("got lengths and mask. Pass at most one.")
+        layout = self._locate(check, state, slots, table, past)
+
+        t = ids.shape[1]
+        if mask is not None:
+            real = check.shaped("mask", check.array("mask", mask), "bt") != 0
+            order = jnp.argsort(~real, axis=1, stable=True)  # the real tokens first
+            ids, layout = _along_time(ids, order), layout._replace(lengths=real.sum(axis=1, dtype=jnp.int32))
+            if isinstance(layout.slots, tuple) and jnp.ndim(layout.slots[1]) == 2:
+                layout = layout._replace(slots=(layout.slots[0], _along_time(jnp.asarray(layout.slots[1]), order)))
+        elif lengths is not None:
+            layout = layout._replace(lengths=jnp.clip(check.indices("lengths", lengths, "b"), 0, t))
+
+        hidden, layers = self._advance(ids, state.layers, layout)
+        if logits == "last":
+            hidden = last_real(hidden, layout.lengths)
+        elif mask is not None:
+            hidden = _along_time(hidden, jnp.argsort(order, axis=1))
+        if isinstance(state, Pool):
+            return self.head(hidden), Pool(layers)
+        return self.head(hidden), State(layers, state.lengths + (t if layout.lengths is None else layout.lengths))
+
+    def _locate(self, check: Arguments, state: State | Pool, slots: Slots | None, table: Any, past: Any) -> Layout:
+        """Checks `state`, and says where each row lies in it."""
+        if not isinstance(state, State | Pool):
+            check.fail(f"state is a {type(state).__name__}. Pass what init_state or init_pool returned.", TypeError)
+        needed = [(layer.mamba is not None, layer.attention is not None) for layer in self.layers]
+        if needed != [(layer.mamba is not None, layer.keys is not None) for layer in state.layers]:
+            check.fail("state has other layers than the model. Make it with this model's init_state or init_pool.")
+        if isinstance(state, State):
+            if any(value is not None for value in (slots, table, past)):
+                check.fail("slots, table and past index a pool, but state is not one. Make it with init_pool.")
+            return Layout(past=check.indices("state.lengths", state.lengths, "b"))
+
+        recurs, attends = map(any, zip(*needed, strict=True))
+        for name, value, used in ("slots", slots, recurs), ("table", table, attends), ("past", past, True):
+            if used and value is None:
+                check.fail(f"state is a pool, but {name} is None. Pass slots, table and past.")
+        layout = Layout(past=check.indices("past", past, "b"))
+        if attends:
+            layout = layout._replace(table=check.indices("table", table, "bq"))
+        if recurs:
+            if isinstance(slots, tuple) and len(slots) != 2:
+                check.fail(f"slots is a tuple of {len(slots)}. Pass one array, or the pair (read, write).")
+            read, write = slots if isinstance(slots, tuple) else (slots, slots)
+            read = jnp.where(layout.past == 0, -1, check.indices("slots", read, "b"))
+            layout = layout._replace(slots=(read, check.indices("slots", write, "b", "bt")))
+        return layout
+
+    def _advance(
+        self, tokens: Array, states: tuple[LayerState, ...] | None, layout: Layout, time_axis_name: str | None = None
+    ) -> tuple[Array, Any]:
+        """The hidden features, and each layer's new state."""
+        check = Arguments("CausalLM")
+        check.shaped("tokens", tokens, "bt")
+        check_time_axis(check, time_axis_name)
+        real = real_tokens(check, lengths=layout.lengths, segment_ids=layout.segment_ids, time_axis_name=time_axis_name)
+        x = self.embed(tokens if real is None else jnp.where(real, tokens, 0))
+        x = x.astype(jnp.promote_types(self.dtype, jnp.float32)) * self.embedding_multiplier
+        run = _recompute_layer if self.remat and states is None else _run_layer
+        finals = []
+        for layer, state in zip(self.layers, states or [None] * len(self.layers), strict=True):
+            x, final = run(layer, x, state, layout, time_axis_name)
+            finals.append(final)
+        return zero_padding(self.norm(x).astype(self.dtype), real), tuple(finals)
+
+
+def last_real(hidden: Array, lengths: Array | None) -> Array:
+    """`(b, t, width)`, with zeros at padding, to `(b, width)`. A row without a real token gives zeros."""
+    if hidden.shape[1] == 0:
+        return hidden.sum(axis=1)
+    return hidden[:, -1] if lengths is None else _along_time(hidden, jnp.maximum(lengths - 1, 0)[:, None])[:, 0]
+
+
+def _along_time(x: Array, indices: Array) -> Array:
+    return jnp.take_along_axis(x, indices.reshape(indices.shape + (1,) * (x.ndim - 2)), axis=1)
+
+
+def _floating_dtype(check: Arguments, name: str, dtype: DTypeLike) -> jnp.dtype:
+    if jnp.dtype(dtype).name not in ("float32", "bfloat16", "float16", "float64"):
+        check.fail(f"{name} is {jnp.dtype(dtype).name}. Use float32, bfloat16 or float16.", TypeError)
+    return jnp.dtype(dtype)

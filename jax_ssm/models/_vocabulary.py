@@ -1,0 +1,37 @@
+"""The two ends of a model: from tokens to features, and from features to logits."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jax_ssm._ops.project.xla import precision
+from jax_ssm.nn._mesh import explicit_sharding, parameter, place, split_if_even
+from jax_ssm.nn._projection import Settings
+
+
+class Embedding(nnx.Module):
+    """A vector for each token, `(vocabulary, width)`. Tensor parallelism splits the vocabulary."""
+
+    def __init__(self, vocabulary: int, width: int, settings: Settings, rngs: nnx.Rngs) -> None:
+        self.mesh_axes = axes = settings.mesh_axes
+        self.role = split_if_even(axes, vocabulary)
+        table = 0.02 * jax.random.normal(rngs.params(), (vocabulary, width), settings.param_dtype)
+        self.embedding = parameter(table, axes, self.role, split_if_even(axes, width, "fsdp"))
+
+    def __call__(self, tokens: Array) -> Array:
+        """A token outside the vocabulary gives NaN."""
+        table = place(self.embedding[...], self.mesh_axes, self.role, None)
+        sharding = explicit_sharding(tokens, self.mesh_axes, ..., ..., None)
+        return table.at[tokens].get(mode="fill", wrap_negative_indices=False, out_sharding=sharding)
+
+    def attend(self, x: Array) -> Array:
+        """The product of `x` with each token's vector, in at least float32."""
+        return jnp.einsum(
+            "...d,vd->...v",
+            x,
+            place(self.embedding[...].astype(x.dtype), self.mesh_axes, self.role, None),
+            precision=precision(x.dtype),
+            preferred_element_type=jnp.promote_types(x.dtype, jnp.float32),
+            out_sharding=explicit_sharding(x, self.mesh_axes, *[...] * (x.ndim - 1), None),
+        )

@@ -1,0 +1,86 @@
+"""A tiny config of each family, with every option that changes the result set away from its default."""
+
+import numpy as np
+from flax import nnx
+
+from jax_ssm import models
+from tests.support.layers import randomized
+
+VOCABULARY = 40
+
+_SHARED = {"vocab_size": VOCABULARY, "hidden_size": 16, "num_hidden_layers": 2}
+_MAMBA = {"state_size": 4, "conv_kernel": 3, "use_bias": True, "layer_norm_epsilon": 1e-2}
+_ATTENTION = {"num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 24}
+_HYBRID = _ATTENTION | {
+    "mamba_n_heads": 4,
+    "mamba_d_head": 8,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 4,
+    "mamba_chunk_size": 8,
+    "rms_norm_eps": 1e-2,
+}
+_LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_FALCON_H1 = _HYBRID | {
+    "model_type": "falcon_h1",
+    "num_hidden_layers": 1,
+    "head_dim": 16,
+    "mamba_n_heads": 2,
+    "mamba_d_ssm": 16,
+    "embedding_multiplier": 1.7,
+    "lm_head_multiplier": 0.6,
+    "key_multiplier": 0.7,
+    "attention_in_multiplier": 1.2,
+    "attention_out_multiplier": 0.8,
+    "ssm_in_multiplier": 0.9,
+    "ssm_out_multiplier": 1.3,
+    "ssm_multipliers": [0.5, 0.75, 1.25, 1.5, 1.1],
+    "mlp_multipliers": [0.65, 1.4],
+    "rope_theta": 100_000_000_000,
+}
+_OWN = {
+    "mamba": _MAMBA | {"time_step_rank": 3},
+    "falcon_mamba": _MAMBA | {"mixer_rms_eps": 1e-1, "tie_word_embeddings": False, "use_conv_bias": False},
+    "mamba2": _MAMBA | {"num_heads": 4, "head_dim": 8, "n_groups": 2, "time_step_limit": [0.3, 1.2], "chunk_size": 8},
+    "bamba": _HYBRID | {"attn_layer_indices": [1], "mamba_proj_bias": True, "mlp_bias": True, "rope_theta": 50.0},
+    "falcon_h1": _FALCON_H1 | {"mamba_rms_norm": True, "mamba_norm_before_gate": True, "projectors_bias": True},
+    "falcon_h1 without a norm": _FALCON_H1 | {"rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+    "granitemoehybrid": _HYBRID
+    | {
+        "layer_types": ["mamba", "attention"],
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "shared_intermediate_size": 32,
+        "position_embedding_type": "nope",
+        "embedding_multiplier": 3,
+        "logits_scaling": 2,
+        "residual_multiplier": 0.6,
+        "attention_multiplier": 0.2,
+        "tie_word_embeddings": True,
+    },
+    "nemotron_h": _ATTENTION
+    | {
+        "num_hidden_layers": 3,
+        "hybrid_override_pattern": "M*-",
+        "head_dim": 16,
+        "mamba_num_heads": 6,
+        "mamba_head_dim": 8,
+        "ssm_state_size": 4,
+        "n_groups": 2,
+        "chunk_size": 8,
+    },
+    "llama": _ATTENTION
+    | {
+        "attention_bias": True,
+        "rope_scaling": _LLAMA3 | {"original_max_position_embeddings": 128},
+        "rope_theta": 500.0,
+    },
+}
+CONFIGS = {name: {"model_type": name} | _SHARED | own for name, own in _OWN.items()}
+
+
+def random_model(family, **options):
+    return randomized(lambda: models.CausalLM(CONFIGS[family], **options, rngs=nnx.Rngs(0)))
+
+
+def random_tokens(*shape, seed=0):
+    return np.random.default_rng(seed).integers(VOCABULARY, size=shape, dtype=np.int32)
