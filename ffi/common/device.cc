@@ -18,7 +18,11 @@ Device current_device(cudaStream_t stream, bool portable) {
     check(cudaDeviceGetAttribute(&value, name, ordinal));
     return value;
   };
+#ifdef JAX_SSM_BUILT_FOR_HOPPER
   const bool hopper = attribute(cudaDevAttrComputeCapabilityMajor) == 9;
+#else
+  const bool hopper = false;
+#endif
   return {.stream = stream,
           .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
           .shared_bytes = portable ? kPortableSharedBytes : attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),

@@ -54,6 +54,42 @@ void multiply(Fragments* const* lanes) {
   }
 }
 
+// The 16-byte vector of a swizzled tile that starts `column` elements into row `row`.
+const uint32_t* swizzled(uint32_t address, int row, int column) {
+  constexpr int kRowBytes = 128, kVectorBytes = 16;
+  address += row * kRowBytes + 2 * column;
+  address ^= address / kRowBytes % 8 * kVectorBytes;
+  return reinterpret_cast<const uint32_t*>(from_shared_address(address, kVectorBytes));
+}
+
+template <Operands kOperands>
+void multiply(WarpgroupProduct* const* threads) {
+  const WarpgroupProduct& first = *threads[0];
+  using Row = float __attribute__((vector_size(64 * sizeof(float))));
+  float a[64][16];
+  Row b[16];
+  for (int i = 0; i < 128; ++i) {
+    const uint32_t* from_a = first.a ? threads[i]->a : swizzled(first.a_address, i / 2, i % 2 * 8);
+    const uint32_t* from_b =
+        first.transposed ? swizzled(first.b_address, i / 8, i % 8 * 8) : swizzled(first.b_address, i / 2, i % 2 * 8);
+    for (int e = 0; e < 8; ++e) {
+      const int row = first.a ? i / 32 * 16 + i % 32 / 4 + e / 2 % 2 * 8 : i / 2;
+      const int k = first.a ? e / 4 * 8 + i % 4 * 2 + e % 2 : i % 2 * 8 + e;
+      a[row][k] = element<kOperands>(from_a[e / 2], e % 2);
+      (first.transposed ? b[i / 8][i % 8 * 8 + e] : b[i % 2 * 8 + e][i / 2]) = element<kOperands>(from_b[e / 2], e % 2);
+    }
+  }
+  for (int row = 0; row < 64; ++row) {
+    Row sum = {};
+    for (int k = 0; k < 16; ++k) sum += a[row][k] * b[k];
+    for (int column = 0; column < 64; ++column) {
+      const int thread = row / 16 * 32 + row % 8 * 4 + column % 8 / 2;
+      float& d = threads[thread]->d[column / 8 * 4 + row % 16 / 8 * 2 + column % 2];
+      d = truncate((first.add ? double{d} : 0.) + sum[column]);
+    }
+  }
+}
+
 struct Matrices {
   char* registers;
   char* row;
@@ -89,6 +125,12 @@ void mma(Operands operands, Fragments& fragments) {
     if (operands == kBfloat16) return multiply<kBfloat16>(lanes);
     if (operands == kFloat16) return multiply<kFloat16>(lanes);
     multiply<kTf32>(lanes);
+  });
+}
+
+void wgmma(Operands operands, WarpgroupProduct product) {
+  meet_warpgroup(product, [operands](WarpgroupProduct* const* threads) {
+    operands == Operands::kBfloat16 ? multiply<Operands::kBfloat16>(threads) : multiply<Operands::kFloat16>(threads);
   });
 }
 

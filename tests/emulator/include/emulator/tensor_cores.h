@@ -1,4 +1,4 @@
-// The warp-wide matrix instructions, in the fragment layouts of the PTX manual.
+// The matrix instructions, in the fragment layouts of the PTX manual.
 #pragma once
 
 #include <cstdint>
@@ -15,6 +15,15 @@ struct Fragments {
   float d[4];
 };
 void mma(Operands operands, Fragments& fragments);
+
+// One thread's part in wgmma.m64n64k16 on tiles with the 128-byte swizzle. Without `a`, that too is in shared memory.
+struct WarpgroupProduct {
+  float* d;
+  const uint32_t* a;
+  uint32_t a_address, b_address;
+  bool transposed, add;
+};
+void wgmma(Operands operands, WarpgroupProduct product);
 
 // ldmatrix and stmatrix of `count` 8x8 matrices: 1, 2 or 4.
 void load_matrices(uint32_t* matrices, int count, const void* row, bool transposed);

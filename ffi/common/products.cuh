@@ -1,0 +1,145 @@
+// Products of 64x64 matrices by a warpgroup, each of whose warps holds a strip: on any card, and on Hopper.
+//
+// A kernel takes one of the two as a template argument. It starts a batch of products with begin(), closes it with
+// commit(), and calls wait() before it touches their operands or results again.
+#pragma once
+
+#include "common/tile.cuh"
+#include "common/wgmma.cuh"
+
+namespace jax_ssm {
+
+constexpr int kWarpgroup = 128;
+
+// The warpgroup's index in the block, in a form that the compiler knows to be the same across the warp.
+__device__ __forceinline__ int warpgroup_id() { return __shfl_sync(~0u, threadIdx.x / kWarpgroup, 0); }
+
+// The first row of this warp's strip.
+__device__ __forceinline__ int strip_row() { return threadIdx.x % kWarpgroup / 32 * 16; }
+
+struct PortableProducts {
+  static constexpr bool kAvailable = true;
+
+  // d = a * transpose(b), plus d if `add`. `kLayout` applies to b.
+  template <Layout kLayout, typename T>
+  __device__ __forceinline__ static void multiply(Strip<float>& d, const Strip<T>& a, const Tile<T>& b, bool add) {
+    if (!add) d = {};
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) mma(d.blocks[j], a.blocks[k], load_block<kLayout>(b, 16 * j, 16 * k));
+    }
+  }
+
+  template <Layout kLayout, typename T>
+  __device__ __forceinline__ static void multiply(Strip<float>& d, const Tile<T>& a, const Tile<T>& b, bool add) {
+    if (!add) d = {};
+#pragma unroll(sizeof(T) == 2 ? 4 : 1)
+    for (int k = 0; k < 4; ++k) {
+      const Block<T> left = load_block<kAsStored>(a, strip_row(), 16 * k);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) mma(d.blocks[j], left, load_block<kLayout>(b, 16 * j, 16 * k));
+    }
+  }
+
+  // Comes after a thread has written or copied to tiles, and before the barrier that hands them to a product.
+  __device__ __forceinline__ static void publish() {}
+
+  // Takes the strips that the batch reads and that have just been written.
+  template <typename... Strips>
+  __device__ __forceinline__ static void begin(Strips&...) {}
+
+  __device__ __forceinline__ static void commit() {}
+
+  // Waits for all but the last `kPending` batches. Takes their results.
+  template <int kPending = 0, typename... Strips>
+  __device__ __forceinline__ static void wait(Strips&...) {}
+
+  // Moves registers between the block's warpgroups, where the card can.
+  template <int kCount>
+  __device__ __forceinline__ static void take_registers() {}
+
+  template <int kCount>
+  __device__ __forceinline__ static void keep_registers() {}
+};
+
+// For 16-bit types.
+struct HopperProducts {
+  static constexpr bool kAvailable = ptx::kHasWarpgroups;
+
+  template <Layout kLayout, typename T>
+  __device__ __forceinline__ static void multiply(Strip<float>& d, const Strip<T>& a, const Tile<T>& b, bool add) {
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      const auto& pairs = a.blocks[k].pairs;
+      ptx::wgmma<T, kLayout>(elements(d), {pairs[0][0], pairs[0][1], pairs[1][0], pairs[1][1]}, part<kLayout>(b, k),
+                             add || k > 0);
+    }
+  }
+
+  template <Layout kLayout, typename T>
+  __device__ __forceinline__ static void multiply(Strip<float>& d, const Tile<T>& a, const Tile<T>& b, bool add) {
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      ptx::wgmma<T, kLayout>(elements(d), part<kAsStored>(a, k), part<kLayout>(b, k), add || k > 0);
+    }
+  }
+
+  __device__ __forceinline__ static void publish() { ptx::fence_async_proxy(); }
+
+  template <typename... Strips>
+  __device__ __forceinline__ static void begin(Strips&... strips) {
+    (pin(strips), ...);
+    ptx::wgmma_fence();
+  }
+
+  __device__ __forceinline__ static void commit() { ptx::wgmma_commit(); }
+
+  template <int kPending = 0, typename... Strips>
+  __device__ __forceinline__ static void wait(Strips&... strips) {
+    ptx::wgmma_wait<kPending>();
+    (pin(strips), ...);
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ static void take_registers() {
+    ptx::raise_registers<kCount>();
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ static void keep_registers() {
+    ptx::lower_registers<kCount>();
+  }
+
+ private:
+  using Elements = float[32];
+  __device__ __forceinline__ static Elements& elements(Strip<float>& d) { return reinterpret_cast<Elements&>(d); }
+
+  // The sixteen columns from 16 k on, of the tile or of its transpose.
+  template <Layout kLayout, typename T>
+  __device__ __forceinline__ static uint64_t part(const Tile<T>& tile, int k) {
+    const uint32_t step = (kLayout == kTransposed ? 16 * kTile : 16) * sizeof(T);
+    const uint64_t first = ptx::matrix_descriptor(ptx::shared_address(tile.elements));
+    return first + (ptx::matrix_descriptor(k * step) - ptx::matrix_descriptor(0));
+  }
+
+  template <typename T>
+  __device__ __forceinline__ static void pin(Strip<T>& strip) {
+    for_each_pair([&](int j, int i) {
+      if constexpr (sizeof(T) == 2) {
+        ptx::pin(strip.pair(j, i));
+      } else {
+        ptx::pin(strip.pair(j, i).x);
+        ptx::pin(strip.pair(j, i).y);
+      }
+    });
+  }
+
+  template <typename T, int kCount>
+  __device__ __forceinline__ static void pin(Strip<T> (&strips)[kCount]) {
+#pragma unroll
+    for (int s = 0; s < kCount; ++s) pin(strips[s]);
+  }
+};
+
+}  // namespace jax_ssm

@@ -1,0 +1,124 @@
+// The handlers of the chunked kernels. jax_ssm/_ops/ssd/chunked.py lists the buffers.
+#include "ssd/chunked.h"
+
+#include <stdexcept>
+
+#include "common/call.h"
+
+namespace jax_ssm::ssd {
+namespace {
+
+// The kernels move these arrays sixteen bytes at a time.
+void* vectors(const Buffer& buffer) {
+  if (reinterpret_cast<uintptr_t>(buffer.data) % 16) throw std::invalid_argument("a buffer is not aligned to 16 bytes");
+  return buffer.data;
+}
+
+DecayParams decay_params(const Call& call) {
+  const Buffer rate = call.operand("A");
+  return {.sequences = sequences_of(call),
+          .heads = call.operand("x").dim(2),
+          .step_size = step_size_of(call),
+          .dt = call.operand("dt").floats(),
+          .bias = call.operand("dt_bias").floats(),
+          .rate = rate.floats(),
+          .rate_per_token = rate.rank() == 3,
+          .decays = static_cast<Decays*>(vectors(call.result("decays")))};
+}
+
+// A forward sweep that starts from the call's state and writes nothing.
+SweepParams sweep_params(const Call& call, const DecayParams& decay) {
+  const Buffer x = call.operand("x"), keys = call.operand("B"), skip = call.operand("D"), kept = call.result("kept");
+  if (int64_t{x.dim(2)} * x.dim(3) >= 1 << 30) throw std::length_error("x has 2^30 channels or more");
+  return {.sequences = decay.sequences,
+          .extents = {.heads = x.dim(2),
+                      .groups = keys.dim(2),
+                      .p = x.dim(3),
+                      .n = keys.dim(3),
+                      .state_p = static_cast<int>(call.integer("p")),
+                      .state_n = static_cast<int>(call.integer("n"))},
+          .pieces = {.size = static_cast<int>(call.integer("piece_size")),
+                     .slots_per_row = kept ? kept.dim(1) : 0,
+                     .states = call.result("pieces").as<float>(),
+                     .kept = kept.as<float>()},
+          .dtype = x.dtype,
+          .decays = decay.decays,
+          .inputs = vectors(x),
+          .keys = vectors(keys),
+          .queries = vectors(call.operand("C")),
+          .skip = skip.floats(),
+          .skip_per_channel = skip.rank() == 2,
+          .initial = call.operand("state").floats(),
+          .gate = vectors(call.operand("z"))};
+}
+
+void serve_forward(const Call& call) {
+  const DecayParams decay = decay_params(call);
+  SweepParams params = sweep_params(call, decay);
+  params.outputs = vectors(call.result("y"));
+  params.final = call.result("state").floats();
+  compute_decays(decay, call.device);
+  sweep(params, call.device);
+  clear_padding(decay.sequences, call.result("y"), call.device);
+}
+
+// The gradients of B, C, D, dt, dt_bias and A.
+void sum_over_channels(const Call& call, const DecayParams& decay, const SweepParams& forward,
+                       const SweepParams& backward) {
+  const Buffer d_keys = call.result("d_B"), d_queries = call.result("d_C"), slopes = call.result("slopes");
+  compute_gradients({.sequences = decay.sequences,
+                     .extents = forward.extents,
+                     .dtype = forward.dtype,
+                     .decays = decay.decays,
+                     .tokens = {backward.inputs, forward.inputs},
+                     .checkpoints = {forward.checkpoints, backward.checkpoints},
+                     .factors = {forward.queries, forward.keys},
+                     .d_factors = {{vectors(d_queries), d_queries.dtype}, {vectors(d_keys), d_keys.dtype}},
+                     .splits = d_keys.dim(2),
+                     .slopes = static_cast<Slopes*>(vectors(slopes)),
+                     .d_skip = call.result("d_D").as<float>(),
+                     .skip_per_channel = forward.skip_per_channel},
+                    call.device);
+  compute_decay_gradients({.in = decay,
+                           .slopes = slopes.as<Slopes>(),
+                           .parts = slopes.dim(3),
+                           .d_dt = call.result("d_dt").floats(),
+                           .d_rate = call.result("d_A").floats(),
+                           .d_bias = call.result("d_dt_bias").as<float>()},
+                          call.device);
+  if (decay.rate_per_token) clear_padding(decay.sequences, call.result("d_A"), call.device);
+}
+
+void serve_backward(const Call& call) {
+  const DecayParams decay = decay_params(call);
+  compute_decays(decay, call.device);
+
+  SweepParams forward = sweep_params(call, decay), backward = forward;
+  forward.checkpoints = vectors(call.result("states"));
+  backward.inputs = vectors(call.operand("d_y"));
+  if (forward.gate) {
+    forward.outputs = vectors(call.result("d_z"));
+    forward.d_gated = backward.inputs;
+    backward.inputs = forward.d_ungated = vectors(call.result("d_ungated"));
+  }
+  if (forward.checkpoints || forward.outputs) sweep(forward, call.device);
+
+  backward.backwards = true;
+  std::swap(backward.keys, backward.queries);
+  backward.gate = nullptr;
+  backward.initial = call.operand("d_state").floats();
+  backward.final = call.result("d_state").floats();
+  backward.outputs = vectors(call.result("d_x"));
+  backward.checkpoints = vectors(call.result("d_states"));
+  sweep(backward, call.device);
+
+  if (forward.checkpoints) sum_over_channels(call, decay, forward, backward);
+  for (const char* name : {"d_x", "d_z", "d_B", "d_C", "d_dt"})
+    clear_padding(decay.sequences, call.result(name), call.device);
+}
+
+const Register<serve_forward> kForward("ssd_forward");
+const Register<serve_backward> kBackward("ssd_backward");
+
+}  // namespace
+}  // namespace jax_ssm::ssd

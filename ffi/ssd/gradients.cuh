@@ -1,0 +1,112 @@
+// What the warpgroups of the gradient kernel share: their work, their shared memory and their pipeline.
+//
+// A block takes one chunk of one group, and one part of `n`, and walks over the group's units. Warpgroups 0 and 1 sum
+// what reaches d_C and d_B through the states. Warpgroup 2 sums the gradient of G = C * transpose(B).
+#pragma once
+
+#include "common/launch.cuh"
+#include "common/math.cuh"
+#include "ssd/chunk.cuh"
+
+namespace jax_ssm::ssd {
+
+constexpr int kGradientThreads = 3 * kWarpgroup, kMaxGradientStages = 4;
+
+struct GradientPass {
+  GradientParams params;
+  int stages;
+  int parts;  // of `n`
+};
+
+// One unit's inputs. Around the walk, `states` holds C and B, and `tokens` the gradient of G and its transpose.
+template <typename T>
+struct GradientStage {
+  static constexpr int kSlices = slices_at_once(sizeof(T));
+  Tile<T> tokens[2];
+  Tile<T> states[2][kSlices];
+};
+
+// One unit's shares of its Slopes, by position. With W[i, j] = (d_y[i] . x[j]) * G[i, j] * decay(j, i):
+struct alignas(8) Shares {
+  float read[kChunk];        // d_y . (the output that comes from the incoming state)
+  float written[kChunk];     // the gradient of delta through the outgoing state
+  float delta[kChunk];       // a copy that outlives the stage
+  float rows[kChunk];        // the sum of W[i, j] * delta[j] over j < i
+  float diagonal[kChunk];    // W[i, i]
+  float columns[4][kChunk];  // the sum of W[i, j] over a warp's i > j
+  float passed[8];           // a warp's part of (the state's gradient . what is left of the incoming state)
+  float skip[4];             // a warp's part of the sum of d_y * x
+};
+
+template <typename T>
+struct GradientMemory {
+  int stages;
+
+  int bytes() const { return stages * (sizeof(GradientStage<T>) + sizeof(Decays)) + 2 * sizeof(Shares); }
+
+  __device__ GradientStage<T>& stage(int i) const { return reinterpret_cast<GradientStage<T>*>(shared_memory())[i]; }
+  __device__ Decays& decays(int i) const { return reinterpret_cast<Decays*>(&stage(stages))[i]; }
+  __device__ Shares& shares(int k) const { return reinterpret_cast<Shares*>(&decays(stages))[k % 2]; }
+};
+
+struct GradientWork {
+  int number, group, part, split;
+  int first_unit, units;
+  Chunk chunk;
+
+  __device__ __forceinline__ explicit GradientWork(const GradientPass& pass) {
+    const GradientParams& params = pass.params;
+    const int groups = params.extents.groups, per_group = params.extents.units_per_group();
+    part = blockIdx.x % pass.parts;
+    split = blockIdx.x / pass.parts % params.splits;
+    group = blockIdx.x / pass.parts / params.splits % groups;
+    number = blockIdx.x / pass.parts / params.splits / groups;
+    const int before = int64_t{per_group} * split / params.splits;
+    first_unit = group * per_group + before;
+    units = int64_t{per_group} * (split + 1) / params.splits - before;
+    chunk = Chunk::numbered(params.sequences, number);
+  }
+};
+
+__device__ __forceinline__ void meet_block() { ptx::barrier(0, kGradientThreads); }
+
+// Runs one warpgroup's share of the walk. fetch(k, stage) starts its copies for unit k, and use(k, stage) runs once all
+// warpgroups' have landed. start() runs first, while the last stage is free.
+template <typename Products, typename Fetch, typename Start, typename Use>
+__device__ __forceinline__ void walk_units(int units, int stages, Fetch fetch, Start start, Use use) {
+  for (int k = 1 - stages, stage = 0, free = 0; k < units; ++k) {
+    if (k == 0) start();
+    if (k >= 0) {
+      wait_copies(stages - 2);
+      Products::publish();
+      meet_block();
+    }
+    if (k + stages - 1 < units) fetch(k + stages - 1, free);
+    ptx::commit_copies();
+    free = next_in_ring(free, stages);
+    if (stages == 1) {
+      ptx::wait_copies<0>();
+      Products::publish();
+      meet_block();
+    }
+    if (k < 0) continue;
+    use(k, stage);
+    stage = next_in_ring(stage, stages);
+  }
+  meet_block();
+}
+
+// For this warp's 16 rows of two tiles or their transposes, the product of each row of one with the same row of the
+// other. Row block_row(i) gives element i in one lane of its four, and zero in the others.
+template <Layout kLayout, typename T>
+__device__ __forceinline__ float2 row_products(const Tile<T>& a, const Tile<T>& b) {
+  Block<float> all = {};
+#pragma unroll(sizeof(T) == 2 ? 4 : 1)
+  for (int k = 0; k < kTile; k += 16)
+    mma(all, load_block<kLayout>(a, strip_row(), k), load_block<kLayout>(b, strip_row(), k));
+  const int offset = block_row(0) - block_column(0);
+  const auto pick = [&](float2 pair) { return offset == 0 ? pair.x : offset == 1 ? pair.y : 0.f; };
+  return {pick(all.pairs[0][0]), pick(all.pairs[1][1])};
+}
+
+}  // namespace jax_ssm::ssd

@@ -1,0 +1,164 @@
+// The gradients that cross a chunk's borders. Side 0 sums d_y * state into d_C, and side 1 x * d_state into d_B.
+#pragma once
+
+#include "common/any_vector.cuh"
+#include "ssd/gradients.cuh"
+
+namespace jax_ssm::ssd {
+
+// One warp adds up a unit's shares. A lane takes two positions.
+__device__ __forceinline__ void write_slopes(const Shares& shares, Slopes& slopes) {
+  // A step's decay scales what passes over it: what is read from it on, unless it was also written from it on; and what
+  // is written before it and leaves the chunk.
+  float from_here[2], before[2], weight[2];
+#pragma unroll
+  for (int e = 0; e < 2; ++e) {
+    const int i = 2 * lane_id() + e;
+    const float columns = (shares.columns[0][i] + shares.columns[1][i]) + (shares.columns[2][i] + shares.columns[3][i]);
+    from_here[e] = shares.read[i] + (shares.rows[i] - columns * shares.delta[i]);
+    before[e] = shares.written[i] * shares.delta[i];
+    weight[e] = shares.written[i] + columns + shares.diagonal[i];
+  }
+  float later = from_here[0] + from_here[1];
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    const float after = __shfl_down_sync(~0u, later, step);
+    if (lane_id() + step < 32) later += after;
+  }
+  const float after = __shfl_down_sync(~0u, later, 1),
+              up_to = __shfl_up_sync(~0u, warp_prefix_sum(before[0] + before[1]), 1);
+  const float earlier = warp_sum(shares.passed[lane_id() % 8], 8) + (lane_id() > 0 ? up_to : 0.f);
+  const float second = (lane_id() < 31 ? after : 0.f) + from_here[1] + (earlier + before[0]);
+  reinterpret_cast<float2*>(slopes.log_decay)[lane_id()] = {later + earlier, second};
+  reinterpret_cast<float2*>(slopes.delta)[lane_id()] = {weight[0], weight[1]};
+}
+
+template <typename T, typename Products>
+__device__ __forceinline__ void sum_across(const GradientPass& pass, const GradientWork& work, int side) {
+  constexpr int kSlices = GradientStage<T>::kSlices;
+  const GradientParams& params = pass.params;
+  const Extents& extents = params.extents;
+  const GradientMemory<T> memory = {pass.stages};
+  const int slices = min(kSlices, extents.n_slices() - work.part * kSlices), warp = threadIdx.x % kWarpgroup / 32;
+
+  // Calls f(slice, half, i, index) for each of this lane's octets of a [token, copies, g, n] array.
+  const auto each_octet = [&](int copies, int copy, auto f) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int64_t token = work.chunk.token(strip_row() + block_row(i));
+#pragma unroll
+      for (int half = 0; half < 2 * kSlices; ++half) {
+        const int column = work.part * kSlices * kTile + octet_column(half);
+        const int64_t row = (token * copies + copy) * extents.groups + work.group;
+        if (token >= 0 && column < extents.n) f(half / 2, half % 2, i, row * extents.n + column);
+      }
+    }
+  };
+  Strip<T> factor[kSlices] = {};
+  each_octet(1, 0, [&](int s, int half, int i, int64_t index) {
+    set_octet(factor[s], half, i, Vector<T, 8>::load(static_cast<const T*>(params.factors[side]) + index));
+  });
+  const auto share_factor = [&](int stage) {
+#pragma unroll
+    for (int s = 0; s < kSlices; ++s)
+      store_strip<kAsStored>(factor[s], memory.stage(stage).states[side][s], strip_row());
+    Products::publish();
+    meet_block();
+  };
+
+  const Rows tokens = Rows::of(work.chunk);
+  const auto fetch = [&](int k, int stage) {
+    const int unit = work.first_unit + k, head = unit / extents.p_slices(), first = unit % extents.p_slices() * kTile;
+    const T* source = static_cast<const T*>(params.tokens[side]) + head * extents.p + first;
+    tokens.fetch(memory.stage(stage).tokens[side], source, extents.heads * extents.p, extents.p - first);
+    const Rows rows = Rows::from([&](int row) { return first + row < extents.p ? row : -1; });
+#pragma unroll
+    for (int s = 0; s < kSlices; ++s) {
+      const int64_t offset = checkpoint_offset(extents, work.number, head, first, work.part * kSlices + s);
+      if (s < slices)
+        rows.fetch(memory.stage(stage).states[side][s], static_cast<const T*>(params.checkpoints[side]) + offset, kTile,
+                   kTile);
+    }
+  };
+
+  // The warps of side 0 take turns to end a unit, once all three warpgroups have their shares in.
+  const auto finish = [&](int k) {
+    if (side != 0 || warp != k % 4) return;
+    const int64_t unit = int64_t{work.number} * extents.heads * extents.p_slices() + work.first_unit + k;
+    const Shares& shares = memory.shares(k);
+    write_slopes(shares, params.slopes[unit * pass.parts + work.part]);
+    if (params.d_skip && !params.skip_per_channel && work.part == 0 && lane_id() == 0) {
+      params.d_skip[unit] = (shares.skip[0] + shares.skip[1]) + (shares.skip[2] + shares.skip[3]);
+    }
+  };
+
+  Strip<float> sum[kSlices] = {};
+  const auto use = [&](int k, int index) {
+    const GradientStage<T>& stage = memory.stage(index);
+    const Decays& decays = memory.decays(index);
+    Shares& shares = memory.shares(k);
+    if (k > 0) finish(k - 1);
+
+    const float last_high = decays.high[kChunk - 1], last_low = decays.low[kChunk - 1];
+    float decay[2], scale[2], delta[2];
+    float2 dots[2] = {};
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int row = strip_row() + block_row(i);
+      const float high = decays.high[row], low = decays.low[row];
+      delta[i] = decays.delta[row];
+      decay[i] = ptx::exp2(side == 0 ? high + low : (last_high - high) + (last_low - low));
+      scale[i] = side == 0 ? decay[i] : decay[i] * delta[i];
+    }
+#pragma unroll
+    for (int s = 0; s < kSlices; ++s) {
+      if (s >= slices) break;
+      Strip<float> product;
+      Products::begin();
+      Products::template multiply<kTransposed>(product, stage.tokens[side], stage.states[side][s], false);
+      Products::commit();
+      Products::wait(product);
+      for_each_pair([&](int j, int i) {
+        if constexpr (sizeof(T) == 2) ptx::pin(factor[s].pair(j, i));  // or its unpacked form would fill the registers
+        const float2 value = product.pair(j, i), own = unpack<T>(factor[s].pair(j, i));
+        float2& total = sum[s].pair(j, i);
+        total = {total.x + scale[i] * value.x, total.y + scale[i] * value.y};
+        dots[i] = {dots[i].x + own.x * value.x, dots[i].y + own.y * value.y};
+      });
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int row = strip_row() + block_row(i);
+      const float dot = decay[i] * warp_sum(dots[i].x + dots[i].y, 4);
+      if (lane_id() % 4 > 0) continue;
+      (side == 0 ? shares.read : shares.written)[row] = dot;
+      if (side == 1) shares.delta[row] = delta[i];
+    }
+
+    const float2 passed =
+        side < slices ? row_products<kAsStored>(stage.states[0][side], stage.states[1][side]) : float2{};
+    const float total = ptx::exp2(last_high + last_low) * warp_sum(passed.x + passed.y);
+    if (lane_id() == 0) shares.passed[4 * side + warp] = total;
+  };
+
+  walk_units<Products>(work.units, pass.stages, fetch, [&] { share_factor(pass.stages - 1); }, use);
+  finish(work.units - 1);
+
+  // Add what goes through G.
+  share_factor(0);
+  Products::begin(sum);
+#pragma unroll
+  for (int s = 0; s < kSlices; ++s) {
+    Products::template multiply<kTransposed>(sum[s], memory.stage(0).tokens[side], memory.stage(0).states[1 - side][s],
+                                             true);
+  }
+  Products::commit();
+  Products::wait(sum);
+  each_octet(params.splits, work.split, [&](int s, int half, int i, int64_t index) {
+    float values[8];
+    octet(sum[s], half, i).to(values);
+    AnyVector<8>::store(params.d_factors[side], index, values);
+  });
+}
+
+}  // namespace jax_ssm::ssd

@@ -1,0 +1,126 @@
+// The gradients that stay within a chunk: of G, of the decays between its tokens, and of D.
+#pragma once
+
+#include "ssd/gradients.cuh"
+
+namespace jax_ssm::ssd {
+
+// Sums each of a strip's columns over the warp, given each lane's sums over its own two rows. At each step a lane hands
+// half of its columns to another, and lane l ends with columns block_column(l / 4) and the next.
+__device__ __forceinline__ float2 column_sums(float2 (&sums)[8]) {
+#pragma unroll
+  for (int half = 4; half > 0; half /= 2) {
+    const bool upper = lane_id() & 4 * half;
+#pragma unroll
+    for (int j = 0; j < half; ++j) {
+      const float2 kept = upper ? sums[j + half] : sums[j], given = upper ? sums[j] : sums[j + half];
+      sums[j] = {kept.x + __shfl_xor_sync(~0u, given.x, 4 * half), kept.y + __shfl_xor_sync(~0u, given.y, 4 * half)};
+    }
+  }
+  return sums[0];
+}
+
+// Given d_y * transpose(x), adds to the gradient of G and writes the shares that come from W.
+__device__ __forceinline__ void through_scores(const Strip<float>& d_scores, const Strip<float>& g,
+                                               const Decays& decays, Strip<float>& d_g, Shares& shares) {
+  const int top = strip_row() + block_row(0), diagonal = top - block_column(0);
+  const float high[2] = {decays.high[top], decays.high[top + 8]}, low[2] = {decays.low[top], decays.low[top + 8]};
+  float rows[2] = {}, on_diagonal[2] = {};
+  float2 columns[8] = {};
+#pragma unroll
+  for (int j = 0; j < 8; ++j) {
+    const auto pair_of = [&](const float* array) { return *reinterpret_cast<const float2*>(array + block_column(j)); };
+    const float2 highs = pair_of(decays.high), lows = pair_of(decays.low), deltas = pair_of(decays.delta);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const auto element = [&](int e, float float2::* part) {
+        const float decay = ptx::exp2((high[i] - highs.*part) + (low[i] - lows.*part));
+        const float d_score = 8 * (j - i) + e <= diagonal ? d_scores.pair(j, i).*part * decay : 0.f;
+        d_g.pair(j, i).*part += d_score * deltas.*part;
+        // The diagonal has no decay. Were it in both sums, it would cancel and take small terms with it.
+        const float w = d_score * g.pair(j, i).*part;
+        if (8 * (j - i) + e < diagonal) {
+          rows[i] += w * deltas.*part;
+          columns[j].*part += w;
+        } else {
+          on_diagonal[i] += w;
+        }
+      };
+      element(0, &float2::x);
+      element(1, &float2::y);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const float row = warp_sum(rows[i], 4), own = warp_sum(on_diagonal[i], 4);
+    if (lane_id() % 4 == 0) shares.rows[top + 8 * i] = row, shares.diagonal[top + 8 * i] = own;
+  }
+  *reinterpret_cast<float2*>(shares.columns[strip_row() / 16] + block_column(lane_id() / 4)) = column_sums(columns);
+}
+
+// Where the gradient of D goes for a row of a unit, if D has a value for each channel.
+__device__ __forceinline__ float* d_skip_of_row(const GradientParams& params, int chunk, int unit, int row) {
+  const Extents& extents = params.extents;
+  const int head = unit / extents.p_slices(), channel = unit % extents.p_slices() * kTile + row;
+  return channel < extents.p ? params.d_skip + (int64_t{chunk} * extents.heads + head) * extents.p + channel : nullptr;
+}
+
+template <typename T, typename Products>
+__device__ __forceinline__ void sum_within(const GradientPass& pass, const GradientWork& work) {
+  const GradientParams& params = pass.params;
+  const Extents& extents = params.extents;
+  const GradientMemory<T> memory = {pass.stages};
+
+  const auto fetch = [&](int k, int stage) {
+    const Decays& source =
+        params.decays[int64_t{work.number} * extents.heads + (work.first_unit + k) / extents.p_slices()];
+    const int i = threadIdx.x % kWarpgroup;
+    if (i >= sizeof(Decays) / sizeof(float4)) return;
+    ptx::copy_async(reinterpret_cast<float4*>(&memory.decays(stage)) + i, reinterpret_cast<const float4*>(&source) + i);
+  };
+
+  Strip<float> g = {}, d_g = {};
+  const auto start = [&] {
+    meet_block();
+    const GradientStage<T>& stage = memory.stage(pass.stages - 1);
+    Products::begin();
+#pragma unroll
+    for (int s = 0; s < stage.kSlices; ++s)
+      Products::template multiply<kAsStored>(g, stage.states[0][s], stage.states[1][s], s > 0);
+    Products::commit();
+    Products::wait(g);
+  };
+
+  const auto use = [&](int k, int index) {
+    const GradientStage<T>& stage = memory.stage(index);
+    Strip<float> d_scores;
+    Products::begin();
+    Products::template multiply<kAsStored>(d_scores, stage.tokens[0], stage.tokens[1], false);
+    Products::commit();
+    Products::wait(d_scores);
+    through_scores(d_scores, g, memory.decays(index), d_g, memory.shares(k));
+
+    if (!params.d_skip || work.part > 0) return;
+    const float2 d_skip = row_products<kTransposed>(stage.tokens[0], stage.tokens[1]);
+    if (params.skip_per_channel) {
+      const float mine[2] = {warp_sum(d_skip.x, 4), warp_sum(d_skip.y, 4)};
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        float* target = d_skip_of_row(params, work.number, work.first_unit + k, strip_row() + block_row(i));
+        if (target && lane_id() % 4 == 0) *target = mine[i];
+      }
+    } else if (const float total = warp_sum(d_skip.x + d_skip.y); lane_id() == 0) {
+      memory.shares(k).skip[strip_row() / 16] = total;
+    }
+  };
+
+  walk_units<Products>(work.units, pass.stages, fetch, start, use);
+
+  const Strip<T> rounded = round_to<T>(d_g);
+  store_strip<kAsStored>(rounded, memory.stage(0).tokens[0], strip_row());
+  store_strip<kTransposed>(rounded, memory.stage(0).tokens[1], strip_row());
+  Products::publish();
+  meet_block();
+}
+
+}  // namespace jax_ssm::ssd

@@ -1,0 +1,99 @@
+// What the warpgroups of a sweep share: their work, their shared memory and their barriers.
+//
+// A block walks one piece of one sequence for a few units of one group. Each unit has a carrier, a warpgroup with the
+// unit's state in its registers. One more warpgroup, the feeder, runs ahead and prepares each chunk in a stage.
+#pragma once
+
+#include "common/launch.cuh"
+#include "ssd/chunk.cuh"
+#include "ssd/pieces.cuh"
+
+namespace jax_ssm::ssd {
+
+constexpr int kMaxCarriers = 2, kMaxStages = 3, kMaxDepth = 4;
+
+// One launch of a sweep, over some slices of `n`. The outputs of several add up.
+struct Pass {
+  SweepParams params;
+  bool summarizes;  // whether it finds what each piece adds to the state, rather than sweeping from the true state
+  int first_slice;
+  bool last;
+  int carriers;
+  int stages;  // of the feeder's
+  int depth;   // tiles in each carrier's ring of inputs
+
+  __host__ __device__ int blocks_per_group() const { return ceil_div(params.extents.units_per_group(), carriers); }
+};
+
+// One chunk of one head, by row of its tiles. With G = queries * transpose(keys), and q <= r:
+//   output[r] = carry[r] * state * query[r] + sum_q G[r, q] * exp2(level[r] - level[q]) * take[r] * give[q] * input[q]
+//   state     = kept * state + sum_q store[q] * input[q] * transpose(key[q])
+struct alignas(16) Weights {
+  float2 level_and_give[kChunk];
+  float take[kChunk], carry[kChunk], store[kChunk];
+  float kept;
+};
+
+template <typename T, int kSlices>
+struct SweepMemory {
+  int carriers, stages, depth;
+
+  __host__ __device__ int tiles_per_stage() const { return 2 * kSlices + carriers; }
+  __host__ __device__ int tiles() const { return stages * tiles_per_stage() + carriers * depth; }
+  int bytes() const { return tiles() * sizeof(Tile<T>) + stages * carriers * sizeof(Weights); }
+
+  __device__ Tile<T>* tile(int i) const { return reinterpret_cast<Tile<T>*>(shared_memory()) + i; }
+  __device__ Tile<T>* keys(int stage) const { return tile(stage * tiles_per_stage()); }
+  __device__ Tile<T>* queries(int stage) const { return keys(stage) + kSlices; }
+  __device__ Tile<T>& scores(int stage, int carrier) const { return keys(stage)[2 * kSlices + carrier]; }
+  __device__ Tile<T>* ring(int carrier) const { return tile(stages * tiles_per_stage() + carrier * depth); }
+  __device__ Weights& weights(int stage, int carrier) const {
+    return reinterpret_cast<Weights*>(tile(tiles()))[stage * carriers + carrier];
+  }
+};
+
+// Barriers, by what they wait for.
+__device__ __forceinline__ int stage_ready(int stage, int carrier) { return stage * kMaxCarriers + carrier; }
+__device__ __forceinline__ int stage_free(int stage) { return kMaxStages * kMaxCarriers + stage; }
+__device__ __forceinline__ int own_warpgroup(int warpgroup) { return kMaxStages * (kMaxCarriers + 1) + warpgroup; }
+
+struct Work {
+  int index;  // of the sequence
+  Sequence sequence;
+  int slot;  // of the piece, or -1 if the sequence is swept whole
+  int group, first_unit, units;
+  int chunks;       // to walk; negative if the block has nothing to do
+  int start, step;  // the first of them, counted within the sequence, and the direction
+  int number_of_chunk_zero;
+
+  __device__ __forceinline__ explicit Work(const Pass& pass) {
+    const SweepParams& params = pass.params;
+    const Sequences& sequences = params.sequences;
+    const int blocks = pass.blocks_per_group(), per_group = params.extents.units_per_group();
+    const int before = blockIdx.x % blocks * pass.carriers;
+    group = blockIdx.x / blocks % params.extents.groups;
+    first_unit = group * per_group + before;
+    units = min(pass.carriers, per_group - before);
+
+    const int size = params.pieces.size, number = blockIdx.x / blocks / params.extents.groups;
+    index = sequences.owner(number, size);
+    sequence = sequences.at(index);
+    const int piece = number - sequences.first_chunk(index, size);
+    const bool whole = sequence.length <= size;
+    slot = whole ? -1 : first_slot(params, index) + piece;
+    const bool needed = whole ? !pass.summarizes : pass.summarizes || params.outputs || params.checkpoints;
+    const int left = sequence.length - piece * size;
+    chunks = needed && (left > 0 || piece == 0) ? ceil_div(min(left, size), kChunk) : -1;
+    start = piece * (size / kChunk) + (params.backwards ? chunks - 1 : 0);
+    step = params.backwards ? -1 : 1;
+    number_of_chunk_zero = sequences.first_chunk(index, kChunk);
+  }
+
+  // Of the chunk that is walked k-th. Backwards, the rows of its tiles are flipped too.
+  __device__ __forceinline__ int number(int k) const { return number_of_chunk_zero + start + k * step; }
+  __device__ __forceinline__ Rows rows(int k) const {
+    return Rows::of({sequence, (start + k * step) * kChunk}, step < 0);
+  }
+};
+
+}  // namespace jax_ssm::ssd

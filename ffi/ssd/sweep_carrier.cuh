@@ -1,0 +1,120 @@
+// The warpgroup of a sweep that holds one unit's state, as a p x n matrix. Its inputs and outputs are transposed in
+// registers, p x chunk, so that the state is a left operand and never leaves them.
+#pragma once
+
+#include "ssd/sweep_unit.cuh"
+
+namespace jax_ssm::ssd {
+
+__device__ __forceinline__ float2 weights_at(const float* weights, int j) {
+  return *reinterpret_cast<const float2*>(weights + block_column(j));
+}
+
+// Advances the state over one chunk. With `kOutputs`, the outputs replace the inputs in `tile`.
+template <bool kOutputs, typename Products, typename T, int kSlices>
+__device__ __forceinline__ void advance(Strip<float> (&state)[kSlices], Strip<T> (&rounded)[kSlices], Tile<T>& tile,
+                                        const SweepMemory<T, kSlices>& memory, int stage, int carrier,
+                                        const float (&skip)[2]) {
+  const Weights& weights = memory.weights(stage, carrier);
+
+  // Read from the incoming state.
+  Strip<float> outputs;
+  if constexpr (kOutputs) {
+    Products::begin(rounded);
+#pragma unroll
+    for (int s = 0; s < kSlices; ++s) {
+      Products::template multiply<kAsStored>(outputs, rounded[s], memory.queries(stage)[s], s > 0);
+    }
+    Products::commit();
+  }
+
+  // Decay the state, and write to it.
+  Strip<T> inputs = load_strip<kTransposed>(tile, strip_row()), stored;
+  for_each_pair([&](int j, int i) {
+    const float2 x = unpack<T>(inputs.pair(j, i)), store = weights_at(weights.store, j);
+    stored.pair(j, i) = pack<T>({x.x * store.x, x.y * store.y});
+  });
+  Unit<T, kSlices>::each_element(state, [kept = weights.kept](float& value) { value *= kept; });
+  Products::begin(state, stored);
+#pragma unroll
+  for (int s = 0; s < kSlices; ++s)
+    Products::template multiply<kTransposed>(state[s], stored, memory.keys(stage)[s], true);
+  Products::commit();
+
+  // Add what the chunk's own tokens give.
+  if constexpr (kOutputs) {
+    Products::template wait<1>(outputs);
+    for_each_pair([&](int j, int i) {
+      const float2 x = unpack<T>(inputs.pair(j, i)), carry = weights_at(weights.carry, j), y = outputs.pair(j, i);
+      outputs.pair(j, i) = {y.x * carry.x + skip[i] * x.x, y.y * carry.y + skip[i] * x.y};
+    });
+    Products::begin(outputs, inputs);
+    Products::template multiply<kAsStored>(outputs, inputs, memory.scores(stage, carrier), true);
+    Products::commit();
+    Products::wait(outputs, state);
+    store_strip<kTransposed>(round_to<T>(outputs), tile, strip_row());
+  } else {
+    Products::wait(state);
+  }
+}
+
+template <typename T, int kSlices, typename Products>
+__device__ __forceinline__ void carry(const Pass& pass, const Work& work, int carrier) {
+  const SweepParams& params = pass.params;
+  const SweepMemory<T, kSlices> memory = {pass.carriers, pass.stages, pass.depth};
+  const Unit<T, kSlices> unit(pass, work.first_unit + carrier);
+  Tile<T>* const ring = memory.ring(carrier);
+  const auto fetch = [&](int k, int place) {
+    const T* inputs = static_cast<const T*>(params.inputs) + unit.first_column();
+    if (k < work.chunks) work.rows(k).fetch(ring[place], inputs, unit.stride(), unit.columns());
+    ptx::commit_copies();
+  };
+#pragma unroll 1
+  for (int k = 0; k < pass.depth - 1; ++k) fetch(k, k);
+
+  const bool whole = work.slot < 0;
+  const Floats slots = {params.pieces.states, DType::kFloat32};
+  const Ends ends(params, work.sequence, work.index);
+  const int read = whole ? ends.read : pass.summarizes ? kNoRow : work.slot;
+  Strip<float> state[kSlices];
+  unit.each_element(state, [&](float& value) { value = whole ? ends.blank : 0.f; });
+  if (read >= 0) unit.load_state(state, whole ? params.initial : slots, read);
+  const float skip[2] = {unit.skip(0), unit.skip(1)};
+
+  float kept = 1.f;
+  for (int k = 0, stage = 0, place = 0, previous = pass.depth - 1;; ++k) {
+    // Past this barrier all four warps have this chunk's inputs, and have staged the last one's outputs.
+    wait_copies(pass.depth - 2);
+    const bool done = k == work.chunks;
+    ptx::barrier(done ? own_warpgroup(1 + carrier) : stage_ready(stage, carrier), done ? kWarpgroup : 2 * kWarpgroup);
+    if (k > 0 && params.outputs) unit.store_outputs(ring[previous], work.rows(k - 1));
+    if (done) break;
+    fetch(k + pass.depth - 1, previous);
+
+    Strip<T> rounded[kSlices];
+#pragma unroll
+    for (int s = 0; s < kSlices; ++s) rounded[s] = round_to<T>(state[s]);
+    if (params.checkpoints) unit.store_checkpoint(rounded, work.number(k));
+    kept *= memory.weights(stage, carrier).kept;
+    if (params.outputs) {
+      advance<true, Products>(state, rounded, ring[place], memory, stage, carrier, skip);
+    } else {
+      advance<false, Products>(state, rounded, ring[place], memory, stage, carrier, skip);
+    }
+
+    if (k + pass.stages < work.chunks) ptx::arrive(stage_free(stage), (1 + work.units) * kWarpgroup);
+    stage = next_in_ring(stage, pass.stages);
+    previous = place;
+    place = next_in_ring(place, pass.depth);
+  }
+
+  const int write = whole ? ends.write : pass.summarizes ? work.slot : kNoRow;
+  if (write < 0) return;
+  if (whole && ends.erase) unit.each_element(state, [](float& value) { value = 0.f; });
+  unit.store_state(state, whole ? params.final : slots, write);
+  if (!whole && unit.first_row == 0 && threadIdx.x % kWarpgroup == 0) {
+    params.pieces.kept[int64_t{work.slot} * params.extents.heads + unit.head] = kept;
+  }
+}
+
+}  // namespace jax_ssm::ssd

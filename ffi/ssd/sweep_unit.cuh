@@ -1,0 +1,140 @@
+// A unit's traffic with global memory in a sweep: its state, its checkpoints and its outputs.
+#pragma once
+
+#include "common/math.cuh"
+#include "ssd/sweep.cuh"
+
+namespace jax_ssm::ssd {
+
+template <typename T, int kSlices>
+struct Unit {
+  const Pass& pass;
+  int head, first_row;  // rows of the state are columns of the inputs and outputs
+
+  __device__ __forceinline__ Unit(const Pass& pass, int unit)
+      : pass(pass),
+        head(unit / pass.params.extents.p_slices()),
+        first_row(unit % pass.params.extents.p_slices() * kTile) {}
+
+  __device__ __forceinline__ int first_column() const { return head * pass.params.extents.p + first_row; }
+  __device__ __forceinline__ int columns() const { return pass.params.extents.p - first_row; }
+  __device__ __forceinline__ int stride() const { return pass.params.extents.heads * pass.params.extents.p; }
+
+  // D for one of this lane's two rows of the state. Only the first pass adds it.
+  __device__ __forceinline__ float skip(int i) const {
+    const SweepParams& params = pass.params;
+    const int row = first_row + strip_row() + block_row(i);
+    if (!params.skip || pass.first_slice > 0 || row >= params.extents.state_p) return 0.f;
+    return params.skip[params.skip_per_channel ? head * params.extents.state_p + row : head];
+  }
+
+  // Calls f(in registers, in memory) for each of this lane's elements of one row of an array of states.
+  template <typename F>
+  __device__ __forceinline__ void match(Strip<float> (&state)[kSlices], const Floats& array, int row, F f) const {
+    const Extents& extents = pass.params.extents;
+    const int top = first_row + strip_row() + block_row(0), left = pass.first_slice * kTile + block_column(0);
+    const int64_t first = ((int64_t{row} * extents.heads + head) * extents.state_p + top) * extents.state_n + left;
+    const auto in_type = [&]<typename S>(S) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        S* elements = static_cast<S*>(array.data) + first + 8 * i * extents.state_n;
+        const int count = top + 8 * i < extents.state_p ? extents.state_n - left : 0;
+#pragma unroll
+        for (int j = 0; j < 8 * kSlices; ++j) {
+          if (8 * j < count) f(state[j / 8].pair(j % 8, i).x, elements[8 * j]);
+          if (8 * j + 1 < count) f(state[j / 8].pair(j % 8, i).y, elements[8 * j + 1]);
+        }
+      }
+    };
+    array.dtype == DType::kFloat32 ? in_type(float{}) : in_type(uint16_t{});
+  }
+
+  __device__ __forceinline__ void load_state(Strip<float> (&state)[kSlices], const Floats& array, int row) const {
+    // All loads start before any is converted.
+    match(state, array, row, []<typename S>(float& value, const S& stored) {
+      value = sizeof(S) == 4 ? float(stored) : __uint_as_float(stored);
+    });
+    if (array.dtype == DType::kFloat32) return;
+    each_element(state, [&](float& value) {
+      const uint32_t bits = __float_as_uint(value);
+      value = array.dtype == DType::kBfloat16 ? unpack<bfloat16>(bits).x : unpack<float16>(bits).x;
+    });
+  }
+
+  __device__ __forceinline__ void store_state(Strip<float> (&state)[kSlices], const Floats& array, int row) const {
+    match(state, array, row, [&]<typename S>(float& value, S& stored) {
+      if constexpr (sizeof(S) == 4) {
+        stored = value;
+      } else {
+        stored = array.dtype == DType::kBfloat16 ? pack<bfloat16>({value, 0.f}) : pack<float16>({value, 0.f});
+      }
+    });
+  }
+
+  template <typename F>
+  __device__ __forceinline__ static void each_element(Strip<float> (&state)[kSlices], F f) {
+#pragma unroll
+    for (int s = 0; s < kSlices; ++s)
+      for_each_pair([&](int j, int i) { f(state[s].pair(j, i).x), f(state[s].pair(j, i).y); });
+  }
+
+  __device__ __forceinline__ void store_checkpoint(const Strip<T> (&state)[kSlices], int chunk) const {
+    const Extents& extents = pass.params.extents;
+    T* first =
+        static_cast<T*>(pass.params.checkpoints) + checkpoint_offset(extents, chunk, head, first_row, pass.first_slice);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int row = strip_row() + block_row(i);
+      if (row >= columns()) continue;
+#pragma unroll
+      for (int half = 0; half < 2 * kSlices; ++half) {
+        octet(state[half / 2], half % 2, i)
+            .store(first + (half / 2 * extents.p + row) * kTile + octet_column(half % 2));
+      }
+    }
+  }
+
+  __device__ __forceinline__ void store_outputs(Tile<T>& tile, const Rows& rows) const {
+    using Octet = Vector<T, 8>;
+    const SweepParams& params = pass.params;
+    const bool adds = pass.first_slice > 0, gates = params.gate && pass.last;
+    if (Rows::column() >= columns()) return;
+    const auto at = [&](const void* array, int r) {
+      return static_cast<T*>(const_cast<void*>(array)) + first_column() + Rows::column() +
+             int64_t{rows.indices[r]} * stride();
+    };
+    if (!adds && !gates) {
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        if (rows.indices[r] >= 0) Octet::load(Rows::in(tile, r)).store(at(params.outputs, r));
+      }
+      return;
+    }
+
+    Octet earlier[4] = {}, gate[4] = {}, d_gated[4] = {};
+#pragma unroll
+    for (int r = 0; r < 4; ++r) {
+      if (rows.indices[r] < 0) continue;
+      if (adds) earlier[r] = Octet::load(at(params.outputs, r));
+      if (gates) gate[r] = Octet::load(at(params.gate, r));
+      if (gates && params.d_gated) d_gated[r] = Octet::load(at(params.d_gated, r));
+    }
+#pragma unroll
+    for (int r = 0; r < 4; ++r) {
+      if (rows.indices[r] < 0) continue;
+      float y[8], before[8], z[8], d[8];
+      Octet::load(Rows::in(tile, r)).to(y), earlier[r].to(before), gate[r].to(z), d_gated[r].to(d);
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        y[e] += before[e];
+        if (!gates) continue;
+        y[e] *= params.d_gated ? d[e] * silu_slope(z[e]) : silu(z[e]);
+        d[e] *= silu(z[e]);
+      }
+      Octet::from(y).store(at(params.outputs, r));
+      if (gates && params.d_gated) Octet::from(d).store(at(params.d_ungated, r));
+    }
+  }
+};
+
+}  // namespace jax_ssm::ssd

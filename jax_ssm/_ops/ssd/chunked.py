@@ -1,0 +1,161 @@
+"""The operands and scratch of the chunked kernels. `ffi/ssd/chunked.h` says what each buffer holds."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_ssm._core.call import Arrays, Types
+from jax_ssm._core.extension import call_handler
+from jax_ssm._core.sequences.cuda import chunks_per_row, kernel_operands
+from jax_ssm._ops.step_size import StepSize
+
+_CHUNK = 64
+_VECTOR = 8  # the kernels take p and n in multiples of this
+_MULTIPROCESSORS = 132  # work is divided as for an H100 on every card, since lowering may see none
+_SUMS_OVER_P = frozenset({"d_dt", "d_A", "d_B", "d_C", "d_D", "d_dt_bias"})
+
+Buffers = dict[str, jax.ShapeDtypeStruct | None]
+
+
+def forward(wanted: Types, *, step_size: StepSize, reverse: bool, **operands: Array) -> Arrays:
+    """`x`, `z`, `B` and `C` have one dtype."""
+    plan = _Plan.of(operands)
+    operands = _padded(operands)
+    buffers = plan.sweep_scratch() | {
+        "y": _like(operands["x"]) if "y" in wanted else None,
+        "state": wanted.get("state"),
+    }
+    results = call_handler(
+        "ssd_forward",
+        kernel_operands(operands, reverse),
+        buffers,
+        in_place=("state",),
+        **plan.attributes(step_size, reverse),
+    )
+    return {name: results[name][..., : y.shape[-1]] for name, y in wanted.items()}
+
+
+def backward(wanted: Types, *, step_size: StepSize, reverse: bool, **operands: Array) -> Arrays:
+    """`x`, `z`, `B`, `C` and `d_y` have one dtype."""
+    plan = _Plan.of(operands)
+    operands = _padded(operands)
+    x = _like(operands["x"])
+    buffers = plan.sweep_scratch() | {"d_x": x if "d_x" in wanted else None, "d_state": wanted.get("d_state")}
+    if "z" in operands:
+        buffers |= {"d_z": x, "d_ungated": x}
+    if wanted.keys() & _SUMS_OVER_P:
+        buffers |= _gradient_buffers(plan, operands, "d_D" in wanted)
+    results = call_handler(
+        "ssd_backward", kernel_operands(operands, reverse), buffers, **plan.attributes(step_size, reverse)
+    )
+
+    def finished(name: str, shape: tuple[int, ...]) -> Array:
+        y = results[name]
+        if name in ("d_B", "d_C"):
+            y = y.sum(axis=2)
+        elif name == "d_D":
+            y = y.sum(axis=(1, 3) if len(shape) == 2 else 1)
+        elif len(shape) == 2:
+            y = y.sum(axis=1)
+        return y[..., : shape[-1]]
+
+    return {name: finished(name, y.shape) for name, y in wanted.items()}
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """A call's sizes, and how its work is divided among blocks."""
+
+    b: int
+    t: int
+    h: int
+    p: int
+    g: int
+    n: int
+    chunks: int  # of a row
+    packed: bool
+
+    @classmethod
+    def of(cls, operands: Arrays) -> "_Plan":
+        (b, t, h, p), (g, n), offsets = operands["x"].shape, operands["B"].shape[2:], operands.get("offsets")
+        return cls(b, t, h, p, g, n, chunks_per_row(t, offsets, _CHUNK), offsets is not None)
+
+    @property
+    def units(self) -> int:
+        """Of a group."""
+        return self.h // self.g * math.ceil(self.p / _CHUNK)
+
+    @property
+    def piece_size(self) -> int:
+        """How many tokens a block of a sweep walks. Cutting a row fills the card, but costs a second sweep."""
+        blocks, chunks = self.b * self.g * math.ceil(self.units / 2), math.ceil(self.t / _CHUNK)
+
+        def cost(pieces: int) -> float:  # in the time of one chunk
+            sweep = _waves(blocks * pieces) * (math.ceil(chunks / pieces) + 2)
+            return sweep if pieces == 1 else 1.7 * sweep + 4
+
+        return _CHUNK * math.ceil(chunks / min(range(1, min(chunks, _MULTIPROCESSORS) + 1), key=cost))
+
+    def splits(self, parts: int) -> int:
+        """How many blocks of the gradient kernel share a group's units. Each writes a partial sum."""
+        blocks = self.b * self.chunks * self.g * parts
+
+        def cost(splits: int) -> int:  # in the time of one unit
+            return _waves(blocks * splits) * (math.ceil(self.units / splits) + (2 if splits == 1 else 5))
+
+        return min(range(1, min(self.units, 16) + 1), key=cost)
+
+    def attributes(self, step_size: StepSize, reverse: bool) -> dict[str, Any]:
+        return {"p": self.p, "n": self.n, "piece_size": self.piece_size, "reverse": reverse, **step_size._asdict()}
+
+    def sweep_scratch(self) -> Buffers:
+        buffers: Buffers = {"decays": _floats(self.b, self.chunks, self.h, 3, _CHUNK)}
+        if cuts := (self.t - 1) // self.piece_size:
+            slots = (self.b, 2 * cuts if self.packed else cuts + 1, self.h)
+            buffers |= {"pieces": _floats(*slots, self.p, self.n), "kept": _floats(*slots)}
+        return buffers
+
+
+def _gradient_buffers(plan: _Plan, operands: Arrays, skip: bool) -> Buffers:
+    x, A, p = operands["x"], operands["A"], operands["x"].shape[3]
+    p_slices, n_slices = math.ceil(plan.p / _CHUNK), math.ceil(plan.n / _CHUNK)
+    parts = math.ceil(n_slices / (2 if x.dtype.itemsize == 2 else 1))
+    splits, heads = plan.splits(parts), (plan.b, plan.chunks, plan.h)
+    checkpoints = jax.ShapeDtypeStruct((*heads, n_slices, p, _CHUNK), x.dtype)
+    factor = jax.ShapeDtypeStruct(
+        (plan.b, plan.t, splits, *operands["B"].shape[2:]), x.dtype if splits == 1 else jnp.float32
+    )
+    return {
+        "states": checkpoints,
+        "d_states": checkpoints,
+        "slopes": _floats(*heads, p_slices * parts, 2, _CHUNK),
+        "d_B": factor,
+        "d_C": factor,
+        "d_dt": _like(operands["dt"]),
+        "d_A": _like(A) if A.ndim == 3 else _floats(*heads),
+        "d_dt_bias": _floats(*heads),
+        "d_D": _floats(*heads, p if operands["D"].ndim == 2 else p_slices) if skip else None,
+    }
+
+
+def _padded(operands: Arrays) -> Arrays:
+    return operands | {
+        name: jnp.pad(operands[name], [(0, 0)] * 3 + [(0, -operands[name].shape[3] % _VECTOR)])
+        for name in operands.keys() & {"x", "z", "B", "C", "d_y"}
+    }
+
+
+def _waves(blocks: int) -> int:
+    return math.ceil(blocks / _MULTIPROCESSORS)
+
+
+def _like(x: Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+
+
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)

@@ -1,0 +1,96 @@
+"""The chunked kernels over sizes, operands and ways of dividing the work."""
+
+import jax
+import numpy as np
+import pytest
+
+import jax_ssm
+from jax_ssm._ops.ssd import chunked
+from tests.ssd.subject import subject
+from tests.support.accuracy import LIMITS, assert_close, assert_matches, normal
+
+pytestmark = pytest.mark.hopper
+
+
+def without(operands, *names):
+    return {name: x for name, x in operands.items() if name not in names}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "t", "h", "p", "g", "n"),
+    [
+        ("bfloat16", 390, 3, 64, 1, 128),
+        ("float16", 70, 4, 64, 2, 128),
+        ("bfloat16", 130, 2, 80, 2, 256),
+        ("float16", 65, 1, 256, 1, 136),
+        ("bfloat16", 64, 3, 5, 3, 1),
+        ("float32", 200, 3, 24, 1, 96),
+        ("float32", 17, 1, 129, 1, 256),
+    ],
+)
+def test_sizes(cuda, dtype, t, h, p, g, n):
+    ssd = subject(h, p, g, n)
+    ssd.check(without(ssd.operands(1, t, dtype, states=1), "z"), implementation=cuda)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("b", "t", "h", "p", "g", "n"), [(3, 700, 10, 64, 1, 128), (1, 3000, 4, 128, 2, 64)])
+def test_sizes_with_many_blocks(cuda, b, t, h, p, g, n):
+    ssd = subject(h, p, g, n)
+    ssd.check(ssd.operands(b, t, "bfloat16", states=b), implementation=cuda)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_rates_for_each_token_and_skips_for_each_channel(implementation, dtype):
+    ssd, rng = subject(2, 70, 1, 136), np.random.default_rng(3)
+    lengths = np.array([70, 3], np.int32)
+    operands = ssd.operands(2, 70, dtype, states=2, real=np.arange(70) < lengths[:, None])
+    operands |= {"A": -np.exp(normal(rng, (2, 70, 2))), "D": normal(rng, (2, 70))}
+    operands["A"][1, 3:] = np.nan
+    ssd.check(operands, lengths=lengths, dt_limit=(0.05, 0.3), implementation=implementation)
+
+
+@pytest.mark.parametrize(("dtype", "other"), [("float16", "bfloat16"), ("bfloat16", "float32"), ("float32", "float16")])
+def test_mixed_dtypes(cuda, dtype, other):
+    ssd = subject()
+    operands = ssd.operands(1, 70, other, states=1)
+    operands |= {"x": operands["x"].astype(dtype), "state": operands["state"].astype(other)}
+    ssd.check(operands, implementation=cuda)
+
+
+@pytest.mark.parametrize("piece_size", [64, 192, 512])
+@pytest.mark.parametrize("reverse", [False, True], ids=["forwards", "reverse"])
+def test_any_division_of_the_work(cuda, monkeypatch, piece_size, reverse):
+    monkeypatch.setattr(chunked._Plan, "piece_size", piece_size)
+    monkeypatch.setattr(chunked._Plan, "splits", lambda self, parts: 1 if reverse else 2)
+    ssd, offsets = subject(5, 8, 1, 8), np.array([2, 67, 67, 140, 460], np.int32)
+    operands = ssd.operands(1, 470, "bfloat16", states=4, real=[(np.arange(470) >= 2) & (np.arange(470) < 460)])
+    reset = np.array([False, False, True, False])
+    ssd.check(operands, offsets=offsets, reset=reset, reverse=reverse, implementation=cuda)
+
+
+def test_a_pool_is_updated_in_place_across_pieces(cuda, monkeypatch):
+    monkeypatch.setattr(chunked._Plan, "piece_size", 64)
+    ssd = subject(2, 8, 1, 8)
+    slots = (np.array([2, 7, -1], np.int32), np.array([2, 0, -1], np.int32))
+    ssd.check(ssd.operands(3, 150, states=4), slots=slots, gradients=False, implementation=cuda)
+
+
+@pytest.mark.parametrize("piece_size", [64, 256])
+def test_states_alone(cuda, monkeypatch, piece_size):
+    monkeypatch.setattr(chunked._Plan, "piece_size", piece_size)
+    ssd = subject(2, 8, 1, 8)
+    operands = without(ssd.operands(2, 200, "bfloat16", states=2), "z")
+    tokens, state = without(operands, "state"), {"state": operands["state"]}
+
+    def final(op):
+        return lambda **arguments: op(**arguments)[1]
+
+    def of_state(op):
+        return lambda **arguments: op(**jax.tree.map(jax.numpy.asarray, tokens), **arguments)
+
+    options = {"implementation": cuda, "dt_softplus": True}
+    assert_matches(final(jax_ssm.ssd), final(jax_ssm.reference.ssd), operands, **options)
+    results, pull = jax.vjp(lambda xs: of_state(jax_ssm.ssd)(**xs, **options), state)
+    expected = jax.vjp(lambda xs: of_state(jax_ssm.reference.ssd)(**xs, dt_softplus=True), state)[1]
+    assert_close(jax.jit(pull)(results), expected(results), LIMITS["bfloat16"][1])
