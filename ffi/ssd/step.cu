@@ -1,0 +1,111 @@
+// `ssd` token by token, for decoding. Warps share nothing, so all of a token's loads are in flight with the state's.
+#include "common/launch.cuh"
+#include "common/ssd_state.cuh"
+
+namespace jax_ssm {
+namespace {
+
+constexpr int kMaxThreads = 128;
+
+struct Params : StepParams {
+  Floats z;         // [token, head, p]
+  Floats A;         // [head] or [token, head]
+  bool A_by_token;  // whether it is the latter
+  int parts;        // the blocks that share a head's rows
+  Divisor by_parts;
+};
+
+// What a thread needs of one token.
+template <typename T, int kPiece, typename Input, typename Weight>
+struct Token {
+  int index;
+  Element<Input> x, z;
+  Element<> dt;
+  Element<Weight> A;
+  Columns<T, kPiece> B, C;
+
+  __device__ __forceinline__ void load(const Params& params, int token, int head, int row) {
+    const int64_t of_head = flat(token, params.heads, head);
+    const int64_t of_group = flat(token, params.groups * params.n, head / params.by_heads_of_group * params.n);
+    index = token;
+    dt = Element<>::load(params.dt, of_head);
+    A = Element<Weight>::load(params.A, params.A_by_token ? of_head : head);
+    x = Element<Input>::load(params.x, params.place(token, head, row), row < params.p);
+    if (params.z) z = Element<Input>::load(params.z, params.place(token, head, row), row < params.p);
+    B.load(params.B, of_group, 1, params.n, params.team_bits);
+    C.load(params.C, of_group, 1, params.n, params.team_bits);
+  }
+};
+
+// `T` is the type of B and C, and `S` that of the state. `kOneToken` is the common case with nothing left to decide at
+// run time: no loop, x and z of type `T`, and float32 weights.
+template <typename T, typename S, bool kOneToken>
+__global__ void __launch_bounds__(kMaxThreads) ssd_step_kernel(const Params params) {
+  using Input = std::conditional_t<kOneToken, T, void>;
+  using Weight = std::conditional_t<kOneToken, float, void>;
+  const int whole_head = blockIdx.x / params.by_parts, part = blockIdx.x - whole_head * params.parts;
+  const int index = whole_head / params.by_heads, head = whole_head - index * params.heads;
+  const Sequence sequence = params.sequence<kOneToken>(index);
+  StatePart<S> state(params, head, part * (blockDim.x >> params.team_bits) * kStateRows);
+  const int row = state.own_row();
+
+  const auto stored = state.fetch(sequence);
+  Token<T, StatePart<S>::kPiece, Input, Weight> token = {};
+  if (kOneToken || sequence.length > 0) token.load(params, sequence.token(0), head, row);
+  const auto bias = Element<Weight>::load(params.dt_bias, head, bool{params.dt_bias});
+  const auto D = params.skip_weight<Weight>(head, row);
+  state.start(stored);
+
+  int slot = sequence.write;
+#pragma unroll 1
+  for (int position = 0; position < sequence.length; ++position) {
+    if (position > 0) {
+      token.load(params, sequence.token(position), head, row);
+      if (sequence.fresh(position)) state.clear();
+    }
+    float B[kStateColumns], C[kStateColumns];
+    token.B.to(B);
+    token.C.to(C);
+    const float x = token.x.value(params.x);
+    const float delta = step_size(params.step_size, token.dt.value(params.dt) + bias.value(params.dt_bias));
+    float y = state.advance(ptx::exp2(kLog2E * token.A.value(params.A) * delta), delta * x, B, C);
+    if (params.D) y = fmaf(D.value(params.D), x, y);
+    if (params.z) y *= silu(token.z.value(params.z));
+    if (state.writes_output()) Element<Input>::store(params.y, params.place(token.index, head, row), y);
+    if (params.sequences.write_each) slot = params.sequences.write_after(token.index);
+    if (kOneToken) break;
+    if (params.sequences.write_each && position + 1 < sequence.length) state.store(slot);
+  }
+  state.store(slot);
+  if (state.writes_output()) params.clear_padding(index, sequence, head, row);
+}
+
+void step(const Call& call) {
+  Params params = {step_params_of(call), call.operand("z").floats(), call.operand("A").floats(),
+                   call.operand("A").rank() == 3};
+  const int lanes = ceil_div(params.p, kStateRows) << params.team_bits;
+  params.parts = ceil_div(lanes, kMaxThreads);
+  params.by_parts = params.parts;
+  const Grid grid = {int64_t{params.sequences.count()} * params.heads * params.parts,
+                     32 * ceil_div(lanes, 32 * params.parts)};
+
+  if (params.sequences.offsets) clear_padding(params.sequences, call.result("y"), call.device);
+  const bool common = params.one_token() && have_type(params.B.dtype, params.x, params.z) &&
+                      have_type(DType::kFloat32, params.A, params.D, params.dt_bias);
+  dispatch_state(params, [&]<typename S>(S*) {
+    dispatch(params.B.dtype, [&]<typename T>(T) {
+      auto kernel = ssd_step_kernel<void, void, false>;
+      if constexpr (std::is_same_v<S, float> || std::is_same_v<S, T>) {
+        if (start_aligned(StatePart<S>::kPiece, params.B, params.C)) {
+          kernel = common ? ssd_step_kernel<T, S, true> : ssd_step_kernel<T, S, false>;
+        }
+      }
+      launch(kernel, grid, call.device, params);
+    });
+  });
+}
+
+const Register<step> kStep("ssd_step");
+
+}  // namespace
+}  // namespace jax_ssm
