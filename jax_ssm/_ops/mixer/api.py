@@ -22,7 +22,7 @@ _PARTS = {"x": "hp", "B": "gn", "C": "gn"}  # what is convolved, and its axes
 def mixer_step(
     x: Float[ArrayLike, "b t h p"],
     dt: Float[ArrayLike, "b t h"],
-    A: Float[ArrayLike, " h"],
+    A_log: Float[ArrayLike, " h"],
     B: Float[ArrayLike, "b t g n"],
     C: Float[ArrayLike, "b t g n"],
     *,
@@ -47,6 +47,7 @@ def mixer_step(
     those of `ssd`, and the sequence options apply to both states. `B` and `C` are cast to the dtype of `x`.
 
     Args:
+      A_log: The decay rates are `-exp(A_log)`. Computing them outside would cost a launch.
       conv_kernels: The weights for `x`, `B` and `C`: (k, h, p), (k, g, n) and (k, g, n).
       conv_biases: Their biases: (h, p), (g, n) and (g, n).
       conv_state: Each head's last inputs: its `x`, and its own copy of its group's `B` and `C`. With the copies the
@@ -61,7 +62,7 @@ def mixer_step(
     arrays = {
         "x": inputs,
         "dt": check.floating("dt", dt, "bth"),
-        "A": check.floating("A", A, "h"),
+        "A_log": check.floating("A_log", A_log, "h"),
         "B": check.floating("B", B, "btgn").astype(inputs.dtype),
         "C": check.floating("C", C, "btgn").astype(inputs.dtype),
         "D": check.optional("D", D, "h", "hp"),

@@ -9,10 +9,10 @@ from jax_ssm._core.call import Arrays
 from jax_ssm._ops.conv import xla as conv
 from jax_ssm._ops.ssd import xla as ssd
 
-_SCAN_ONLY = ("dt", "A", "D", "dt_bias", "state", "step_size")
+_SCAN_ONLY = ("dt", "D", "dt_bias", "state", "step_size")
 
 
-def forward(*, x: Array, B: Array, C: Array, conv_state: Array, **options: Any) -> Arrays:
+def forward(*, x: Array, B: Array, C: Array, A_log: Array, conv_state: Array, **options: Any) -> Arrays:
     (b, t, h, p), (g, n) = x.shape, B.shape[2:]
     d = h * (p + 2 * n)
 
@@ -26,5 +26,6 @@ def forward(*, x: Array, B: Array, C: Array, conv_state: Array, **options: Any) 
     window = conv_state.reshape(*conv_state.shape[:-2], d)
     convolved = conv.forward(x=joined(x, B, C), weight=weight, bias=bias, silu=True, start=0, state=window, **options)
     x, B, C = jnp.split(convolved["y"].reshape(b, t, h, p + 2 * n), [p, p + n], axis=-1)
-    scanned = ssd.forward(x=x, B=B, C=C, **scan_only, **options)
+    A = -jnp.exp(A_log.astype(jnp.promote_types(A_log.dtype, jnp.float32)))
+    scanned = ssd.forward(x=x, A=A, B=B, C=C, **scan_only, **options)
     return scanned | {"conv_state": convolved["state"].reshape(conv_state.shape)}
