@@ -1,14 +1,50 @@
 """The operands of the kernel in `ffi/project`."""
 
+import math
+
+import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jax_ssm._core.call import Arrays, Types
+from jax_ssm._core.extension import call_handler
 from jax_ssm._ops.project import xla
+
+_MAX_ROWS = 8
+_MAX_MATRICES = 8
+_MAX_INPUT_BYTES = 48 << 10  # every block prepares the whole input, in its shared memory
+_RUN = 8  # features are loaded this many at a time
 
 
 def serves(operands: Arrays, settings: xla.Settings) -> bool:
-    return False
+    """Whether the call is one that the kernel is made for."""
+    kernels = xla.matrices(operands)
+    *rows, k = operands["x"].shape
+    dtypes = {settings.dtype, *(x.dtype for x in operands.values())}
+    return (
+        all(dtype in (jnp.float32, jnp.bfloat16, jnp.float16) for dtype in dtypes)
+        and 0 < math.prod(rows) <= _most_rows(kernels[0])
+        and k % (_RUN * settings.groups) == 0
+        and len(kernels) <= _MAX_MATRICES
+        and all(kernel.size and kernel.shape[1] * kernel.dtype.itemsize % 16 == 0 for kernel in kernels)
+    )
 
 
 def forward(wanted: Types, *, settings: xla.Settings, **operands: Array) -> Arrays:
-    raise NotImplementedError
+    kernels, rows = xla.matrices(operands), operands["x"].shape[0]
+    if rows > _most_rows(kernels[0]):  # `vmap` has folded its axis into the rows
+        return xla.forward(**operands, settings=settings)
+    dtype = next(iter(wanted.values())).dtype
+    return call_handler(
+        "project_forward",
+        operands,
+        {f"y{i}": jax.ShapeDtypeStruct((rows, kernel.shape[1]), dtype) for i, kernel in enumerate(kernels)},
+        groups=settings.groups,
+        epsilon=settings.epsilon,
+        to_bfloat16=bool(settings.dtype == jnp.bfloat16),
+        to_float16=bool(settings.dtype == jnp.float16),
+    )
+
+
+def _most_rows(kernel: Array) -> int:
+    return min(_MAX_ROWS, _MAX_INPUT_BYTES // max(1, kernel.shape[0] * kernel.dtype.itemsize))
