@@ -1,13 +1,27 @@
 """CUDA kernels for Mamba, Mamba-2 and cached attention, as JAX functions."""
 
 from jax_ssm import reference
+from jax_ssm._ops.attention.affine import Affine
+from jax_ssm._ops.attention.api import decode_attention
+from jax_ssm._ops.attention.cache import KVCache
+from jax_ssm._ops.attention.rope import Rope
 from jax_ssm._ops.conv.api import causal_conv1d
+from jax_ssm._ops.scale_shift.api import scale_shift
 from jax_ssm._ops.scan.api import selective_scan
+from jax_ssm._ops.softmax.alibi import alibi_slopes
+from jax_ssm._ops.softmax.api import softmax
 from jax_ssm._ops.ssd.api import ssd
 
 __all__ = [
+    "Affine",
+    "KVCache",
+    "Rope",
+    "alibi_slopes",
     "causal_conv1d",
+    "decode_attention",
     "reference",
+    "scale_shift",
     "selective_scan",
+    "softmax",
     "ssd",
 ]

@@ -32,6 +32,7 @@ def run(
     implementation: Implementation,
     attributes: Mapping[str, Hashable] | None = None,
     sizes: Mapping[str, int] | None = None,
+    runs: Mapping[str, int] | None = None,
     shared: Sequence[str] = (),
     residuals: Results | None = None,
     obstacle: str | None = None,
@@ -47,6 +48,7 @@ def run(
       implementation: The user's argument, unchecked.
       attributes: The static arguments.
       sizes: The sizes of letters that only results have.
+      runs: For a split letter, how many consecutive items must stay on one device.
       shared: The results that are not sums over the split letters that they lack.
       residuals: Further results that `op.cuda` writes for `op.cuda_backward` when the call is differentiated.
       obstacle: Why the kernels cannot serve these shapes, if they cannot.
@@ -63,7 +65,7 @@ def run(
         )
 
     inputs = tuple(Port(name, operands[name][1], x.dtype) for name, x in xs.items())
-    signature = Signature(inputs, ports(results), split, tuple((sizes or {}).items()))
+    signature = Signature(inputs, ports(results), split, tuple((sizes or {}).items()), tuple((runs or {}).items()))
     saved = () if implementation == "xla" else ports(residuals or {})
     call = Call(op, signature, tuple((attributes or {}).items()), implementation, saved, obstacle, no_gradient)
 

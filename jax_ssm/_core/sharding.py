@@ -147,7 +147,8 @@ def _plan(signature: Signature, xs: Sequence[Any], mesh: AbstractMesh) -> Plan:
         for c, entry in zip(port.letters, _spec(x, mesh), strict=False):
             axes = tuple(jax.tree.leaves(entry))
             ways = math.prod(mesh.shape[axis] for axis in axes)
-            if not axes or c not in signature.split or c in plan or taken & set(axes) or sizes[c] % ways:
+            uneven = sizes[c] % (ways * dict(signature.runs).get(c, 1))
+            if not axes or c not in signature.split or c in plan or taken & set(axes) or uneven:
                 continue
             if c == "h" and "g" in sizes:
                 if sizes["g"] % ways == 0:

@@ -44,6 +44,7 @@ class Signature:
     results: tuple[Port, ...]
     split: str
     fixed: tuple[tuple[str, int], ...] = ()
+    runs: tuple[tuple[str, int], ...] = ()  # how many consecutive items of a split letter stay on one device
 
     @property
     def mapped(self) -> str:

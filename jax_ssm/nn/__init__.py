@@ -1,5 +1,6 @@
 """Flax NNX layers on the ops."""
 
+from jax_ssm.nn._attention import Attention
 from jax_ssm.nn._gated_norm import GatedRMSNorm
 from jax_ssm.nn._mamba import Mamba
 from jax_ssm.nn._mamba2 import Mamba2
@@ -7,6 +8,7 @@ from jax_ssm.nn._mesh import MeshAxes
 from jax_ssm.nn._recurrent import MambaState
 
 __all__ = [
+    "Attention",
     "GatedRMSNorm",
     "Mamba",
     "Mamba2",

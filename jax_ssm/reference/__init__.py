@@ -1,11 +1,18 @@
 """Every op again, as the shortest token-by-token `jax.numpy` that states its mathematics. Slow, and unchecked."""
 
+from jax_ssm.reference._attention import decode_attention
 from jax_ssm.reference._conv import causal_conv1d
+from jax_ssm.reference._scale_shift import scale_shift
 from jax_ssm.reference._scan import selective_scan
+from jax_ssm.reference._softmax import alibi_slopes, softmax
 from jax_ssm.reference._ssd import ssd
 
 __all__ = [
+    "alibi_slopes",
     "causal_conv1d",
+    "decode_attention",
+    "scale_shift",
     "selective_scan",
+    "softmax",
     "ssd",
 ]

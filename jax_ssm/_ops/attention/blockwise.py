@@ -1,0 +1,69 @@
+"""Attention in `jax.numpy`, a block of queries at a time, so that neither pass holds all the scores."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+BLOCK = 128  # tokens
+
+
+def over_blocks(f: Callable[[Callable[..., Array]], Any], t: int) -> Any:
+    """Joins the results of `f(cut)` on axis 1, for each block of the `t` tokens. The backward pass recomputes each.
+
+    `cut(x, axis=1)` is the block's part of `x`, or all of `x` if that axis broadcasts.
+    """
+    if t <= BLOCK:
+        return f(lambda x, axis=1: x)
+
+    @jax.checkpoint
+    def block(start: Array) -> Any:
+        tokens = jnp.minimum(start + jnp.arange(BLOCK), t - 1)
+        return f(lambda x, axis=1: x if x.shape[axis] == 1 else jnp.take(x, tokens, axis, mode="clip"))
+
+    blocks = lax.map(block, jnp.arange(0, t, BLOCK))
+    return jax.tree.map(lambda y: lax.collapse(jnp.moveaxis(y, 0, 1), 1, 3)[:, :t], blocks)
+
+
+def attend(
+    q: Array,
+    keys: Array,
+    values: Array,
+    seen: Array,
+    *,
+    scale: float,
+    precision: lax.Precision,
+    softcap: float | None = None,
+    bias: Array | float = 0.0,
+    sinks: Array | None = None,
+) -> tuple[Array, Array]:
+    """The output `(b, t, h, p)` and the probabilities `(b, t, h, c)`. `seen` and `bias` broadcast to the latter.
+
+    Keys that no query of their group sees, and queries that see nothing, are dropped by selection, NaN too.
+    """
+    (b, t, h, p), (c, g) = q.shape, keys.shape[1:3]
+    grouped = (b, t, g, h // g)
+    seen = jnp.broadcast_to(seen, (b, t, h, c))
+    used = seen.reshape(*grouped, c).any((1, 3)).swapaxes(1, 2)[..., None]
+    active = seen.any(-1, keepdims=True)
+    q, keys, values = jnp.where(active, q, 0), jnp.where(used, keys, 0), jnp.where(used, values, 0)
+
+    scores = scale * jnp.einsum("btgrp,bcgp->btgrc", q.reshape(*grouped, p), keys, precision=precision)
+    if softcap is not None:
+        scores = softcap * jnp.tanh(scores / softcap)
+    scores = jnp.where(seen, scores.reshape(seen.shape) + bias, -jnp.inf)
+    sink = -jnp.inf if sinks is None else sinks[:, None]
+    top = lax.stop_gradient(jnp.maximum(scores.max(-1, keepdims=True), sink))
+    top = jnp.where(top == -jnp.inf, 0, top)
+    weights = jnp.exp(scores - top)
+    total = weights.sum(-1, keepdims=True) + jnp.exp(sink - top)
+    weights /= jnp.where(total == 0, 1, total)
+    out = jnp.einsum("btgrc,bcgp->btgrp", weights.reshape(*grouped, c), values, precision=precision)
+    return jnp.where(active, out.reshape(q.shape), 0), weights
+
+
+def precision_for(dtype: Any) -> lax.Precision:
+    """A GPU's default, TF32, holds 16-bit inputs exactly and is too coarse for wider ones."""
+    return lax.Precision.HIGHEST if jnp.dtype(dtype).itemsize > 2 else lax.Precision.DEFAULT

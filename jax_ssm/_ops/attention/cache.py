@@ -1,0 +1,126 @@
+"""The cache of keys and values."""
+
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Float, Int, Shaped
+
+from jax_ssm._core.call import Implementation, Op
+from jax_ssm._core.checks import Arguments
+from jax_ssm._ops.attention import cuda, xla
+from jax_ssm._ops.attention.affine import Affine
+from jax_ssm._ops.attention.operands import Operands, check_cache_dtype
+from jax_ssm._ops.attention.rope import Rope
+
+APPEND = Op("KVCache.append", xla.forward, cuda.forward)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class KVCache:
+    """The keys and values that each row has stored. A pytree, which calls update in place when it is donated.
+
+    A token's index is the number of tokens that its row held before it. Index `j` lives in cell `j` of the row's `c`.
+
+    Attributes:
+      keys: `(b, c, g, p)`, or with `table` a pool `(pages, page_size, g, p)`. Floating, int8 or float8_e4m3fn.
+      values: The same.
+      lengths: `(b,)`: all tokens ever appended. Lowering it rolls a cache back, but not a ring that has wrapped.
+      ring: Whether index `j` lives in cell `j % c`, so that the last `c` tokens are kept. Static.
+      table: `(b, c / page_size)`: cell `j` lives in page `table[row, j // page_size]`.
+      key_scale: In an 8-bit cache, a cell holds `k / key_scale`, rounded and saturated. Broadcasts to `(g,)`.
+      value_scale: The same for `v`.
+
+    Example:
+      >>> import jax.numpy as jnp, jax_ssm
+      >>> k = jnp.ones((2, 3, 1, 8))
+      >>> jax_ssm.KVCache.zeros(2, 16, 1, 8).append(k, k, lengths=jnp.array([3, 1])).lengths.tolist()
+      [3, 1]
+    """
+
+    keys: Shaped[Array, "_ _ g p"]
+    values: Shaped[Array, "_ _ g p"]
+    lengths: Int[Array, " b"]
+    _: KW_ONLY
+    ring: bool = field(default=False, metadata={"static": True})
+    table: Int[Array, "b _"] | None = None
+    key_scale: ArrayLike | None = None
+    value_scale: ArrayLike | None = None
+
+    @classmethod
+    def zeros(
+        cls,
+        batch: int,
+        capacity: int,
+        groups: int,
+        head_dim: int,
+        dtype: DTypeLike = jnp.bfloat16,
+        *,
+        ring: bool = False,
+        key_scale: ArrayLike | None = None,
+        value_scale: ArrayLike | None = None,
+    ) -> "KVCache":
+        """An empty cache of `capacity` cells a row."""
+        check = Arguments("KVCache.zeros")
+        rows = check.integer("batch", batch)
+        shape = (rows, *_sizes(check, capacity=capacity, groups=groups, head_dim=head_dim))
+        return cls(**_empty(check, rows, shape, dtype, key_scale, value_scale), ring=check.flag("ring", ring))
+
+    @classmethod
+    def paged(
+        cls,
+        table: Int[ArrayLike, "b _"],
+        pages: int,
+        page_size: int,
+        groups: int,
+        head_dim: int,
+        dtype: DTypeLike = jnp.bfloat16,
+        *,
+        key_scale: ArrayLike | None = None,
+        value_scale: ArrayLike | None = None,
+    ) -> "KVCache":
+        """An empty pool of `pages`, of which `table` lists each row's. Rows may share pages that they only read."""
+        check = Arguments("KVCache.paged", {"j": "pages of a row"})
+        ids = check.indices("table", table, "bj")
+        shape = _sizes(check, pages=pages, page_size=page_size, groups=groups, head_dim=head_dim)
+        return cls(**_empty(check, len(ids), shape, dtype, key_scale, value_scale), table=ids)
+
+    def append(
+        self,
+        k: Float[ArrayLike, "b t g p"] | Affine,
+        v: Float[ArrayLike, "b t g p"] | Affine,
+        *,
+        lengths: Int[ArrayLike, " b"] | None = None,
+        rope: Rope | None = None,
+        positions: Int[ArrayLike, "b t"] | None = None,
+        implementation: Implementation = None,
+    ) -> "KVCache":
+        """Stores tokens as `decode_attention` would, without attending: an encoder's memory, or a prefix prompt."""
+        operands = Operands(APPEND)
+        operands.add_input("k", k, "g")
+        operands.add_input("v", v, "g")
+        operands.add_cache(self)
+        operands.add_tokens(lengths, rope, positions)
+        return operands.bind(self, {}, "g", implementation)[1]
+
+
+def _sizes(check: Arguments, **sizes: int) -> tuple[int, ...]:
+    return tuple(check.integer(name, size, minimum=1) for name, size in sizes.items())
+
+
+def _empty(
+    check: Arguments, rows: int, shape: tuple[int, ...], dtype: DTypeLike, key_scale: Any, value_scale: Any
+) -> dict[str, Any]:
+    """Each array is a buffer of its own, because one cannot be donated twice."""
+    check_cache_dtype(check, jnp.dtype(dtype), key_scale, value_scale)
+    return {
+        "keys": jnp.zeros(shape, dtype),
+        "values": jnp.zeros(shape, dtype),
+        "lengths": jnp.zeros(rows, jnp.int32),
+        "key_scale": None if key_scale is None else jnp.array(key_scale, jnp.float32),
+        "value_scale": None if value_scale is None else jnp.array(value_scale, jnp.float32),
+    }

@@ -1,0 +1,62 @@
+"""The operands and scratch of the kernels in `ffi/attention`."""
+
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+
+from jax_ssm._core.call import Arrays, Types
+from jax_ssm._core.extension import call_handler
+from jax_ssm._ops.attention.settings import Settings
+
+_MAX_HEAD_SIZE = 256
+_MAX_BLOCKS = 512  # that share the keys of a call among them, on any card
+_BLOCK_QUERIES = 64  # the most that one of those serves
+_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))  # in the order of DType in dtype.h
+
+
+def obstacle(sizes: Mapping[str, int], settings: Settings) -> str | None:
+    if np.dtype(np.float64) in filter(None, (settings.q_dtype, settings.k_dtype, settings.v_dtype)):
+        return "an input is float64"
+    if sizes["p"] > _MAX_HEAD_SIZE or sizes["p"] % 8:
+        return f"p is {sizes['p']}, and the kernels take multiples of 8 up to {_MAX_HEAD_SIZE}"
+    return None
+
+
+def forward(wanted: Types, *, settings: Settings, **operands: Array) -> Arrays:
+    """Appends if there is a `k`, and attends if `out` or `weights` is wanted."""
+    results = dict(wanted)
+    if "k" in operands:
+        results |= {name: ShapeDtypeStruct(operands[name].shape, operands[name].dtype) for name in ("keys", "values")}
+    if "out" in wanted or "weights" in wanted:
+        results = _scratch(operands, settings) | results
+    dtypes = {name: getattr(settings, name) for name in ("q_dtype", "k_dtype", "v_dtype")}
+    return call_handler(
+        "attention_forward",
+        operands,
+        results,
+        in_place=("keys", "values", "past"),
+        ring=settings.ring,
+        interleaved=settings.interleaved,
+        scale=settings.scale,
+        window=settings.window or 0,
+        softcap=settings.softcap or 0.0,
+        beam_width=settings.beam_width,
+        **{name: 0 if dtype is None else _DTYPES.index(dtype) for name, dtype in dtypes.items()},
+    )
+
+
+def _scratch(operands: Arrays, settings: Settings) -> dict[str, ShapeDtypeStruct]:
+    """What attending writes, wanted or not. `ffi/attention/params.h` describes each."""
+    (_, t, h, p), keys = operands["q"].shape, operands["keys"]
+    groups = 1 if "own_group" in operands else keys.shape[2]
+    scratch = {"out": ShapeDtypeStruct(operands["q"].shape, settings.q_dtype)}
+    teams = _MAX_BLOCKS // (groups * -(-t * h // groups // _BLOCK_QUERIES))
+    if teams > 1:
+        scratch["partial_sums"] = ShapeDtypeStruct((teams, 2, t * h, p), jnp.float32)
+        scratch["partial_totals"] = ShapeDtypeStruct((teams, 2, t * h, 2), jnp.float32)
+        scratch["shared_rows"] = ShapeDtypeStruct((teams, 2), jnp.int32)
+    if settings.ring and "k" in operands and t > 1:
+        scratch["fresh_keys"] = scratch["fresh_values"] = ShapeDtypeStruct(operands["k"].shape, keys.dtype)
+    return scratch
