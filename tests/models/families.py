@@ -78,8 +78,8 @@ _OWN = {
 CONFIGS = {name: {"model_type": name} | _SHARED | own for name, own in _OWN.items()}
 
 
-def random_model(family, **options):
-    return randomized(lambda: models.CausalLM(CONFIGS[family], **options, rngs=nnx.Rngs(0)))
+def random_model(family, changes=None, **options):
+    return randomized(lambda: models.CausalLM(CONFIGS[family] | (changes or {}), **options, rngs=nnx.Rngs(0)))
 
 
 def random_tokens(*shape, seed=0):

@@ -9,9 +9,10 @@ def randomized(build, seed=0):
     """The module that `build` makes, with no parameter left at 0 or 1, so that each one's use shows."""
     rng = np.random.default_rng(seed)
 
-    def draw(like):
-        values = rng.standard_normal(like.shape)
-        scaled = values * like.shape[0] ** -0.5 if like.ndim > 1 else 0.5 + values / 4
-        return jax.device_put(scaled.astype(like.dtype))
+    def draw(path, like):
+        name = jax.tree_util.keystr(path)
+        mean = 0 if like.ndim > 1 or "bias" in name else 0.75
+        deviation = like.shape[0] ** -0.5 if "kernel" in name else 0.5 if like.ndim > 1 else 0.2
+        return jax.device_put(rng.normal(mean, deviation, like.shape).astype(like.dtype))
 
-    return jax.tree.map(draw, nnx.eval_shape(build))
+    return jax.tree.map_with_path(draw, nnx.eval_shape(build))

@@ -1,0 +1,84 @@
+"""Fine-tunes a checkpoint on packed documents, with float32 weights and bfloat16 compute, and saves it."""
+
+import argparse
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from tokenizers import Tokenizer
+from tqdm import trange
+
+from jax_ssm import models
+
+CHUNK = 64  # tokens of each row whose logits are held at once
+
+
+def packed(documents: Sequence[Sequence[int]], batch: int, length: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Endless batches of tokens and segment ids, each `(batch, length + 1)`, with no padding."""
+    tokens = np.concatenate(documents).astype(np.int32)
+    ids = np.repeat(np.arange(len(documents), dtype=np.int32), [len(document) for document in documents])
+    rng = np.random.default_rng(0)
+    while True:
+        laps, at = np.divmod(rng.integers(len(tokens), size=(batch, 1)) + np.arange(length + 1), len(tokens))
+        yield tokens[at], (ids[at] + laps * len(documents)).astype(np.int32)
+
+
+def loss(model: models.CausalLM, tokens: Array, segment_ids: Array) -> Array:
+    hidden = model.hidden(tokens[:, :-1], segment_ids=segment_ids[:, :-1])
+    counted = segment_ids[:, 1:] == segment_ids[:, :-1]  # no document predicts the start of the next
+
+    @jax.checkpoint
+    def token_losses(column: tuple[Array, Array]) -> Array:
+        return optax.softmax_cross_entropy_with_integer_labels(model.head(column[0]), column[1])
+
+    losses = jax.lax.map(token_losses, (hidden.swapaxes(0, 1), tokens[:, 1:].T), batch_size=CHUNK)
+    return (losses.T * counted).sum() / jnp.maximum(counted.sum(), 1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a checkpoint's folder, or its id on the Hugging Face hub")
+    parser.add_argument("out", help="the folder to save to")
+    parser.add_argument("--text", type=Path, nargs="+", metavar="FILE", help="UTF-8 documents (default: Python's help)")
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--batch", type=int, default=4)
+    parser.add_argument("--length", type=int, default=512)
+    parser.add_argument("--learning-rate", type=float, default=5e-5)
+    arguments = parser.parse_args()
+
+    texts = [path.read_text("utf-8-sig") for path in arguments.text] if arguments.text else list(topics.values())
+    model = models.load(arguments.model, param_dtype=jnp.float32, dtype=jnp.bfloat16, remat=True)
+    file = Path(arguments.model, "tokenizer.json")
+    tokenizer = Tokenizer.from_file(str(file)) if file.is_file() else Tokenizer.from_pretrained(arguments.model)
+    end = np.ravel(model.config.get("eos_token_id", []))[:1]
+    batches = packed([[*each.ids, *end] for each in tokenizer.encode_batch(texts)], arguments.batch, arguments.length)
+
+    def matrices(model: models.CausalLM) -> Any:
+        return jax.tree.map_with_path(lambda path, _: "kernel" in jax.tree_util.keystr(path), model)
+
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(arguments.learning_rate, mask=matrices))
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(model: models.CausalLM, moments: Any, batch: tuple[Array, Array]) -> tuple[models.CausalLM, Any, Array]:
+        value, gradients = jax.value_and_grad(loss)(model, *batch)
+        updates, moments = optimizer.update(gradients, moments, model)
+        return optax.apply_updates(model, updates), moments, value
+
+    moments = jax.jit(optimizer.init)(model)
+    for i in (progress := trange(arguments.steps, desc="Fine-tuning", unit="step")):
+        model, moments, value = step(model, moments, next(batches))
+        if i % 10 == 0 or i + 1 == arguments.steps:
+            progress.write(f"step {i}: loss {value:.4f}")
+    models.save(model, arguments.out)
+    print(f'Saved. Try it: python -m jax_ssm generate {arguments.out} "The for statement"')
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,136 @@
+"""The calls of `CausalLM`, on a hybrid."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from jax_ssm import models
+from tests.models.families import CONFIGS, VOCABULARY, random_model, random_tokens
+from tests.support.accuracy import assert_close
+
+TOKENS = random_tokens(2, 6)
+call = jax.jit(models.CausalLM.__call__)
+extend = jax.jit(models.CausalLM.extend, static_argnames="logits")
+
+
+@pytest.fixture(scope="module")
+def model():
+    return random_model("bamba")
+
+
+@pytest.fixture(scope="module")
+def want(model):
+    return np.asarray(call(model, TOKENS))
+
+
+def test_packed_documents_are_apart_and_padding_may_hold_anything(model, want):
+    tokens = np.concatenate([TOKENS[0], [-100], TOKENS[1], [10**6]])[None]
+    logits = np.asarray(call(model, tokens, segment_ids=np.repeat([0, -1, 1, -1], [6, 1, 6, 1])[None]))
+    assert_close(logits.reshape(2, 7, -1), np.pad(want, [(0, 0), (0, 1), (0, 0)]), 1e-5)
+
+
+@pytest.mark.parametrize("token", [-1, VOCABULARY])
+def test_a_token_outside_the_vocabulary_gives_nan_in_its_row_alone(model, want, token):
+    logits = call(model, np.where([[True], [False]], token, TOKENS))
+    assert np.isnan(logits[0]).all()
+    assert_close(logits[1], want[1], 1e-5)
+
+
+def test_a_mask_with_padding_anywhere_and_then_reordered_rows(model, want):
+    mask = np.array([[0, 0, 1, 1, 1], [1, 0, 1, 0, 0]])
+    tokens = np.full((2, 5), -7)
+    tokens[mask == 1] = [*TOKENS[0, :3], *TOKENS[1, :2]]
+    logits, state = extend(model, tokens, model.init_state(2, 8), mask=mask)
+    assert_close(logits[mask == 1], np.concatenate([want[0, :3], want[1, :2]]), 1e-5)
+    assert not logits[mask == 0].any()
+
+    tokens, lengths = np.stack([TOKENS[1, 2:5], TOKENS[0, 3:], TOKENS[1, :3]]), np.array([2, 9, 0])
+    last, state = extend(
+        model, tokens, jax.jit(type(state).take)(state, np.array([1, 0, 1])), lengths=lengths, logits="last"
+    )
+    assert_close(last, np.stack([want[1, 3], want[0, 5], 0 * want[0, 0]]), 1e-5)
+    assert state.lengths.tolist() == [4, 6, 2]
+
+
+def test_a_pool_is_updated_in_place_and_a_new_request_ignores_its_slot(model, want):
+    pool = jax.tree.map(lambda x: np.full(x.shape, np.nan, x.dtype), model.init_pool(3, 5, page_size=4))
+    layout = {"slots": np.array([2, 0]), "table": np.array([[4, 1], [0, 3]]), "past": np.zeros(2, int)}
+    step = jax.jit(models.CausalLM.extend, donate_argnums=2).lower(model, TOKENS[:, :3], pool, **layout).compile()
+    assert step.memory_analysis().alias_size_in_bytes >= sum(x.nbytes for x in jax.tree.leaves(pool))
+    first, pool = step(model, TOKENS[:, :3], pool, **layout)
+    second, pool = step(model, TOKENS[:, 3:], pool, **layout | {"past": np.array([3, 3])})
+    assert_close(np.concatenate([first, second], 1), want, 1e-5)
+
+
+def test_remat_keeps_less_and_changes_no_gradient():
+    def loss(model):
+        return (model(TOKENS) ** 2).sum()
+
+    pair = [random_model("llama", remat=remat) for remat in (False, True)]
+    kept = [len(jax.tree.leaves(jax.eval_shape(lambda model: jax.vjp(loss, model)[1], each))) for each in pair]
+    assert kept[1] < kept[0] / 2
+    assert_close(*(jax.tree.leaves(jax.jit(jax.grad(loss))(each)) for each in pair), 1e-5)
+
+
+def test_float32_weights_with_bfloat16_compute(want):
+    model = random_model("bamba", dtype=jnp.bfloat16)
+    assert jax.eval_shape(model.hidden, TOKENS).dtype == jnp.bfloat16
+    logits = call(model, TOKENS)
+    assert logits.dtype == jnp.float32
+    assert_close(logits, want, 2e-2)
+
+
+def test_a_decoded_token_takes_one_launch_between_projections(cuda_calls):
+    model = random_model("mamba2")
+    calls = cuda_calls(models.CausalLM.extend, model, TOKENS[:1, :1], jax.eval_shape(lambda: model.init_state(1, 0)))
+    between = [line for line in calls if "@jax_ssm_project" not in line]
+    assert len(between) == 1  # the layers share one function
+    assert "@jax_ssm_mixer_step" in between[0]
+
+
+@pytest.mark.parametrize(
+    ("state", "options", "message"),
+    [
+        ("state", {"logits": "first"}, "logits is 'first'"),
+        ("state", {"lengths": [1, 1], "mask": TOKENS}, "got lengths and mask"),
+        ("state", {"mask": TOKENS[:1]}, r"mask has shape \(1, 6\)"),
+        ("state", {"slots": [0, 1]}, "state is not one"),
+        ("three rows", {}, r"state.lengths has shape \(3,\)"),
+        ("foreign", {}, "state has other layers"),
+        ("none", {}, "state is a NoneType"),
+        ("pool", {"slots": [0, 1], "past": [0, 0]}, "table is None"),
+    ],
+)
+def test_errors(model, state, options, message):
+    make = {
+        "state": lambda: model.init_state(2, 8),
+        "three rows": lambda: model.init_state(3, 8),
+        "foreign": lambda: random_model("llama").init_state(2, 8),
+        "none": lambda: None,
+        "pool": lambda: model.init_pool(2, 2),
+    }
+    with pytest.raises((ValueError, TypeError), match=f"CausalLM.extend: .*{message}"):
+        jax.eval_shape(lambda: model.extend(TOKENS, make[state](), **options))
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "message"),
+    [
+        ("llama", {"model_type": "gpt2"}, 'model_type is "gpt2"'),
+        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("llama", {"rope_scaling": {"type": "yarn", "factor": 4}}, 'type is "yarn"'),
+        ("llama", {"rope_scaling": None, "rope_parameters": {"rope_type": "dynamic"}}, 'rope_type is "dynamic"'),
+        ("llama", {"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
+        ("llama", {"hidden_size": "16"}, 'hidden_size is "16", but must be an integer'),
+        ("llama", {"vocab_size": None}, "has no vocab_size"),
+        ("mamba2", {"time_step_limit": [0]}, "time_step_limit is .0., but must be a list of 2"),
+        ("granitemoehybrid", {"num_local_experts": 64}, "num_local_experts is 64"),
+        ("nemotron_h", {"hybrid_override_pattern": "ME"}, "hybrid_override_pattern has layers of experts"),
+        ("nemotron_h", {"sliding_window": 8}, "sliding_window is 8"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused_by_name(family, change, message):
+    with pytest.raises(ValueError, match=message):
+        models.CausalLM(CONFIGS[family] | change, rngs=nnx.Rngs(0))

@@ -1,0 +1,58 @@
+"""Compares with `transformers`, on checkpoints that it writes."""
+
+import copy
+
+import jax
+import numpy as np
+import pytest
+
+from jax_ssm import models
+from tests.models.families import CONFIGS, random_tokens
+from tests.support.accuracy import assert_close
+
+torch = pytest.importorskip("torch", reason="the comparisons with transformers need PyTorch")
+transformers = pytest.importorskip("transformers")
+
+
+def write(family, folder, **options):
+    """A random model of theirs, with no weight left at 0 or 1."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(CONFIGS[family]))
+    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    for name, weight in model.named_parameters():
+        weight.normal_(0 if weight.ndim > 1 or "bias" in name else 0.75, 0.5 if "embed" in name else 0.25)
+    model.save_pretrained(folder, **options)
+    return model
+
+
+def their_logits(model, tokens):
+    with torch.no_grad():
+        return model(torch.tensor(tokens, dtype=torch.long), use_cache=False).logits.numpy()
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_logits_in_one_call_and_token_by_token_and_after_saving(family, tmp_path):
+    tokens = random_tokens(2, 19)
+    want = their_logits(write(family, tmp_path / "theirs", max_shard_size="8KB"), tokens)
+    model = models.load(tmp_path / "theirs")
+    assert_close(jax.jit(models.CausalLM.__call__)(model, tokens), want, 1e-4)
+
+    state, extend = model.init_state(2, 19), jax.jit(models.CausalLM.extend)
+    for i in range(19):
+        logits, state = extend(model, tokens[:, i : i + 1], state)
+        assert_close(logits, want[:, i : i + 1], 1e-4)
+
+    models.save(model, tmp_path / "ours")
+    reloaded, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours", output_loading_info=True)
+    assert not any(report.values())
+    np.testing.assert_array_equal(their_logits(reloaded, tokens), want)
+    assert_close(jax.tree.leaves(models.load(tmp_path / "ours")), jax.tree.leaves(model), 0)
+
+
+def test_beam_search(tmp_path):
+    theirs, prompts = write("bamba", tmp_path), [[3, 9, 27], [5], [7, 8], [11, 2, 30, 31]]
+    options, ends = {"max_new_tokens": 8, "num_beams": 3}, list(range(4, 40, 4))
+    settings = {"eos_token_id": ends, "pad_token_id": 0, "early_stopping": "never"}
+    want = [theirs.generate(torch.tensor([p]), **options, **settings)[0, len(p) :].tolist() for p in prompts]
+    assert models.generate(models.load(tmp_path), prompts, **options, eos_id=ends) == want
+    assert len(set(map(len, want))) > 1

@@ -1,0 +1,66 @@
+"""Runs the examples that need one process."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+from jax_ssm import _command, models
+from jax_ssm._command import generate
+from jax_ssm._core import backend
+
+ROOT = Path(__file__).parents[1]
+CHECKPOINT = ROOT / "tests" / "stored" / "checkpoint"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("layer", ["mamba2", pytest.param("mamba", marks=pytest.mark.gpu)])
+def test_train_on_a_text_from_windows(run, tmp_path, layer):
+    line = "Съешь же ещё этих булок, 世界.\n"
+    (tmp_path / "text.txt").write_text(line * 40, "utf-8-sig", newline="\r\n")
+    out = run("train.py", "--text", tmp_path / "text.txt", "--layer", layer, "--steps", 20)
+    assert f"on {len(line.encode()) * 40 - 129:,} bytes, with {'the CUDA kernels' if backend.gpus() else 'XLA'}" in out
+    loss, entropy = map(float, re.search(r"loss: ([\d.]+) nats.*entropy is (\d\.\d+)", out).groups())
+    assert loss < entropy / 2
+    assert "этих" in out.split("\n\n", 1)[1][40:]  # past the prompt
+
+
+@pytest.mark.parametrize(
+    ("data", "message"), [("é".encode("cp1252") * 999, "is not UTF-8"), (b"", "has 0 bytes")], ids=["cp1252", "empty"]
+)
+def test_train_names_a_bad_text(run, capsys, tmp_path, data, message):
+    (tmp_path / "text.txt").write_bytes(data)
+    with pytest.raises(SystemExit):
+        run("train.py", "--text", tmp_path / "text.txt")
+    assert message in capsys.readouterr().err
+
+
+def test_finetune_and_then_generate(run, tmp_path, monkeypatch, capsys):
+    (tmp_path / "text.txt").write_text("abcdefgh")
+    options = "--steps", 40, "--batch", 2, "--length", 32, "--learning-rate", 0.03
+    out = run("finetune.py", CHECKPOINT, tmp_path / "tuned", "--text", tmp_path / "text.txt", *options)
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", out)]
+    assert losses[-1] < losses[0] / 10
+    assert {x.dtype.name for x in jax.tree.leaves(models.load(tmp_path / "tuned"))} == {"float32"}
+
+    monkeypatch.setattr(generate, "_keep_compiled_programs", lambda: None)
+    _command.main(["generate", str(tmp_path / "tuned"), "abc"])
+    assert capsys.readouterr().out == "defgh\n"
+
+
+def test_serve(run):
+    out = run("serve.py", CHECKPOINT)
+    assert "Each request got the tokens that it gets alone." in out
+    assert re.search(r"[1-9]\d* accepted, [1-9]\d* rolled back", out)
