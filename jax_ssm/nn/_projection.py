@@ -75,8 +75,14 @@ class Projection(nnx.Module):
             roles = (self.inputs, split_if_even(axes, out_features, "fsdp"))
         else:
             roles = (split_if_even(axes, in_features, "fsdp"), self.outputs)
+        self.roles = roles
         self.kernel = parameter(kernel_init(rngs.params(), (in_features, out_features), dtype), axes, *roles)
         self.bias = parameter(jnp.zeros(out_features, dtype), axes, self.outputs) if use_bias else None
+
+    def gathered(self, dtype: DTypeLike) -> Array:
+        """The kernel, whole along FSDP's axes. Stating its stored layout first gives its gradient that layout too."""
+        axes = self.settings.mesh_axes
+        return place(place(self.kernel[...].astype(dtype), axes, *self.roles), axes, self.inputs, self.outputs)
 
     def __call__(
         self, x: Array, *, gate: Array | None = None, norm: Norm | None = None, residual: Array | None = None
@@ -96,7 +102,7 @@ def project(
     axes, dtype = settings.mesh_axes, settings.dtype_for(x)
     ys = project_rows(
         x if norm else x.astype(dtype),
-        [place(p.kernel[...].astype(dtype), axes, p.inputs, p.outputs) for p in projections],
+        [p.gathered(dtype) for p in projections],
         [None if p.bias is None else p.bias[...].astype(dtype) for p in projections],
         gate=gate,
         norm=norm,

@@ -1,0 +1,88 @@
+"""A hybrid model on meshes: loading, training with time split, and generating."""
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import PartitionSpec as P
+
+from jax_ssm import models
+from jax_ssm.nn import MeshAxes
+from tests.models.families import random_model, random_tokens
+from tests.support.accuracy import assert_close
+from tests.support.meshes import cpu_mesh, place, run, training
+
+TOKENS = random_tokens(2, 12)
+IDS = np.array([[0] * 5 + [1] * 7, [-1] * 2 + [2] * 9 + [-1]], np.int32)
+AXES = MeshAxes(fsdp="data", tensor="model")
+BOTH_MODES = pytest.mark.parametrize("mode", ["auto", "explicit"])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("bamba")
+    models.save(random_model("bamba"), path)
+    return path
+
+
+def train(model, tokens, ids):
+    logits, gradients = training(lambda model: model(tokens, segment_ids=ids))(model)
+    return logits, jax.tree.leaves(gradients)
+
+
+@pytest.fixture(scope="module")
+def trained(folder):
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.device_get(jax.jit(train)(models.load(folder), TOKENS, IDS))
+
+
+@pytest.fixture(scope="module")
+def generate(folder):
+    """A function that continues two prompts, and what it gives on one device."""
+
+    def texts(model):
+        return models.generate(model, [[1, 2, 3], [4]], max_new_tokens=4, eos_id=())
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        return texts, texts(models.load(folder))
+
+
+@BOTH_MODES
+def test_load_puts_each_weight_on_its_shards_and_save_joins_them(folder, mode, tmp_path):
+    with jax.set_mesh(cpu_mesh(mode, data=2, model=2)):
+        model = models.load(folder, mesh_axes=AXES)
+        models.save(model, tmp_path)
+    for weight in jax.tree.leaves(nnx.state(model, nnx.Param)):
+        assert len(weight.sharding.device_set) == 4
+    mamba = model.layers[0].mamba
+    assert mamba.in_proj["x"].kernel[...].sharding.spec == P("data", "model")
+    assert mamba.out_proj.kernel[...].sharding.spec == P("model", "data")
+    jax.tree.map(np.testing.assert_array_equal, *(jax.tree.leaves(models.load(each)) for each in (tmp_path, folder)))
+
+
+@pytest.mark.parametrize(("mode", "spec"), [("auto", P("data")), ("explicit", P("data", "time"))])
+def test_training(folder, trained, mode, spec, served):
+    mesh = cpu_mesh(mode, data=2, time=2, model=2)
+    with jax.set_mesh(mesh):
+        model = models.load(folder, mesh_axes=AXES, remat=True)
+        got, found = run(train, model, *place(mesh, (TOKENS, IDS), (spec, spec)))
+    assert_close(got, trained, 1e-4)
+    assert "all-to-all" not in {kind for kind, _ in found}
+    assert (1, 12 if mode == "auto" else 6, 2, 8) in {call.shapes["x"] for call in served if call.op == "ssd"}
+
+
+def test_time_axis_name(folder, trained):
+    def shard(model, tokens, ids):
+        return model(tokens, segment_ids=ids, time_axis_name="time")
+
+    tokens = P(None, "time")
+    split = jax.shard_map(shard, mesh=cpu_mesh("auto", time=2), in_specs=(P(), tokens, tokens), out_specs=tokens)
+    logits, gradients = jax.jit(training(lambda model: split(model, TOKENS, IDS)))(models.load(folder))
+    assert_close((logits, jax.tree.leaves(gradients)), trained, 1e-4)
+
+
+@BOTH_MODES
+def test_generate(folder, generate, mode):
+    texts, want = generate
+    with jax.set_mesh(cpu_mesh(mode, data=2, model=2)):
+        assert texts(models.load(folder, mesh_axes=AXES)) == want
