@@ -26,6 +26,7 @@ def table(results: Results) -> str:
         names = list(group)
         others = list(dict.fromkeys(other for name in names for other in _times(rows[name]) if other != OURS))
         header = [family, "jax_ssm", *others, "floor", "best other ÷ ours", "ours ÷ floor", "our scratch, MiB"]
+        header += ["our tokens/s"] * ("tokens_per_second" in rows[names[0]]["times"][OURS])
         lines += ["", _table_line(header), _table_line(["---"] + ["---:"] * (len(header) - 1))]
         lines += [_table_line(_cells(name, rows[name], others)) for name in names]
     versions = {(who, entry["version"]) for row in rows.values() for who, entry in row["times"].items() if who != OURS}
@@ -83,6 +84,7 @@ def _cells(name: str, row: dict[str, Any], others: list[str]) -> list[str]:
         f"{min(times.values()) / ours:.2f}" if times else "",
         f"{ours / row['floor_us']:.2f}" if row["floor_us"] else "",
         f"{row['times'][OURS]['scratch_mib']:.0f}",
+        *([f"{rate:,}"] if (rate := row["times"][OURS].get("tokens_per_second")) else []),
     ]
 
 

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import nnx
 from jax import Array
 from tokenizers import Tokenizer
 from tqdm import trange
@@ -57,25 +58,29 @@ def main() -> None:
     model = models.load(arguments.model, param_dtype=jnp.float32, dtype=jnp.bfloat16, remat=True)
     file = Path(arguments.model, "tokenizer.json")
     tokenizer = Tokenizer.from_file(str(file)) if file.is_file() else Tokenizer.from_pretrained(arguments.model)
-    end = np.ravel(model.config.get("eos_token_id", []))[:1]
+    end = jax.tree.leaves(model.config.get("eos_token_id"))[:1]  # a config has an id, a list, or none
     batches = packed([[*each.ids, *end] for each in tokenizer.encode_batch(texts)], arguments.batch, arguments.length)
 
-    def matrices(model: models.CausalLM) -> Any:
-        return jax.tree.map_with_path(lambda path, _: "kernel" in jax.tree_util.keystr(path), model)
+    def kernels(weights: nnx.State) -> Any:
+        return jax.tree.map_with_path(lambda path, _: "kernel" in jax.tree_util.keystr(path), weights)
 
-    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(arguments.learning_rate, mask=matrices))
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(arguments.learning_rate, mask=kernels))
+    structure, weights, *constants = nnx.split(model, nnx.Param, ...)
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def step(model: models.CausalLM, moments: Any, batch: tuple[Array, Array]) -> tuple[models.CausalLM, Any, Array]:
-        value, gradients = jax.value_and_grad(loss)(model, *batch)
-        updates, moments = optimizer.update(gradients, moments, model)
-        return optax.apply_updates(model, updates), moments, value
+    def step(weights: Any, moments: Any, batch: tuple[Array, Array]) -> tuple[Any, Any, Array]:
+        value, gradients = jax.value_and_grad(lambda each: loss(nnx.merge(structure, each, *constants), *batch))(
+            weights
+        )
+        updates, moments = optimizer.update(gradients, moments, weights)
+        return optax.apply_updates(weights, updates), moments, value
 
-    moments = jax.jit(optimizer.init)(model)
+    moments = jax.jit(optimizer.init)(weights)
     for i in (progress := trange(arguments.steps, desc="Fine-tuning", unit="step")):
-        model, moments, value = step(model, moments, next(batches))
+        weights, moments, value = step(weights, moments, next(batches))
         if i % 10 == 0 or i + 1 == arguments.steps:
             progress.write(f"step {i}: loss {value:.4f}")
+    nnx.update(model, weights)
     models.save(model, arguments.out)
     print(f'Saved. Try it: python -m jax_ssm generate {arguments.out} "The for statement"')
 

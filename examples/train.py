@@ -18,7 +18,7 @@ from jax_ssm import nn
 
 WIDTH, DEPTH = 64, 2
 BATCH, LENGTH = 8, 128
-LAYERS = {"mamba2": functools.partial(nn.Mamba2, state_size=32, head_dim=32), "mamba": nn.Mamba}
+LAYERS: dict[str, Any] = {"mamba2": functools.partial(nn.Mamba2, state_size=32, head_dim=32), "mamba": nn.Mamba}
 
 
 class ByteModel(nnx.Module):

@@ -1,6 +1,6 @@
 """What a family of benchmarks needs to list its rows."""
 
-from benchmarks.harness.data import normal, packed_offsets, packed_segment_ids, rates
+from benchmarks.harness.data import normal, packed_offsets, packed_segment_ids, random_parameters, rates
 from benchmarks.harness.row import Row, case_name, implementations, with_training
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "normal",
     "packed_offsets",
     "packed_segment_ids",
+    "random_parameters",
     "rates",
     "with_training",
 ]

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,12 @@ def _cycle(pool: Array, start: int, shape: tuple[int, ...], dtype: DTypeLike) ->
 def normal(*shape: int, dtype: DTypeLike = jnp.bfloat16) -> Array:
     """Standard normal values. They repeat one pool, which compiles far sooner than a random generator."""
     return _cycle(_POOL, next(_STARTS) % _POOL_SIZE, shape, dtype)
+
+
+def random_parameters(module: Any) -> list[Array]:
+    """Values for the leaves of an abstract module. Matrices are scaled so that activations keep their size."""
+    leaves = jax.tree.leaves(module)
+    return [normal(*x.shape, dtype=x.dtype) * (x.shape[0] ** -0.5 if x.ndim == 2 else 1) for x in leaves]
 
 
 def rates(*shape: int) -> Array:

@@ -26,6 +26,7 @@ class Row:
       bytes: The fewest that must move. By default each input is read once and each result written once.
       stateful: Each call returns `(out, state)`. The input "state" is donated, and replaced by that result.
       wall: Whether the row's figure is wall time, with the gaps between kernels, and not the kernels' sum.
+      tokens: How many a call reads, for a row that is also reported in tokens per second.
     """
 
     name: str
@@ -35,6 +36,7 @@ class Row:
     bytes: int | None = None
     stateful: bool = False
     wall: bool = False
+    tokens: int = 0
 
     def fewest_bytes(self, implementation: str) -> int:
         if self.bytes is not None:

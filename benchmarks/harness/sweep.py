@@ -55,10 +55,13 @@ def _time_one(job: Job, compiled: Future[Compiled], repeats: int, ceilings: Ceil
         print(label, "FAILED", message, flush=True)
         return False
     record["floor_us"] = round(floor, 2)
+    if row.tokens:
+        figures["tokens_per_second"] = round(1e6 * row.tokens / figures["us"])
     record["times"][implementation] = figures | {"version": version}
     print(
         f"{label} {figures['us']:9.1f} us {figures['us'] / floor:6.2f}x floor {floor:7.1f}",
         f"  wall {figures['wall_us']:.0f}  scratch {figures['scratch_mib']:.0f} MiB",
+        *([f"  {figures['tokens_per_second']} tokens/s"] if row.tokens else []),
         flush=True,
     )
     if implementation == "cuda":

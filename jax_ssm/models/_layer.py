@@ -78,7 +78,9 @@ class Layer(nnx.Module):
             y, mamba = self.mamba._run(x, mamba, block=for_mamba.block(self.norm, total), slots=layout.slots, **options)
             total = for_mamba.add(y, total)
         if self.attention is not None:
-            cache = None if state is None else KVCache(keys, values, layout.past, table=layout.table)
+            cache = None
+            if keys is not None and values is not None and layout.past is not None:
+                cache = KVCache(keys, values, layout.past, table=layout.table)
             block = for_attention.block(self.norm, total)
             y, cache = self.attention._run(x, cache, block=block, beams=layout.beams, **options)
             total = for_attention.add(y, total)

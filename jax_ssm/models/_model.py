@@ -191,9 +191,9 @@ class CausalLM(nnx.Module):
             hidden = last_real(hidden, layout.lengths)
         elif mask is not None:
             hidden = _along_time(hidden, jnp.argsort(order, axis=1))
-        if isinstance(state, Pool):
-            return self.head(hidden), Pool(layers)
-        return self.head(hidden), State(layers, state.lengths + (t if layout.lengths is None else layout.lengths))
+        added = t if layout.lengths is None else layout.lengths
+        final: Any = Pool(layers) if isinstance(state, Pool) else State(layers, state.lengths + added)
+        return self.head(hidden), final
 
     def _locate(self, check: Arguments, state: State | Pool, slots: Slots | None, table: Any, past: Any) -> Layout:
         """Checks `state`, and says where each row lies in it."""

@@ -55,7 +55,7 @@ def save(model: CausalLM, folder: str | os.PathLike[str]) -> None:
 def _write_weights(tensors: Sequence[Tensor], folder: Path) -> None:
     shards = list(_shards(tensors))
     tag = secrets.token_hex(4)  # so that no new shard replaces one that the old index still names
-    homes = {}
+    homes: dict[str, str] = {}
     for i, shard in enumerate(shards):
         file = WEIGHTS if len(shards) == 1 else f"model-{tag}-{i + 1:05}-of-{len(shards):05}.safetensors"
         save_file({tensor.name: tensor.join() for tensor in shard}, folder / file, metadata={"format": "pt"})

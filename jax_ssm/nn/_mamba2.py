@@ -116,8 +116,8 @@ class Mamba2(RecurrentLayer):
 
         sizes = {"z": h * p, "x": h * p, "B": g * n, "C": g * n, "dt": h}
         roles = {name: split_if_even(mesh_axes, g if name in ("B", "C") else h) for name in sizes}
-        self.in_proj = nnx.Dict()
-        self.conv = nnx.Dict()
+        self.in_proj: nnx.Dict[Projection] = nnx.Dict()
+        self.conv: nnx.Dict[Convolution] = nnx.Dict()
         for name, size in sizes.items():
             self.in_proj[name] = Projection(
                 in_features, size, settings, split="outputs" if roles[name] else None, use_bias=use_bias, rngs=rngs
@@ -220,7 +220,8 @@ class Mamba2(RecurrentLayer):
         operands = (x, *self.conv[name].arrays())
         if name != "x" and window is not None and self.group_copies > 1:
             operands = jax.tree.map(self._group_for_each_shard, operands)
-        return causal_conv1d(*operands, activation="silu", state=window, **options | {"slots": None})
+        unpooled = {name: value for name, value in options.items() if name != "slots"}
+        return causal_conv1d(*operands, activation="silu", state=window, **unpooled)
 
     def _group_for_each_shard(self, x: Array) -> Array:
         """Repeats the groups along the last axis, so that each shard convolves its own with its own window."""

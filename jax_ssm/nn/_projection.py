@@ -71,6 +71,7 @@ class Projection(nnx.Module):
         self.inputs: Role = "tensor" if split == "inputs" else None
         self.outputs: Role = "tensor" if split == "outputs" else None
         axes, dtype = settings.mesh_axes, settings.param_dtype
+        roles: tuple[Role, Role]
         if split == "inputs":
             roles = (self.inputs, split_if_even(axes, out_features, "fsdp"))
         else:

@@ -81,8 +81,8 @@ class RecurrentLayer(nnx.Module):
         if not isinstance(state, MambaState):
             message = f"state is a {type(state).__name__}. Pass the MambaState from init_state or extend."
             Arguments(type(self).__name__).fail(message, TypeError)
-        options = {"reset": reset, "lengths": lengths, "segment_ids": segment_ids, "offsets": offsets, "slots": slots}
-        y, final = self._run(x, state, **options, reverse=reverse, time_axis_name=time_axis_name)
+        layout: Options = {"lengths": lengths, "segment_ids": segment_ids, "offsets": offsets, "slots": slots}
+        y, final = self._run(x, state, **layout, reset=reset, reverse=reverse, time_axis_name=time_axis_name)
         assert final is not None
         return y, final
 
@@ -153,6 +153,6 @@ def at_least_float32(dtype: DTypeLike) -> jnp.dtype:
 def expanded(check: Arguments, in_features: int, expand: float) -> int:
     """The channels of a layer."""
     channels = check.real("expand", expand) * in_features
-    if not (channels >= 1 and channels.is_integer()):
+    if not (1 <= channels < math.inf and math.isclose(channels, round(channels))):
         check.fail(f"expand is {expand}, but expand * in_features must be a whole number of channels, at least 1.")
-    return int(channels)
+    return round(channels)

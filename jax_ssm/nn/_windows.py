@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_ssm._core.sequences.options import Sequences
-from jax_ssm.nn._mesh import MeshAxes, explicit_sharding
+from jax_ssm.nn._mesh import MeshAxes, Role, explicit_sharding
 
-_ROLES = (None, None, "tensor", None)
+_ROLES: tuple[Role, ...] = (None, None, "tensor", None)
 
 
 def read(state: Array, sequences: Sequences, mesh_axes: MeshAxes | None) -> tuple[Array, Array]:

@@ -19,7 +19,7 @@ def read_rope(config: Config, head_dim: int, rotated: float) -> Rope:
         return Rope(dim, base=base)
 
     frequencies = base ** -(np.arange(0, dim, 2) / dim)
-    kept = 0.0  # the share of each frequency that is not slowed
+    kept = np.zeros(())  # the share of each frequency that is not slowed
     if kind == "llama3":
         context = rope.positive(rope.either("original_max_position_embeddings", "max_position_embeddings"))
         turns = frequencies * context / (2 * np.pi)

@@ -1,0 +1,96 @@
+"""Whole models with random bfloat16 weights, in wall time. A case is the model, the batch and the tokens of a call.
+
+Prefill reads a chunk of a prompt, and decoding is the step of `generate`. Attention has 1,024 tokens behind it.
+"""
+
+import dataclasses
+import functools
+import json
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from benchmarks.harness import Row, implementations, normal, random_parameters
+from jax_ssm.models import CausalLM
+from jax_ssm.models._sampling import decode_step
+
+CONFIGS: dict[str, dict[str, Any]] = {
+    "mamba2-2.7b": {
+        "model_type": "mamba2",
+        "vocab_size": 50288,
+        "hidden_size": 2560,
+        "num_hidden_layers": 64,
+        "num_heads": 80,
+        "n_groups": 1,
+        "tie_word_embeddings": True,
+    },
+    "granite-4.0-h-micro": {
+        "model_type": "granitemoehybrid",
+        "vocab_size": 100352,
+        "hidden_size": 2048,
+        "layer_types": ["attention" if i % 10 == 5 else "mamba" for i in range(40)],
+        "num_local_experts": 0,
+        "shared_intermediate_size": 8192,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "mamba_n_heads": 64,
+        "mamba_d_state": 128,
+        "attention_multiplier": 1 / 64,
+        "embedding_multiplier": 12,
+        "logits_scaling": 8,
+        "residual_multiplier": 0.22,
+        "tie_word_embeddings": True,
+    },
+}
+MATRICES = {  # the weights in the layers' projections
+    "mamba2-2.7b": 64 * 2560 * (10576 + 5120),
+    "granite-4.0-h-micro": 2048 * (36 * (8512 + 4096) + 4 * (3072 + 2048) + 40 * 3 * 8192),
+}
+PAST = 1024
+
+
+@functools.cache
+def abstract(config: str, implementation: Any = None) -> CausalLM:
+    options = {"param_dtype": jnp.bfloat16, "implementation": implementation}
+    return nnx.eval_shape(lambda: CausalLM(json.loads(config), **options, rngs=nnx.Rngs(0)))
+
+
+def model_rows(name: str, config: dict[str, Any], matrices: int, b: int, t: int) -> list[Row]:
+    key = json.dumps(config)
+
+    def inputs(new: int) -> dict[str, Any]:
+        model = abstract(key)
+        shapes = jax.eval_shape(lambda: model.init_state(b, PAST + t))
+        state = jax.tree.map(lambda x: normal(*x.shape, dtype=x.dtype), shapes)
+        tokens = jnp.asarray(np.random.default_rng(0).integers(model.vocabulary, size=(b, new)))
+        return {"weights": random_parameters(model), "tokens": tokens, "state": (normal(b, model.width), state)}
+
+    def unpack(weights: list[Array], state: Any, implementation: str) -> tuple[CausalLM, Array, Any]:
+        model = jax.tree.unflatten(jax.tree.structure(abstract(key, implementation)), weights)
+        return model, state[0], dataclasses.replace(state[1], lengths=jnp.full(b, PAST))
+
+    def prefill(weights: list[Array], tokens: Array, state: Any, implementation: str) -> tuple[Array, Any]:
+        model, hidden, state = unpack(weights, state, implementation)
+        logits, state = model.extend(tokens, state, logits="last")
+        return logits, (hidden, state)
+
+    def decode(weights: list[Array], tokens: Array, state: Any, implementation: str) -> tuple[Array, Any]:
+        model, hidden, state = unpack(weights, state, implementation)
+        tokens, (hidden, state, _) = decode_step(model, (hidden, state, None))
+        return tokens, (hidden, state)
+
+    def row(new: int, kind: str, call: Any) -> Row:
+        calls, make = implementations(call, "cuda"), functools.partial(inputs, new)
+        operations = 2 * b * new * matrices
+        return Row(f"model/{name},{b},{new}/{kind}", make, calls, operations, stateful=True, wall=True, tokens=b * new)
+
+    return [row(t, "prefill", prefill), row(1, "decode", decode)]
+
+
+def rows() -> list[Row]:
+    cases = [(name, CONFIGS[name], MATRICES[name], b, t) for name in CONFIGS for b, t in ((1, 1024), (64, 256))]
+    return [row for case in cases for row in model_rows(*case)]
