@@ -10,6 +10,9 @@ constexpr int kWarps = 4, kBlocks = 3;  // of a block, and of a multiprocessor
 template <typename S>
 using FilterGradient = float[S::kWidth + 1][S::kSize];
 
+// Both values are computed, so this takes no branch, which would keep the channels' work from overlapping.
+__device__ __forceinline__ float select(bool condition, float yes, float no) { return condition ? yes : no; }
+
 // Writes d_x for a chunk, and d_state for a sequence's first one, as far as they come from d_y.
 template <typename S>
 __device__ __forceinline__ void pull_back_outputs(const BackwardParams& params, const Chunk& chunk, const Lane<S>& lane,
@@ -30,6 +33,7 @@ __device__ __forceinline__ void pull_back_outputs(const BackwardParams& params, 
   }
 
   Window<S> window = window_before<S>(in, chunk, lane.channel, x);
+  const bool stores = lane.stores && params.d_x;
   float d_x[kEnd + S::kPast][S::kSize] = {};
 #pragma unroll
   for (int place = S::kPast; place < kEnd + S::kPast; ++place) {
@@ -39,17 +43,19 @@ __device__ __forceinline__ void pull_back_outputs(const BackwardParams& params, 
     window.convolve(filter, [&](int back) { return places.sees(place, back); }, sums);
     d_y[place].to(d_sums);
 #pragma unroll
-    for (int c = 0; c < S::kSize; ++c) d_sums[c] *= in.silu ? silu_slope(sums[c]) : 1.f;
+    for (int c = 0; c < S::kSize; ++c) d_sums[c] = select(in.silu, d_sums[c] * silu_slope(sums[c]), d_sums[c]);
 
     // Hand it to each input and tap that the sum saw.
 #pragma unroll
     for (int back = 0; back < S::kWidth; ++back) {
-      if (!places.sees(place, back)) continue;
+      const auto add = [&](float& sum, float a, float b) {
+        sum = select(places.sees(place, back), fmaf(a, b, sum), sum);
+      };
 #pragma unroll
       for (int c = 0; c < S::kSize; ++c) {
-        d_x[place - back][c] += filter.taps[back][c] * d_sums[c];
-        if (place < kEnd) d_filter[back][c] += window.inputs[back][c] * d_sums[c];
-        if (place < kEnd && back == 0) d_filter[S::kWidth][c] += d_sums[c];
+        add(d_x[place - back][c], filter.taps[back][c], d_sums[c]);
+        if (place < kEnd) add(d_filter[back][c], window.inputs[back][c], d_sums[c]);
+        if (place < kEnd && back == 0) add(d_filter[S::kWidth][c], 1.f, d_sums[c]);
       }
     }
 
@@ -57,7 +63,8 @@ __device__ __forceinline__ void pull_back_outputs(const BackwardParams& params, 
     const int done = place - S::kPast;
     if (done >= S::kPast) {
       const int token = places.token(done);
-      if (lane.stores && params.d_x && places.real(done)) d_inputs[token] = Value::from(d_x[done]);
+      const Value value = Value::from(d_x[done]);
+      if (stores & places.real(done)) d_inputs[token] = value;
     } else if (const int back = S::kPast - done; chunk.first == 0 && params.d_state && back < in.width && lane.stores) {
 #pragma unroll
       for (float& value : d_x[done]) value = chunk.sequence.read >= 0 ? value : 0.f;
@@ -121,7 +128,7 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) conv_backward(const Back
 
   // Only a sequence's first chunk reaches d_state.
   const int chunks = params.d_x || in.sequences.offsets ? in.sequences.chunks_per_row(kChunk) : 1;
-  for (int number = part % params.parts * kWarps + threadIdx.x / 32; number < chunks; number += params.parts * kWarps) {
+  for (int number = part % params.parts * kWarps + warp_index(); number < chunks; number += params.parts * kWarps) {
     const Chunk chunk(in.sequences, part / params.parts, number);
     if (!chunk.has_work() || (!params.d_x && chunk.first > 0)) continue;
     pull_back_outputs(params, chunk, lane, filter, d_filter);

@@ -8,6 +8,9 @@ namespace jax_ssm::conv {
 constexpr int kChunk = 16;
 static_assert(kChunk + 2 * (kMaxWidth - 1) <= 32, "each lane describes one position");
 
+// Within the block. The shuffle tells the compiler that what follows from it is the same across the warp.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
 // Place i is position `first - kPast + i`, so the chunk's own places start at kPast. The whole warp builds it.
 template <typename S>
 class Places {
