@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jax_ssm._ops.project.xla import precision
+from jax_ssm._ops.project.products import precision
 from jax_ssm.nn._mesh import explicit_sharding, parameter, place, split_if_even
 from jax_ssm.nn._projection import Settings
 

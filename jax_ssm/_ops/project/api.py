@@ -4,17 +4,17 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Float
 
-from jax_ssm._core import backend, sharding
-from jax_ssm._core.call import Arrays, Implementation, Op
+from jax_ssm._core import backend
+from jax_ssm._core.call import Implementation, Op
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.primitive import run
 from jax_ssm._ops.project import cuda, xla
+from jax_ssm._ops.project.products import spans_devices
 
 PROJECT = Op("project", xla.forward, cuda.forward)
 
@@ -87,7 +87,7 @@ def project(
     if k % settings.groups:
         check.fail(f"norm.groups is {settings.groups}, but must divide the {k} features of x.")
 
-    if implementation == "xla" or _spans_devices(operands) or not cuda.serves(operands, settings):
+    if implementation == "xla" or spans_devices(list(operands.values())) or not cuda.serves(operands, settings):
         return list(xla.forward(**operands, settings=settings).values())
 
     columns = _COLUMNS[: len(kernels)]
@@ -107,8 +107,3 @@ def project(
         attributes={"settings": settings},
     )
     return [y.reshape(*rows, -1) for y in results.values()]
-
-
-def _spans_devices(operands: Arrays) -> bool:
-    mesh = sharding.mesh_of(map(jax.typeof, operands.values()))
-    return any(size > 1 for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)

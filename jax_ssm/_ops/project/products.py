@@ -1,0 +1,70 @@
+"""The products of one input with several matrices, arranged so that XLA moves few bytes."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_ssm._core.sharding import mesh_of
+
+_NARROW = 8  # with this many times more rows than columns, a matrix's product costs what it costs to read the input
+
+
+def products(x: Array, kernels: Sequence[Array], dtype: np.dtype) -> list[Array]:
+    """`[x @ kernel for kernel in kernels]`, in `dtype`."""
+    narrow = [i for i, kernel in enumerate(kernels) if kernel.shape[1] * _NARROW <= kernel.shape[0]]
+    if len(narrow) < 2 or spans_devices([x, *kernels]):
+        return _apart(x, kernels, dtype)
+    shared, *copies = lax.optimization_barrier([x] * (1 + len(kernels) - len(narrow)))
+    found = dict(zip(narrow, _with_joint_derivative(shared, [kernels[i] for i in narrow], dtype), strict=True))
+    return [found[i] if i in found else _product(copies.pop(), kernel, dtype) for i, kernel in enumerate(kernels)]
+
+
+def spans_devices(arrays: Sequence[Array]) -> bool:
+    mesh = mesh_of(map(jax.typeof, arrays))
+    return any(size > 1 for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
+
+
+def precision(dtype: np.dtype) -> lax.Precision | None:
+    """Float32 means float32, unless the user has set `jax.default_matmul_precision`."""
+    chosen = jax.config.jax_default_matmul_precision is not None  # type: ignore[attr-defined]
+    return None if chosen or dtype.itemsize < 4 else lax.Precision.HIGHEST
+
+
+def _apart(x: Array, kernels: Sequence[Array], dtype: np.dtype) -> list[Array]:
+    # XLA merges products that share an operand by joining their weights, on every call. The barrier hides the sharing.
+    copies = lax.optimization_barrier([x] * len(kernels)) if len(kernels) > 1 else [x]
+    return [_product(copy, kernel, dtype) for copy, kernel in zip(copies, kernels, strict=True)]
+
+
+_with_joint_derivative = jax.custom_jvp(_apart, nondiff_argnums=(2,))
+
+
+@_with_joint_derivative.defjvp
+def _joint_derivative(dtype: np.dtype, primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
+    """Through the joined matrices, so that the backward pass reads `x` once and writes one gradient of it."""
+    (x, kernels), (d_x, d_kernels) = primals, tangents
+    joined = _product(d_x, jnp.concatenate(kernels, 1), dtype) + _product(x, jnp.concatenate(d_kernels, 1), dtype)
+    borders = list(itertools.accumulate(kernel.shape[1] for kernel in kernels[:-1]))
+    return _apart(x, kernels, dtype), jnp.split(joined, borders, axis=-1)
+
+
+def _product(x: Array, kernel: Array, dtype: np.dtype) -> Array:
+    sharding = _product_sharding(x, kernel)
+    return jnp.dot(x, kernel, precision=precision(x.dtype), preferred_element_type=dtype, out_sharding=sharding)
+
+
+def _product_sharding(x: Array, kernel: Array) -> NamedSharding | None:
+    """Explicit axes need one stated: the rows as in `x`, and the columns as in `kernel` on the axes that are left."""
+    left, right = jax.typeof(x).sharding, jax.typeof(kernel).sharding
+    mesh = right.mesh if left.mesh.empty else left.mesh
+    if not mesh.explicit_axes:
+        return None
+    rows = tuple(left.spec)[: x.ndim - 1]
+    columns = tuple(axis for axis in jax.tree.leaves(tuple(right.spec)[1:]) if axis not in jax.tree.leaves(rows))
+    return NamedSharding(mesh, PartitionSpec(*rows, columns or None))
