@@ -19,8 +19,20 @@ __device__ __forceinline__ float silu_slope(float x) {
   return s * (1.f + x * (1.f - s));
 }
 
+// log(1 + e) for e in [0, 1], within 2e-7 of its value. A polynomial, because exponentials keep the other unit busy.
+__device__ __forceinline__ float log1p_of_fraction(float e) {
+  constexpr float kMinimax[] = {-0.00853913782f, 0.0440893804f, -0.107681357f, 0.177452159f,
+                                -0.244954531f,   0.332754779f,  -0.499974052f, 0.999999806f};
+  float sum = kMinimax[0];
+#pragma unroll
+  for (int i = 1; i < 8; ++i) sum = fmaf(sum, e, kMinimax[i]);
+  return sum * e;
+}
+
 // Accurate relative to its result, however small that is.
-__device__ __forceinline__ float softplus(float x) { return fmaxf(x, 0.f) + log1pf(expf(-fabsf(x))); }
+__device__ __forceinline__ float softplus(float x) {
+  return fmaxf(x, 0.f) + log1p_of_fraction(ptx::exp2(-kLog2E * fabsf(x)));
+}
 
 // The sum over each aligned run of `lanes` lanes, a power of two, in all of them. The whole warp must call it.
 __device__ __forceinline__ float warp_sum(float x, int lanes = 32) {

@@ -11,6 +11,10 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+__device__ __forceinline__ char* shared_pointer(uint32_t address) {
+  return static_cast<char*>(__cvta_shared_to_generic(address));
+}
+
 // Approximations within 2 units in the last place (log2: 2^-22 absolute near 1), which flush subnormals to zero.
 __device__ __forceinline__ float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -40,6 +44,13 @@ __device__ __forceinline__ void arrive(int id, int threads) {
 // Starts a copy of 16 aligned bytes from global to shared memory. Unless `valid`, it writes zeros and reads nothing.
 __device__ __forceinline__ void copy_async(void* shared, const void* global, bool valid = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+// The same, and L2 fetches the whole line of 128 bytes, for neighbours that will soon want the rest.
+__device__ __forceinline__ void copy_async_wide(void* shared, const void* global, bool valid) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
                "r"(valid ? 16 : 0)
                : "memory");
 }

@@ -1,11 +1,12 @@
 // A few rows times some matrices, at the speed of reading the matrices. A block owns a narrow strip of columns from top
-// to bottom, so no sum crosses blocks. Its warps take the strip's slices of 16 rows in turn, each through a ring of its
-// own in shared memory, which fills while the block gates and normalises the input.
+// to bottom, so no sum crosses blocks. Each of its warps takes a band of the strip, and they meet only at the end: the
+// norm's factor is applied to the products, so nothing waits for the whole input while memory is idle.
 #include <algorithm>
-#include <span>
+#include <utility>
 
 #include "common/any_vector.cuh"
 #include "common/element.cuh"
+#include "common/index.h"
 #include "common/launch.cuh"
 #include "common/math.cuh"
 #include "common/tile.cuh"
@@ -18,8 +19,16 @@ constexpr int kMaxWarps = 32;
 constexpr int kDepth = 16;  // the rows of a slice
 constexpr int kRun = 8;     // the features that a thread prepares at a time
 
-// The elements from one row of the prepared input to the next: whole slices, and a shift that spreads rows over banks.
-__host__ __device__ int input_stride(int k) { return ceil_div(k, kDepth) * kDepth + kRun; }
+// How a call is cut up.
+struct Plan : Params {
+  int first_block[kMaxMatrices];  // of each matrix; INT_MAX past the last
+  int group_size, warps_per_group;
+  Divisor by_warps_per_group;
+  int band;  // the most features that a warp has: whole slices, and all in one group
+
+  // From one row of a warp's input to the next. The shift spreads the rows over the banks.
+  __host__ __device__ int input_stride() const { return band + kRun; }
+};
 
 template <typename T, int kColumns>
 struct Slice {
@@ -49,198 +58,219 @@ struct Slice {
   }
 };
 
-// Copies a warp's slices of the strip, one after another.
+// What a warp keeps in shared memory, besides its part of the input.
+template <typename T, int kColumns, int kStages>
+struct Workspace {
+  union {
+    Slice<T, kColumns> ring[kStages];
+    float sums[kMaxRows * kColumns];
+  };
+  float squares[kMaxRows];  // the sums over the band, for the norm
+};
+
+// Copies the slices of a band, one after another.
 template <typename T, int kColumns>
 class Reader {
  public:
-  __device__ __forceinline__ Reader(const Matrix& matrix, int k, int first_column)
-      : columns_(matrix.columns), k_(first_column + column() < matrix.columns ? k : 0) {
-    row_ = threadIdx.x / 32 * kDepth + lane_id() / kVectors;
-    source_ = static_cast<const T*>(matrix.kernel.data) + int64_t{row_} * columns_ + first_column + column();
-  }
+  __device__ __forceinline__ Reader(const Matrix& matrix, int begin, int length, int first_column)
+      : columns_(matrix.columns),
+        left_(first_column + column() < matrix.columns ? length - row() : 0),
+        source_(static_cast<const T*>(matrix.kernel.data) + flat(begin + row(), columns_, first_column + column())) {}
 
-  // What lies outside the matrix becomes zero.
+  // What lies outside the band or the matrix becomes zero.
   __device__ __forceinline__ void start_next(Slice<T, kColumns>& slice) {
 #pragma unroll
     for (int r = 0; r < kDepth; r += 32 / kVectors) {
-      ptx::copy_async(slice.at(r + lane_id() / kVectors, column()), source_ + int64_t{r} * columns_, row_ + r < k_);
+      ptx::copy_async_wide(slice.at(r + row(), column()), source_ + flat(r, columns_, 0), r < left_);
     }
     ptx::commit_copies();
-    const int step = blockDim.x / 32 * kDepth;
-    row_ += step;
-    source_ += int64_t{step} * columns_;
+    left_ -= kDepth;
+    source_ += flat(kDepth, columns_, 0);
   }
 
  private:
   static constexpr int kVectors = Slice<T, kColumns>::kVectors;
+  __device__ __forceinline__ static int row() { return lane_id() / kVectors; }
   __device__ __forceinline__ static int column() { return lane_id() % kVectors * Vector<T>::kSize; }
 
-  const int columns_, k_;
-  int row_;
+  const int columns_;
+  int left_;
   const T* source_;
 };
 
-// A run of the input, as loaded. Runs are numbered through all rows.
+// A run of the input as it is loaded, or zeros.
 struct Run {
-  AnyVector<kRun> x, gate, scale;
-  int row, feature;
+  AnyVector<kRun> x = {}, gate = {}, scale = {};
 
-  __device__ __forceinline__ static Run load(const Params& params, int index) {
-    Run run = {};
-    run.row = params.rows == 1 ? 0 : index * kRun / params.k;
-    run.feature = index * kRun - run.row * params.k;
-    if (index * kRun >= params.rows * params.k) return run;
-    run.x = AnyVector<kRun>::load(params.x, index * kRun);
-    if (params.gate) run.gate = AnyVector<kRun>::load(params.gate, index * kRun);
-    if (params.scale) run.scale = AnyVector<kRun>::load(params.scale, run.feature);
+  __device__ __forceinline__ static Run load(const Params& params, int row, int feature, bool present) {
+    Run run;
+    if (!present) return run;
+    run.x = AnyVector<kRun>::load(params.x, row * params.k + feature);
+    if (params.gate) run.gate = AnyVector<kRun>::load(params.gate, row * params.k + feature);
+    if (params.scale) run.scale = AnyVector<kRun>::load(params.scale, feature);
     return run;
   }
 
-  __device__ __forceinline__ void gated(const Params& params, float* values) const {
+  // Writes x * silu(gate) * scale, and returns the sum of the squares before the scale.
+  __device__ __forceinline__ float to(const Params& params, float* values) const {
+    float factors[kRun], squares = 0.f;
     x.to(params.x.dtype, values);
-    if (!params.gate) return;
-    float gates[kRun];
-    gate.to(params.gate.dtype, gates);
+    if (params.gate) {
+      gate.to(params.gate.dtype, factors);
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) values[i] *= silu(gates[i]);
+      for (int i = 0; i < kRun; ++i) values[i] *= silu(factors[i]);
+    }
+    if (params.scale) {
+      scale.to(params.scale.dtype, factors);
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        squares = fmaf(values[i], values[i], squares);
+        values[i] *= factors[i];
+      }
+    }
+    return squares;
   }
 };
 
-// Writes norm(x * silu(gate)) to `input`. `first` is this thread's first run, and `squares` has a float for each run.
+// Float16 cannot hold what is not yet normalised, so a warp divides its input by this, and the sum multiplies it back.
 template <typename T>
-__device__ __forceinline__ void prepare(const Params& params, const Run& first, T* input, float* squares) {
-  const int runs = params.rows * params.k / kRun, group_runs = params.k / kRun / params.groups;
-  const auto for_each_run = [&](auto f) {
-    Run run = first;
+__device__ __forceinline__ float unit(float squares) {
+  return std::is_same_v<T, float16> && squares > 0.f ? sqrtf(squares) : 1.f;
+}
+
+// Writes a band of each row of the input, with zeros past its `length`. `run` is this lane's first.
+template <typename T>
+__device__ __forceinline__ void prepare(const Plan& plan, int begin, int length, Run run, T* input, float* squares) {
+  const int first = lane_id() * kRun;
+  const auto load = [&](int row, int at) { return Run::load(plan, row, begin + at, row < plan.rows && at < length); };
+  float values[kRun];
 #pragma unroll 1
-    for (int index = threadIdx.x; index < runs; run = Run::load(params, index += blockDim.x)) {
-      float values[kRun];
-      run.gated(params, values);
-      f(index, run, values);
+  for (int row = 0; row < plan.rows; ++row) {
+    float sum = 0.f, shrink = 1.f;
+    if (std::is_same_v<T, float16> && plan.scale) {
+      for (int at = first; at < length; at += 32 * kRun) sum += load(row, at).to(plan, values);
+      shrink = 1.f / unit<T>(warp_sum(std::exchange(sum, 0.f)));
     }
-  };
-
-  if (params.scale) {
-    for_each_run([&](int index, const Run&, const float* values) {
-      float sum = 0.f;
+#pragma unroll 1
+    for (int at = first; at < plan.band; at += 32 * kRun) {
+      sum += run.to(plan, values);
+      const bool last = at + 32 * kRun >= plan.band;
+      run = load(row + last, last ? first : at + 32 * kRun);
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) sum = fmaf(values[i], values[i], sum);
-      squares[index] = sum;
-    });
-    __syncthreads();
-    // A warp sums a group, and leaves its factor in the group's first cell.
-    for (int begin = threadIdx.x / 32 * group_runs; begin < runs; begin += blockDim.x / 32 * group_runs) {
-      float sum = 0.f;
-#pragma unroll 4
-      for (int i = lane_id(); i < group_runs; i += 32) sum += squares[begin + i];
-      sum = warp_sum(sum);
-      if (lane_id() == 0) squares[begin] = rsqrtf(sum * ptx::reciprocal(group_runs * kRun) + params.epsilon);
+      for (float& value : values) value *= shrink;
+      Vector<T, kRun>::from(values).store(input + row * plan.input_stride() + at);
     }
-    __syncthreads();
+    sum = warp_sum(sum);
+    if (lane_id() == 0) squares[row] = sum;
   }
-
-  for_each_run([&](int index, const Run& run, float* values) {
-    if (params.scale) {
-      const float factor = squares[index - index % group_runs];
-      float scales[kRun];
-      run.scale.to(params.scale.dtype, scales);
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) values[i] = values[i] * factor * scales[i];
-    }
-    T* target = input + run.row * input_stride(params.k) + run.feature;
-    Vector<T, kRun>::from(values).store(target);
-    if (run.feature + kRun == params.k) Vector<T, kRun>{}.store(target + kRun);
-  });
-  __syncthreads();
 }
 
 template <typename T, int kColumns, int kStages>
-__global__ void __launch_bounds__(32 * kMaxWarps) project_kernel(const __grid_constant__ Params params) {
-  union Ring {
-    Slice<T, kColumns> slices[kStages];
-    float sums[kMaxRows * kColumns];
-  };
+__global__ void __launch_bounds__(32 * kMaxWarps) project_kernel(const __grid_constant__ Plan plan) {
   const int warp = threadIdx.x / 32, warps = blockDim.x / 32;
-  Ring* rings = reinterpret_cast<Ring*>(shared_memory());
-  T* input = reinterpret_cast<T*>(rings + warps);
-  float* squares = reinterpret_cast<float*>(input + params.rows * input_stride(params.k));
+  auto* spaces = reinterpret_cast<Workspace<T, kColumns, kStages>*>(shared_memory());
+  auto& space = spaces[warp];
+  T* input = reinterpret_cast<T*>(spaces + warps) + warp * plan.rows * plan.input_stride();
 
+  const int group = warp / plan.by_warps_per_group, within = (warp - group * plan.warps_per_group) * plan.band;
+  const int begin = group * plan.group_size + within, length = min(plan.band, plan.group_size - within);
   int which = 0;
 #pragma unroll
-  for (int i = 1; i < kMaxMatrices; ++i) which += i < params.count && params.matrices[i].first_block <= blockIdx.x;
-  const Matrix& matrix = params.matrices[which];
-  const int first_column = (blockIdx.x - matrix.first_block) * kColumns;
+  for (int i = 1; i < kMaxMatrices; ++i) which += plan.first_block[i] <= static_cast<int>(blockIdx.x);
+  const Matrix& matrix = plan.matrices[which];
+  const int first_column = (blockIdx.x - plan.first_block[which]) * kColumns;
 
   // The input's loads go first, so that they do not queue behind the matrix's.
-  const Run first = Run::load(params, threadIdx.x);
-  Reader<T, kColumns> reader(matrix, params.k, first_column);
+  const Run run = Run::load(plan, 0, begin + lane_id() * kRun, lane_id() * kRun < length);
+  Reader<T, kColumns> reader(matrix, begin, length, first_column);
 #pragma unroll
-  for (auto& slice : rings[warp].slices) reader.start_next(slice);
-  prepare(params, first, input, squares);
+  for (auto& slice : space.ring) reader.start_next(slice);
+  prepare(plan, begin, length, run, input, space.squares);
 
   // The output that this thread will finish.
   const int row = threadIdx.x / kColumns, column = first_column + threadIdx.x % kColumns;
-  const bool finishes = row < params.rows && column < matrix.columns;
-  const int64_t place = int64_t{row} * matrix.columns + column;
-  const auto bias = Element<>::load(matrix.bias, column, finishes && matrix.bias);
-  const auto residual = Element<>::load(params.residual, place, finishes && params.residual);
+  const bool finishes = row < plan.rows && column < matrix.columns;
+  const int64_t place = flat(row, matrix.columns, column);
+  Element<> bias, residual;
+  if (finishes && matrix.bias) bias = Element<>::load(matrix.bias, column);
+  if (finishes && plan.residual) residual = Element<>::load(plan.residual, place);
 
   // The transposed product: the strip's columns are rows here, and the input's rows are the first 8 columns.
   Block<float> sums[kColumns / 16] = {};
-  const T* own_input = input + min(block_row(0), params.rows - 1) * input_stride(params.k);
+  const T* own_input = input + min(block_row(0), plan.rows - 1) * plan.input_stride();
 #pragma unroll 1
-  for (int feature = warp * kDepth, stage = 0; feature < params.k; feature += warps * kDepth) {
-    Block<T> x = {};
-#pragma unroll
-    for (int j = 0; j < 2; ++j)
-      x.pairs[j][0] = *reinterpret_cast<const Pair<T>*>(own_input + feature + block_column(j));
-    Slice<T, kColumns>& slice = rings[warp].slices[stage];
-    stage = (stage + 1) % kStages;
+  for (int at = 0, stage = 0; at < length; at += kDepth, stage = stage + 1 < kStages ? stage + 1 : 0) {
     ptx::wait_copies<kStages - 1>();
     __syncwarp();
+    Block<T> x = {};
 #pragma unroll
-    for (int i = 0; i < kColumns / 16; ++i) mma(sums[i], slice.transposed(16 * i), x);
+    for (int j = 0; j < 2; ++j) x.pairs[j][0] = *reinterpret_cast<const Pair<T>*>(own_input + at + block_column(j));
+#pragma unroll
+    for (int i = 0; i < kColumns / 16; ++i) mma(sums[i], space.ring[stage].transposed(16 * i), x);
     __syncwarp();
-    reader.start_next(slice);
+    if (at + kStages * kDepth < length) {
+      reader.start_next(space.ring[stage]);
+    } else {
+      ptx::commit_copies();
+    }
   }
   ptx::wait_copies<0>();
   __syncwarp();
 
 #pragma unroll
   for (int i = 0; i < kColumns / 8; ++i) {
-    float* target = rings[warp].sums + block_column(0) * kColumns + 8 * i + block_row(0);
+    float* target = space.sums + block_column(0) * kColumns + 8 * i + block_row(0);
     target[0] = sums[i / 2].pairs[0][i % 2].x;
     target[kColumns] = sums[i / 2].pairs[0][i % 2].y;
   }
   __syncthreads();
   if (!finishes) return;
+
   float y = bias.value(matrix.bias);
+#pragma unroll 1
+  for (int first = 0; first < warps; first += plan.warps_per_group) {
+    float sum = 0.f, squares = 0.f;
 #pragma unroll 4
-  for (int w = 0; w < warps; ++w) y += rings[w].sums[threadIdx.x];
-  matrix.y.store(place, Element<>::rounded({.dtype = params.rounding}, y) + residual.value(params.residual));
+    for (int w = first; w < first + plan.warps_per_group; ++w) {
+      sum = fmaf(spaces[w].sums[threadIdx.x], unit<T>(spaces[w].squares[row]), sum);
+      squares += spaces[w].squares[row];
+    }
+    y += plan.scale ? sum * rsqrtf(squares * ptx::reciprocal(plan.group_size) + plan.epsilon) : sum;
+  }
+  matrix.y.store(place, Element<>::rounded({.dtype = plan.rounding}, y) + residual.value(plan.residual));
 }
 
 template <typename T, int kColumns, int kStages>
-void launch_strips(Params params, const Device& device) {
+void launch_strips(const Params& params, const Device& device) {
+  Plan plan = {params};
   int blocks = 0;
-  for (Matrix& matrix : std::span(params.matrices, params.count)) {
-    if (!start_aligned(kRun, matrix.kernel, params.x, params.gate, params.scale)) {
+  std::ranges::fill(plan.first_block, INT_MAX);
+  for (int i = 0; i < params.count; ++i) {
+    if (!start_aligned(kRun, params.matrices[i].kernel, params.x, params.gate, params.scale)) {
       throw std::invalid_argument("project: an operand is not aligned to 16 bytes");
     }
-    matrix.first_block = blocks;
-    blocks += ceil_div(matrix.columns, kColumns);
+    plan.first_block[i] = blocks;
+    blocks += ceil_div(params.matrices[i].columns, kColumns);
   }
-  const int ring_bytes = kStages * sizeof(Slice<T, kColumns>);
-  const int input_bytes = params.rows * (input_stride(params.k) * sizeof(T) + params.k / kRun * sizeof(float));
-  int warps = blocks <= device.multiprocessors ? 24 : 10;
-  warps =
-      std::max(std::min(warps, (device.shared_bytes - input_bytes) / ring_bytes), ceil_div(params.rows * kColumns, 32));
-  launch(project_kernel<T, kColumns, kStages>, {blocks, 32 * warps, warps * ring_bytes + input_bytes}, device, params);
+
+  // All blocks should be on the card at once, with as many warps as then fit.
+  constexpr int kSpace = sizeof(Workspace<T, kColumns, kStages>);
+  const int sharing = std::min(ceil_div(blocks, device.multiprocessors), 4);
+  const int input_bytes = params.rows * params.k * sizeof(T), padding = params.rows * (kDepth + kRun) * sizeof(T);
+  const int fitting = ((device.shared_bytes + 1024) / sharing - 1024 - input_bytes) / (kSpace + padding);
+  const int wanted = std::min({fitting, kMaxWarps / sharing, 24});
+  plan.group_size = params.k / params.groups;
+  plan.warps_per_group = std::max(wanted / params.groups, kMaxRows / params.groups);
+  plan.by_warps_per_group = plan.warps_per_group;
+  plan.band = kDepth * ceil_div(plan.group_size, kDepth * plan.warps_per_group);
+  const int warps = params.groups * plan.warps_per_group;
+  const int bytes = warps * (kSpace + params.rows * plan.input_stride() * sizeof(T));
+  launch(project_kernel<T, kColumns, kStages>, {blocks, 32 * warps, bytes}, device, plan);
 }
 
 }  // namespace
 
-void forward(Params params, const Device& device) {
+void forward(const Params& params, const Device& device) {
   dispatch(params.matrices[0].kernel.dtype,
            [&]<typename T>(T) { launch_strips<T, 64 / sizeof(T), 4>(params, device); });
 }

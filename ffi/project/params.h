@@ -9,18 +9,17 @@ namespace jax_ssm::project {
 constexpr int kMaxRows = 8, kMaxMatrices = 8;
 
 struct Matrix {
-  Floats kernel;    // [k, columns]
-  Floats bias;      // [columns]
-  Floats y;         // [rows, columns]
-  int columns;      // a whole number of 16-byte vectors
-  int first_block;  // set by the launcher
+  Floats kernel;  // [k, columns]
+  Floats bias;    // [columns]
+  Floats y;       // [rows, columns]
+  int columns;    // a whole number of 16-byte vectors
 };
 
 struct Params {
   int rows, k;     // k is a multiple of 8 * groups
   Floats x, gate;  // [rows, k]
   Floats scale;    // [k]; without it there is no norm
-  int groups;
+  int groups;      // a divisor of kMaxRows
   float epsilon;
   Floats residual;  // [rows, columns]
   DType rounding;   // what a product is rounded to before the residual is added
@@ -28,6 +27,6 @@ struct Params {
   Matrix matrices[kMaxMatrices];  // whose kernels have one type
 };
 
-void forward(Params params, const Device& device);
+void forward(const Params& params, const Device& device);
 
 }  // namespace jax_ssm::project

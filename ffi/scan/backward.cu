@@ -171,7 +171,7 @@ __device__ __forceinline__ void prepare(const BackwardParams& params, Shared& sh
 template <typename T>
 __device__ __forceinline__ void finish(const BackwardParams& params, Shared& shared, const Work& work,
                                        const Columns<T>& columns, Token token, Octet& d_dt_bias) {
-  const int64_t place = int64_t{token.index} * params.plan.tiles + work.tile;
+  const int64_t place = int64_t{token.index()} * params.plan.tiles + work.tile;
   const int which = own_octet() / 4;
   float4 total = shared.by_element[which][own_row()][which][own_octet() % 4];
   unrolled<7>([&](int k) {
@@ -238,22 +238,24 @@ __global__ void __launch_bounds__(kThreads, 2) backward_kernel(const BackwardPar
   const WeightColumns<T> weights(in, plan, work);
   const Cell cell(true);
   const CellView view = {in, plan, work, cell};
-  const int first_chunk = in.sequences.first_chunk(work.index, kChunk);
-  const auto fetch = [&](Token token, int position) {
+  int position = work.exists() ? work.last_chunk() : work.begin - kChunk;
+  CheckpointCursor checkpoint(view, params.checkpoints, position);
+  const auto fetch = [&](Token token) {
     columns.fetch(shared.x, in.x, token);
     columns.fetch(shared.dt, in.dt, token);
     if (in.z) columns.fetch(shared.z, in.z, token);
     if (params.d_y) columns.fetch(shared.d_y, params.d_y, token);
     weights.fetch(shared.own_weights, token);
     unrolled<2>([&](int c) {
-      const float* source = view.checkpoint(params.checkpoints, first_chunk + position / kChunk, c);
-      ptx::copy_async(&shared.checkpoint.quads[c][threadIdx.x], source ? source : params.checkpoints.states, source);
+      const bool valid = (c ^ cell.swap) < checkpoint.channels;
+      const float* source = checkpoint.elements + (c ^ cell.swap) * params.checkpoints.width;
+      ptx::copy_async(&shared.checkpoint.quads[c][threadIdx.x], valid ? source : params.checkpoints.states, valid);
     });
+    checkpoint.move(in, params.checkpoints, -1);
     ptx::commit_copies();
   };
-  int position = work.exists() ? work.last_chunk() : work.begin - kChunk;
   Token next(work, position);
-  if (position >= work.begin) fetch(next, position);
+  if (position >= work.begin) fetch(next);
 
   Walker<T> walker = {shared, cell};
   view.load_rates(walker.rates);
@@ -278,7 +280,7 @@ __global__ void __launch_bounds__(kThreads, 2) backward_kernel(const BackwardPar
       states[0][c][s] = reinterpret_cast<const float*>(&shared.checkpoint.quads[c][threadIdx.x])[s ^ cell.turn];
     });
     prepare(params, shared, columns, weights, token, d_D);
-    if (position > work.begin) fetch(next, position - kChunk);
+    if (position > work.begin) fetch(next);
     __syncthreads();
     walker.walk(states);
     __syncthreads();

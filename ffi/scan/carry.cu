@@ -10,8 +10,9 @@ namespace {
 constexpr int kChainThreads = 128;
 constexpr int kChainBatch = 8;  // segments whose loads are in flight together
 
+template <typename T>
 struct Shared {
-  Inbox<2> source, dt, z;
+  TokenInbox<T> source, dt, z;
   Inbox<1> weights;
   ChannelTables channels;
   ChunkTables chunks[2];
@@ -20,7 +21,7 @@ struct Shared {
 // Leaves `added` in carry.starts and `decay` in carry.decays.
 template <bool kBackward, typename T>
 __global__ void __launch_bounds__(kThreads, kIsAny<T> ? 4 : 5) summary_kernel(const CarryParams params) {
-  __shared__ Shared shared;
+  __shared__ Shared<T> shared;
   const Inputs& in = params.in;
   const Plan& plan = params.plan;
   const Work work(in, plan);

@@ -5,17 +5,19 @@
 namespace jax_ssm::scan {
 namespace {
 
+template <typename T>
 struct Shared {
-  Inbox<2> x, dt, z;
+  TokenInbox<T> x, dt, z;
   Inbox<1> weights;
   ChannelTables channels;
   ChunkTables chunk;
+  Octets<kThreads> skips;           // D·x
   float4 outputs[kChunk][4][2][8];  // [token][pair][half][octet ^ 4 * half]: two quads' shares of two channels' S·C
 };
 
 // Takes the state through a chunk.
 template <typename T>
-__device__ __forceinline__ void advance(Shared& shared, const Cell& cell, const Values& rates, const Values& B,
+__device__ __forceinline__ void advance(Shared<T>& shared, const Cell& cell, const Values& rates, const Values& B,
                                         const Values& C, Values& state) {
   const ChunkTables& chunk = shared.chunk;
   const int half = cell.quad / 2;
@@ -41,7 +43,8 @@ __device__ __forceinline__ void advance(Shared& shared, const Cell& cell, const 
   });
 }
 
-__device__ __forceinline__ void collect_outputs(const Shared& shared, Octet& y) {
+template <typename T>
+__device__ __forceinline__ void collect_outputs(const Shared<T>& shared, Octet& y) {
   unrolled<4>([&](int j) {
     const float4 low = shared.outputs[own_row()][j][0][own_octet()];
     const float4 high = shared.outputs[own_row()][j][1][own_octet() ^ 4];
@@ -51,8 +54,8 @@ __device__ __forceinline__ void collect_outputs(const Shared& shared, Octet& y) 
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, kIsAny<T> ? 4 : 5) forward_kernel(const ForwardParams params) {
-  __shared__ Shared shared;
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 5 : 4) forward_kernel(const ForwardParams params) {
+  __shared__ Shared<T> shared;
   const Inputs& in = params.in;
   const Plan& plan = params.plan;
   const Work work(in, plan);
@@ -82,28 +85,31 @@ __global__ void __launch_bounds__(kThreads, kIsAny<T> ? 4 : 5) forward_kernel(co
     view.fill(work.sequence.blank(), state);
   }
   shared.channels.fill(in, work);
-  const int first_chunk = in.sequences.first_chunk(work.index, kChunk);
+  CheckpointCursor checkpoint(view, params.checkpoints, work.begin);
   __syncthreads();
 
   for (int position = work.begin; position < work.end; position += kChunk) {
     // 1. Prepare this chunk's tokens, and send for the next one's.
     const Token token = next;
     next = Token(work, position + kChunk);
-    Octet x, delta, input, z, unused;
+    Octet x, delta, input, z, skip, unused;
     ptx::wait_copies<0>();
     columns.read(shared.x, in.x, x);
     columns.read(shared.dt, in.dt, delta);
     columns.read(shared.z, in.z, z);
     const float4 own_weights = weights.read(shared.weights);
     to_step_sizes(in.step_size, shared.channels, token, delta, unused);
-    unrolled<8>([&](int i) { input[i] = delta[i] * x[i]; });
+    shared.channels.D.load(skip);
+    unrolled<8>([&](int i) { input[i] = delta[i] * x[i], skip[i] *= x[i]; });
+    shared.skips.store(skip);
     shared.chunk.fill(token, delta, input, own_weights);
     fetch(next);
     if (params.checkpoints.states) {
       unrolled<2>([&](int c) {
-        float* target = view.checkpoint(params.checkpoints, first_chunk + position / kChunk, c);
-        if (target) Vector<float>::from(state[c]).store(target);
+        if (c < checkpoint.channels)
+          Vector<float>::from(state[c]).store(checkpoint.elements + c * params.checkpoints.width);
       });
+      checkpoint.move(in, params.checkpoints, 1);
     }
     __syncthreads();
 
@@ -112,21 +118,23 @@ __global__ void __launch_bounds__(kThreads, kIsAny<T> ? 4 : 5) forward_kernel(co
     __syncthreads();
 
     // 3. Finish y.
-    Octet y, D;
+    Octet y;
     collect_outputs(shared, y);
     if (params.sums && token.real()) {
-      add_over_slices(in, plan, params.sums + (int64_t{token.index} * plan.tiles + work.tile) * kTile + 8 * own_octet(),
-                      y);
+      add_over_slices(in, plan,
+                      params.sums + (int64_t{token.index()} * plan.tiles + work.tile) * kTile + 8 * own_octet(), y);
     }
     if (plan.column + kSlice < in.state_size) continue;
-    shared.channels.D.load(D);
-    unrolled<8>([&](int i) { y[i] = fmaf(D[i], x[i], y[i]); });
+    shared.skips.load(skip);
+    unrolled<8>([&](int i) { y[i] += skip[i]; });
     if (in.z) unrolled<8>([&](int i) { y[i] *= silu(z[i]); });
     columns.store(params.y, token, y);
   }
 
   ptx::wait_copies<0>();
-  if (work.last() && work.sequence.write >= 0) view.store(params.carry.to, work.sequence.write, state);
+  const Work same(in, plan);  // worked out again, since the loop has no registers to spare
+  if (same.last() && same.sequence.write >= 0)
+    CellView{in, plan, same, cell}.store(params.carry.to, same.sequence.write, state);
 }
 
 }  // namespace

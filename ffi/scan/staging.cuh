@@ -8,11 +8,13 @@ namespace jax_ssm::scan {
 using Octet = float[8];
 
 // Calls `f` with a value of the type that a call's kernels are compiled for. In a usual call all arrays are aligned, B
-// and C vary by token, and dt and z have the type of x. Cotangents and gradients have the types of what they belong to.
+// and C vary by token, and dt, z, B and C have the type of x. Cotangents and gradients have the types of what they
+// belong to.
 template <typename F>
 void dispatch_tokens(const Inputs& in, const Plan& plan, F&& f) {
   const bool varying = !in.B.constant() && !in.C.constant();
-  const bool usual = plan.aligned_tokens && plan.aligned_weights && varying && all_are(in.x.dtype, in.dt, in.z);
+  const bool usual = plan.aligned_tokens && plan.aligned_weights && varying &&
+                     all_are(in.x.dtype, in.dt, in.z, in.B.values, in.C.values);
   usual ? dispatch(in.x.dtype, f) : f(Any{});
 }
 
@@ -22,9 +24,9 @@ template <int kQuads>
 struct Inbox {
   uint4 quads[kQuads][kThreads];
 
+  // Element `i` exists even if it is not `valid`.
   __device__ __forceinline__ void copy(int quad, const Floats& array, int64_t i, bool valid) {
-    const char* source = static_cast<const char*>(array.data) + (valid ? i * size_of(array.dtype) : 0);
-    ptx::copy_async(&quads[quad][threadIdx.x], source, valid);
+    ptx::copy_async(&quads[quad][threadIdx.x], static_cast<const char*>(array.data) + i * size_of(array.dtype), valid);
   }
 
   // Takes `count` elements at any alignment, as float32.
@@ -46,6 +48,10 @@ struct Inbox {
     words[0] = bits.x, words[1] = bits.y, words[2] = bits.z, words[3] = bits.w;
   }
 };
+
+// Room for 8 elements of a token.
+template <typename T>
+using TokenInbox = Inbox<sizeof(T) == 2 ? 1 : 2>;
 
 // An octet for each thread, or for each thread of a row, in shared memory.
 template <int kOwners>
@@ -77,33 +83,32 @@ struct ChannelTables {
 // This thread's 8 channels in the arrays of shape [token, d]. What is not there reads as zero.
 template <typename T>
 struct Columns {
-  int channels, first, count;
+  uint32_t channels, first;
+  int count;
   bool aligned;
 
   __device__ __forceinline__ Columns(const Inputs& in, const Plan& plan, const Work& work)
-      : channels(in.channels),
-        first(work.channel + 8 * own_octet()),
-        count(work.channels - 8 * own_octet()),
-        aligned(!kIsAny<T> || plan.aligned_tokens) {}
+      : channels(in.channels), count(work.channels - 8 * own_octet()), aligned(!kIsAny<T> || plan.aligned_tokens) {
+    first = count > 0 ? work.channel + 8 * own_octet() : 0;
+  }
 
-  __device__ __forceinline__ int64_t at(Token token) const { return int64_t{token.index} * channels + first; }
+  __device__ __forceinline__ int64_t at(Token token) const { return uint64_t{token.index()} * channels + first; }
 
-  __device__ __forceinline__ void fetch(Inbox<2>& inbox, const Floats& array, Token token) const {
+  template <int kQuads>
+  __device__ __forceinline__ void fetch(Inbox<kQuads>& inbox, const Floats& array, Token token) const {
     if (!aligned) return inbox.gather(array, at(token), token.real() ? count : 0);
     const bool valid = token.real() && count > 0;
     inbox.copy(0, known<T>(array), at(token), valid);
-    if (known<T>(array).dtype == DType::kFloat32) inbox.copy(1, known<float>(array), at(token) + 4, valid);
+    if (known<T>(array).dtype == DType::kFloat32) inbox.copy(kQuads - 1, known<float>(array), at(token) + 4, valid);
   }
 
-  __device__ __forceinline__ void read(const Inbox<2>& inbox, const Floats& array, Octet& values) const {
-    AnyVector<8> bits;
+  template <int kQuads>
+  __device__ __forceinline__ void read(const Inbox<kQuads>& inbox, const Floats& array, Octet& values) const {
+    const DType dtype = aligned ? known<T>(array).dtype : DType::kFloat32;
+    AnyVector<8> bits = {};
     inbox.words(0, bits.words);
-    if (!aligned || known<T>(array).dtype == DType::kFloat32) {
-      inbox.words(1, bits.words + 4);
-      bits.to(DType::kFloat32, values);
-    } else {
-      bits.to(known<T>(array).dtype, values);
-    }
+    if (dtype == DType::kFloat32) inbox.words(kQuads - 1, bits.words + 4);
+    bits.to(dtype, values);
   }
 
   __device__ __forceinline__ void store(const Floats& array, Token token, const Octet& values) const {
@@ -119,24 +124,25 @@ struct Columns {
 template <typename T>
 struct WeightColumns {
   Floats array;
-  int stride, first, count;
+  uint32_t stride, first;
+  int count;
   bool aligned, constant;
 
   __device__ __forceinline__ WeightColumns(const Inputs& in, const Plan& plan, const Work& work) {
     const Weights weights = own_octet() < 4 ? in.B : in.C;
     const int column = plan.column + 4 * (own_octet() % 4);
-    array = weights.values;
+    array = known<T>(weights.values);
     stride = weights.groups * in.state_size;
-    first = (weights.groups > 1 ? work.group : 0) * in.state_size + column;
     count = in.state_size - column;
+    first = count > 0 ? (weights.groups > 1 ? work.group : 0) * in.state_size + column : 0;
     aligned = !kIsAny<T> || plan.aligned_weights;
     constant = kIsAny<T> && weights.constant();
-    if (aligned && array.dtype != DType::kFloat32) first &= -8;  // two threads copy the same 16 bytes
+    if (aligned && array.dtype != DType::kFloat32) first &= ~7u;  // two threads copy the same 16 bytes
   }
 
   __device__ __forceinline__ void fetch(Inbox<1>& inbox, Token token) const {
     if (constant) return;
-    const int64_t at = int64_t{token.index} * stride + first;
+    const int64_t at = uint64_t{token.index()} * stride + first;
     aligned ? inbox.copy(0, array, at, token.real() && count > 0) : inbox.gather(array, at, token.real() ? count : 0);
   }
 
@@ -151,16 +157,6 @@ struct WeightColumns {
     return {values[0], values[1], values[2], values[3]};
   }
 };
-
-// log(1 + e) for e in [0, 1], within 2e-7 of its value. A polynomial, because exponentials keep the other unit busy.
-__device__ __forceinline__ float log1p_of_fraction(float e) {
-  constexpr float kMinimax[] = {-0.00853913782f, 0.0440893804f, -0.107681357f, 0.177452159f,
-                                -0.244954531f,   0.332754779f,  -0.499974052f, 0.999999806f};
-  float sum = kMinimax[0];
-#pragma unroll
-  for (int i = 1; i < 8; ++i) sum = fmaf(sum, e, kMinimax[i]);
-  return sum * e;
-}
 
 // Turns dt into the step sizes of common/step_size.cuh, and gives their slopes. Both are zero unless the token is real.
 __device__ __forceinline__ void to_step_sizes(const StepSize& rule, const ChannelTables& tables, Token token,

@@ -8,6 +8,12 @@
 namespace jax_ssm::scan {
 namespace {
 
+constexpr int kMambaState = 16;  // n in every published Mamba-1 model
+
+constexpr int lane_bits_of(int state_size) { return std::bit_width(static_cast<unsigned>(state_size - 1) / 8); }
+
+constexpr int kMambaLaneBits = lane_bits_of(kMambaState);
+
 struct Params : StepParams {
   int lane_bits;  // a channel has 2^lane_bits lanes
   int blocks;     // of one sequence
@@ -23,20 +29,26 @@ struct Share {
   }
 };
 
-// In a usual call there is one token, what varies by token has the type of x, and all else is float32.
-template <typename T>
-__device__ __forceinline__ Params with_known_types(Params params) {
+// Tells the compiler what `step` has checked. Most of a general kernel's instructions would only work out addresses.
+template <typename T, bool kMamba>
+__device__ __forceinline__ Params with_known_values(Params params) {
   Inputs& in = params.in;
   if constexpr (!kIsAny<T>) {
     for (Floats* array : {&in.x, &in.dt, &in.z, &in.B.values, &in.C.values, &params.y}) *array = known<T>(*array);
     for (Floats* array : {&in.A, &in.D, &in.dt_bias, &params.from, &params.to}) *array = known<float>(*array);
+    in.sequences.tokens = 1;
+  }
+  if constexpr (kMamba) {
+    in.state_size = kMambaState, params.lane_bits = kMambaLaneBits;
+    in.groups = in.B.groups = in.C.groups = 1;
+    in.sequences.offsets = in.sequences.order = in.sequences.write_each = nullptr;
   }
   return params;
 }
 
-template <typename T, int kSize>
+template <typename T, int kSize, bool kMamba = false>
 __global__ void __launch_bounds__(kThreads) step_kernel(const Params given) {
-  const Params params = with_known_types<T>(given);
+  const Params params = with_known_values<T, kMamba>(given);
   const Inputs& in = params.in;
   const int lanes = 1 << params.lane_bits, lane = threadIdx.x & (lanes - 1), n = in.state_size;
   const int index = blockIdx.x / params.blocks;
@@ -120,15 +132,17 @@ __global__ void __launch_bounds__(kThreads) step_kernel(const Params given) {
 
 void step(const StepParams& params, const Device& device) {
   const Inputs& in = params.in;
-  const int lane_bits = std::bit_width(static_cast<unsigned>(in.state_size - 1) / 8);
+  const int lane_bits = lane_bits_of(in.state_size);
   const int blocks = ceil_div(in.channels, kThreads >> lane_bits);
   const bool aligned =
       in.state_size % 4 == 0 && start_aligned(4, in.A, in.B.values, in.C.values, params.from, params.to);
   const bool usual = aligned && in.sequences.tokens == 1 &&
                      all_are(in.x.dtype, in.dt, in.z, in.B.values, in.C.values) &&
                      all_are(DType::kFloat32, in.A, in.D, in.dt_bias, params.from, params.to);
+  const bool mamba = in.state_size == kMambaState && in.B.groups == 1 && in.C.groups == 1 && !in.sequences.offsets &&
+                     !in.sequences.order && !in.sequences.write_each;
   auto kernel = aligned ? step_kernel<Any, 4> : step_kernel<Any, 1>;
-  if (usual) dispatch(in.x.dtype, [&]<typename T>(T) { kernel = step_kernel<T, 4>; });
+  if (usual) dispatch(in.x.dtype, [&]<typename T>(T) { kernel = mamba ? step_kernel<T, 4, true> : step_kernel<T, 4>; });
   launch(kernel, {int64_t{in.sequences.count()} * blocks, kThreads}, device, Params{params, lane_bits, blocks});
 }
 

@@ -82,20 +82,20 @@ struct Work {
 
 // The token of this thread's row, in the chunk that starts at a position.
 struct Token {
-  int index;  // negative outside the segment
-  bool fresh;
+  int code = -1;  // 2 * index + fresh in one register, or negative outside the segment
 
-  __device__ __forceinline__ Token(const Work& work, int chunk) : index(-1), fresh(false) {
+  __device__ __forceinline__ Token(const Work& work, int chunk) {
     const int position = chunk + own_row();
-    if (position < work.begin || position >= work.end) return;
-    index = work.sequence.token(position);
-    fresh = work.sequence.fresh(position);
+    if (position >= work.begin && position < work.end) {
+      code = 2 * work.sequence.token(position) + work.sequence.fresh(position);
+    }
   }
 
-  __device__ __forceinline__ bool real() const { return index >= 0; }
+  __device__ __forceinline__ bool real() const { return code >= 0; }
+  __device__ __forceinline__ uint32_t index() const { return max(code, 0) / 2; }  // safe to address, real or not
 
   // Added to the exponent of the token's decay, so that clearing the state takes no instruction of its own.
-  __device__ __forceinline__ float wipe() const { return fresh ? -INFINITY : 0.f; }
+  __device__ __forceinline__ float wipe() const { return real() && code % 2 ? -INFINITY : 0.f; }
 };
 
 // Warp w has channels 2w and 2w + 1 of each octet. Lanes that differ in bit 0 read the same B and C, and lanes that
@@ -197,12 +197,22 @@ struct CellView {
   __device__ __forceinline__ void load_constant(const Weights& weights, Values& values) const {
     weights.constant() ? load(weights.values, 0, values) : fill(1.f, values);
   }
+};
 
-  // The four elements of channel c in a checkpoint, or null.
-  __device__ __forceinline__ float* checkpoint(const Checkpoints& checkpoints, int chunk, int c) const {
-    const int column = plan.column + 4 * cell.quad;
-    if (cell.channel(c) >= work.channels || column >= checkpoints.width) return nullptr;
-    return checkpoints.states + channel(chunk, c) * checkpoints.width + column;
+// Walks along a cell's place in the checkpoints, which is four neighbouring elements for each of its channels.
+struct CheckpointCursor {
+  float* elements;  // of the lower channel
+  int channels;     // how many of the two exist
+
+  __device__ __forceinline__ CheckpointCursor(const CellView& view, const Checkpoints& checkpoints, int position) {
+    const int chunk = view.in.sequences.first_chunk(view.work.index, kChunk) + position / kChunk;
+    const int column = view.plan.column + 4 * view.cell.quad, lower = view.cell.swap;
+    elements = checkpoints.states + view.channel(chunk, lower) * checkpoints.width + column;
+    channels = column < checkpoints.width ? view.work.channels - view.cell.channel(lower) : 0;
+  }
+
+  __device__ __forceinline__ void move(const Inputs& in, const Checkpoints& checkpoints, int chunks) {
+    elements += int64_t{chunks} * in.channels * checkpoints.width;
   }
 };
 

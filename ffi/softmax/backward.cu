@@ -1,5 +1,4 @@
 // d_x = scale * y * (d_y - sum(y * d_y)).
-#include "common/team.cuh"
 #include "softmax/share.cuh"
 
 namespace jax_ssm::softmax {
@@ -10,17 +9,20 @@ __device__ __forceinline__ float weigh(float y, float cotangent) { return y == 0
 
 template <typename T>
 __global__ void __launch_bounds__(kMaxThreads) softmax_backward(const Launch<BackwardParams> launch) {
-  constexpr int kSize = Share<T>::kSize;
+  constexpr int kSize = Vector<T>::kSize, kY = 0, kDy = 1;
   const BackwardParams& params = launch.params;
-  const Share<T> share(launch);
-  const T lone_y = share.load_lone(params.y), lone_d_y = share.load_lone(params.d_y);
+  const Plan& plan = launch.plan;
+  const Share<T, 2> share(params.rows, plan, params.y, params.d_y);
+  const T lone_y[] = {share.load_lone(kY, 0), share.load_lone(kY, 1)};
+  const T lone_d_y[] = {share.load_lone(kDy, 0), share.load_lone(kDy, 1)};
 
   // The last batch stays in registers.
   Vector<T> packed_y[kVectors], packed_d_y[kVectors];
   float dot = 0;
 #pragma unroll 1
-  for (int batch = 0; batch < launch.batches; ++batch) {
-    share.load(params.y, batch, packed_y), share.load(params.d_y, batch, packed_d_y);
+  for (int batch = 0; batch < plan.batches; ++batch) {
+    share.await(batch);
+    share.load(kY, batch, packed_y), share.load(kDy, batch, packed_d_y);
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       float y[kSize], d_y[kSize];
@@ -29,22 +31,24 @@ __global__ void __launch_bounds__(kMaxThreads) softmax_backward(const Launch<Bac
       for (int j = 0; j < kSize; ++j) dot += weigh(y[j], d_y[j]);
     }
   }
-  dot += weigh(lone_y, lone_d_y);
+  dot += weigh(lone_y[0], lone_d_y[0]) + weigh(lone_y[1], lone_d_y[1]);
 
   if (launch.phase == Phase::kFinish) {
     dot = 0;
-    for (int part = share.rank; part < params.rows.parts; part += launch.team)
-      dot += *share.partials(params.rows, part);
+    for (int part = share.rank; part < params.rows.parts; part += plan.team) dot += *share.partials(params.rows, part);
   }
-  dot = team_sum(dot, launch.team);
+  dot = team_sum(dot, plan.team, team_scratch());
   if (launch.phase == Phase::kPartials) {
     if (share.rank == 0 && !share.idle) *share.partials(params.rows, share.part) = dot;
     return;
   }
 
-  share.store_lone(params.d_x, params.scale * weigh(lone_y, static_cast<float>(lone_d_y) - dot));
+#pragma unroll
+  for (int edge = 0; edge < kEdges; ++edge) {
+    share.store_lone(params.d_x, edge, params.scale * weigh(lone_y[edge], static_cast<float>(lone_d_y[edge]) - dot));
+  }
 #pragma unroll 1
-  for (int batch = launch.batches - 1;; --batch) {
+  for (int batch = plan.batches - 1;; --batch) {
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       float y[kSize], d_y[kSize], d_x[kSize];
@@ -54,14 +58,14 @@ __global__ void __launch_bounds__(kMaxThreads) softmax_backward(const Launch<Bac
       share.store(params.d_x, batch, i, d_x);
     }
     if (batch == 0) break;
-    share.load(params.y, batch - 1, packed_y), share.load(params.d_y, batch - 1, packed_d_y);
+    share.load(kY, batch - 1, packed_y), share.load(kDy, batch - 1, packed_d_y);
   }
 }
 
 }  // namespace
 
 void backward(const BackwardParams& params, const Device& device) {
-  dispatch(params.rows.dtype, [&]<typename T>(T) { launch_rows<T>(softmax_backward<T>, params, device); });
+  dispatch(params.rows.dtype, [&]<typename T>(T) { launch_rows<T, 2>(softmax_backward<T>, params, device); });
 }
 
 }  // namespace jax_ssm::softmax

@@ -47,9 +47,9 @@ struct alignas(kSize) MaskVector<uint8_t, kSize> {
 template <typename T>
 class Logits {
  public:
-  static constexpr int kSize = Share<T>::kSize;
+  static constexpr int kSize = Share<T, 1>::kSize;
 
-  __device__ __forceinline__ Logits(const ForwardParams& params, const Share<T>& share)
+  __device__ __forceinline__ Logits(const ForwardParams& params, const Share<T, 1>& share)
       : params_(params), share_(share) {
     uint32_t rest = share.row, slope = 0;
 #pragma unroll
@@ -64,9 +64,9 @@ class Logits {
     if (params.slopes) slope_ = params.slopes[slope];
   }
 
-  __device__ __forceinline__ void load(int batch, float (&logits)[Share<T>::kValues]) const {
+  __device__ __forceinline__ void load(int batch, float (&logits)[Share<T, 1>::kValues]) const {
     Vector<T> packed[kVectors];
-    share_.load(params_.x, batch, packed);
+    share_.load(0, batch, packed);
     if (params_.mask.data) {
       with_mask([&](const auto* mask) { load_mask(mask, batch, logits); });
       combine(packed, logits, [&](int, float x, float mask) { return apply(x, mask); });
@@ -76,13 +76,17 @@ class Logits {
     }
   }
 
-  __device__ __forceinline__ float load_lone() const {
-    if (share_.lone == Share<T>::kNone) return -INFINITY;
-    const T x = share_.load_lone(params_.x);
-    float added = 0;
-    if (params_.mask.data)
-      with_mask([&](const auto* mask) { added = additive(mask[share_.lone * params_.mask.step]); });
-    return apply(static_cast<float>(x), added);
+  __device__ __forceinline__ void load_lones(float (&logits)[kEdges]) const {
+    const T x[] = {share_.load_lone(0, 0), share_.load_lone(0, 1)};
+#pragma unroll
+    for (int edge = 0; edge < kEdges; ++edge) {
+      const int column = share_.lone(edge);
+      float added = column == Share<T, 1>::kNone ? -INFINITY : 0.f;
+      if (params_.mask.data && column != Share<T, 1>::kNone) {
+        with_mask([&](const auto* mask) { added = additive(mask[column * params_.mask.step]); });
+      }
+      logits[edge] = apply(static_cast<float>(x[edge]), added);
+    }
   }
 
  private:
@@ -97,7 +101,7 @@ class Logits {
   }
 
   template <typename M>
-  __device__ __forceinline__ void load_mask(const M* mask, int batch, float (&values)[Share<T>::kValues]) const {
+  __device__ __forceinline__ void load_mask(const M* mask, int batch, float (&values)[Share<T, 1>::kValues]) const {
     if (params_.mask.step == 0) {
       const float all = additive(*mask);
 #pragma unroll
@@ -139,7 +143,7 @@ class Logits {
   }
 
   const ForwardParams& params_;
-  const Share<T>& share_;
+  const Share<T, 1>& share_;
   int64_t mask_start_ = 0;
   float slope_ = 1.f;
 };

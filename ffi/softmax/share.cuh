@@ -1,7 +1,7 @@
 // How rows are divided among threads, in both passes.
 //
 // A row is a body of aligned 16-byte vectors between two edges of lone elements. A team of threads serves one part of a
-// row. It takes the part's vectors in batches, and in the first part its first threads take a lone element each.
+// row. It takes the part's vectors in batches, and in the first part its first threads take an element of each edge.
 #pragma once
 
 #include <algorithm>
@@ -9,102 +9,147 @@
 
 #include "common/launch.cuh"
 #include "common/prefetch.cuh"
+#include "common/ptx.cuh"
+#include "common/team.cuh"
 #include "common/vector.cuh"
 #include "softmax/params.h"
 
 namespace jax_ssm::softmax {
 
-constexpr int kVectors = 4;  // of a thread, in one batch
-constexpr int kMaxThreads = 768, kLongTeam = 384, kSharedBlock = 128;
+constexpr int kVectors = 4;        // of a thread, in one batch
+constexpr int kEdges = 2;          // before the body, and after it
+constexpr int kMaxThreads = 768;   // as many as a multiprocessor has registers for
+constexpr int kSharedBlock = 128;  // the threads of a block with several teams
 
 // A row in several parts needs two launches: one leaves each part's sums in Rows::partials, and one reads them all.
 enum class Phase { kWhole, kPartials, kFinish };
 
+struct Plan {
+  int team;     // threads: a power of two up to 32, several teams to a block, or else the whole block
+  int batches;  // of each part
+  int staged;   // how many of them, from the first on, are kept in shared memory
+};
+
 template <typename Params>
 struct Launch {
   Params params;
-  int team;     // threads: a power of two up to 32, several teams to a block, or else the whole block
-  int batches;  // of each part
+  Plan plan;
   Phase phase;
 };
 
-template <typename T, typename Params>
-void launch_rows(void (*kernel)(Launch<Params>), const Params& params, const Device& device) {
-  constexpr int kSize = Vector<T>::kSize;
-  const Rows& rows = params.rows;
-  const int vectors = std::max(1, ceil_div(rows.width / kSize, rows.parts)), threads = ceil_div(vectors, kVectors);
-  const int batches = threads <= kMaxThreads ? 1 : ceil_div(threads, kLongTeam);
-  // A small team still has a thread for each lone element, and reads whole cache lines.
-  const int fewest = rows.width % kSize ? std::min(rows.width, 2 * kSize) : std::min(vectors, 8);
-  const unsigned needed = std::max(ceil_div(threads, batches), fewest);
-  const int team = needed <= 32 ? std::bit_ceil(needed) : 32 * ceil_div(needed, 32);
-  const int block = team <= 32 ? kSharedBlock : team;
-  const Grid grid = {ceil_div(int64_t{rows.count} * rows.parts, block / team), block};
-  if (rows.parts > 1) launch(kernel, grid, device, {params, team, batches, Phase::kPartials});
-  launch(kernel, grid, device, {params, team, batches, rows.parts > 1 ? Phase::kFinish : Phase::kWhole});
+// Shared memory holds the scratch of reductions, and then each thread's staged vectors, [batch, array, vector, thread].
+constexpr int shared_bytes(int team, int staged, int arrays) {
+  return sizeof(TeamScratch<1>) + staged * arrays * kVectors * team * 16;
 }
 
-template <typename T>
-struct Share {
+// For rows of `arrays` inputs, in vectors of `size` elements.
+inline Plan plan_for(const Rows& rows, int size, int arrays, const Device& device) {
+  const int vectors = std::max(1, ceil_div(rows.width / size, rows.parts)), threads = ceil_div(vectors, kVectors);
+  if (threads <= 32) {
+    // A small team still has a thread for each element of an edge, and reads whole sectors.
+    const int fewest = rows.width % size ? std::min(rows.width, size) : std::min(vectors, 4);
+    return {static_cast<int>(std::bit_ceil<unsigned>(std::max(threads, fewest))), 1, 0};
+  }
+  const auto with_blocks = [&](int blocks) -> Plan {
+    const int batches = ceil_div(threads, kMaxThreads / blocks), team = 32 * ceil_div(threads, 32 * batches);
+    const int room = (device.shared_bytes + 1024) / blocks - 1024 - shared_bytes(team, 0, arrays);  // each costs 1 KiB
+    return {team, batches, std::min(batches - 1, room / (arrays * kVectors * team * 16))};
+  };
+  // With two blocks to a multiprocessor, one loads while the other stores. Keeping the row on chip matters more.
+  const Plan two = with_blocks(2);
+  return two.staged == two.batches - 1 ? two : with_blocks(1);
+}
+
+template <typename T, int kArrays, typename Params>
+void launch_rows(void (*kernel)(Launch<Params>), const Params& params, const Device& device) {
+  const Rows& rows = params.rows;
+  const Plan plan = plan_for(rows, Vector<T>::kSize, kArrays, device);
+  const int block = plan.team <= 32 ? kSharedBlock : plan.team;
+  const Grid grid = {ceil_div(int64_t{rows.count} * rows.parts, block / plan.team), block,
+                     shared_bytes(plan.team, plan.staged, kArrays)};
+  if (rows.parts > 1) launch(kernel, grid, device, {params, plan, Phase::kPartials});
+  launch(kernel, grid, device, {params, plan, rows.parts > 1 ? Phase::kFinish : Phase::kWhole});
+}
+
+__device__ __forceinline__ TeamScratch<1>& team_scratch() {
+  return *reinterpret_cast<TeamScratch<1>*>(shared_memory());
+}
+
+// A thread's elements of `kArrays` inputs, and of the result.
+template <typename T, int kArrays>
+class Share {
+ public:
   static constexpr int kSize = Vector<T>::kSize, kValues = kVectors * kSize;
   static constexpr int kNone = -1;
 
   int row, part, rank;  // `rank` is the thread's place in its team
   bool idle;            // past the last row; such a thread owns nothing, but takes part in reductions
   int64_t start;        // of the row, in elements
-  int lone;             // the column of the thread's lone element, or kNone
 
-  template <typename Params>
-  __device__ __forceinline__ explicit Share(const Launch<Params>& launch) : stride_(launch.team * kSize) {
-    const Rows& rows = launch.params.rows;
-    const bool shares_block = launch.team <= 32;
+  template <typename... Arrays>
+  __device__ __forceinline__ Share(const Rows& rows, const Plan& plan, const Arrays*... inputs)
+      : plan_(plan), width_(rows.width), inputs_{static_cast<const T*>(inputs)...} {
+    const bool shares_block = plan.team <= 32;
     const uint32_t index =
-        shares_block ? (int64_t{blockIdx.x} * kSharedBlock + threadIdx.x) >> (__ffs(launch.team) - 1) : blockIdx.x;
-    rank = shares_block ? threadIdx.x & (launch.team - 1) : threadIdx.x;
+        shares_block ? (int64_t{blockIdx.x} * kSharedBlock + threadIdx.x) >> (__ffs(plan.team) - 1) : blockIdx.x;
+    rank = shares_block ? threadIdx.x & (plan.team - 1) : threadIdx.x;
     row = rows.parts > 1 ? index / rows.parts : index;
     part = index - row * rows.parts;
     idle = row >= rows.count;
     if (idle) row = 0;
     start = int64_t{row} * rows.width;
-
-    const int head = min(static_cast<int>(-start & (kSize - 1)), rows.width);
-    const int body = (rows.width - head) & -kSize;
-    lone = rank < head ? rank : body + rank;
-    if (idle || part > 0 || lone >= rows.width) lone = kNone;
-    first_ = head + part * launch.batches * kVectors * stride_ + rank * kSize;
-    end_ = idle ? 0 : head + body;
+    first_ = head() + (part * plan.batches * kVectors * plan.team + rank) * kSize;
+    end_ = idle ? 0 : head() + ((rows.width - head()) & -kSize);
   }
 
   // The first column of vector `i` of a batch, and whether the row has that vector.
-  __device__ __forceinline__ int column(int batch, int i) const { return first_ + (batch * kVectors + i) * stride_; }
+  __device__ __forceinline__ int column(int batch, int i) const {
+    return first_ + (batch * kVectors + i) * plan_.team * kSize;
+  }
   __device__ __forceinline__ bool has(int batch, int i) const { return column(batch, i) < end_; }
 
+  // Call it for each batch in order, before its first load. It keeps the next two on their way.
+  __device__ __forceinline__ void await(int batch) const {
+    if (plan_.batches == 1) return;
+#pragma unroll 1
+    for (int next = batch == 0 ? 0 : batch + 2; next <= batch + 2; ++next) {
+      if (next < plan_.batches) fetch(next);
+      ptx::commit_copies();
+    }
+    ptx::wait_copies<2>();
+  }
+
   // Vectors that the row lacks are zero.
-  __device__ __forceinline__ void load(const void* array, int batch, Vector<T> (&vectors)[kVectors]) const {
+  __device__ __forceinline__ void load(int array, int batch, Vector<T> (&vectors)[kVectors]) const {
+    const auto load_from = [&](auto place) {
 #pragma unroll
-    for (int i = 0; i < kVectors; ++i) {
-      vectors[i] = {};
-      if (has(batch, i)) vectors[i] = Vector<T>::load(static_cast<const T*>(array) + start + column(batch, i));
-    }
+      for (int i = 0; i < kVectors; ++i) {
+        vectors[i] = {};
+        if (has(batch, i)) vectors[i] = Vector<T>::load(place(i));
+      }
+    };
+    if (batch < plan_.staged) return load_from([&](int i) { return in_shared(array, batch, i); });
+    load_from([&](int i) { return in_global(array, batch, i); });
   }
 
-  __device__ __forceinline__ void prefetch(const void* array, int batch) const {
-#pragma unroll
-    for (int i = 0; i < kVectors; ++i) {
-      if (has(batch, i)) ptx::prefetch(static_cast<const T*>(array) + start + column(batch, i));
-    }
+  __device__ __forceinline__ void store(void* result, int batch, int i, const float* values) const {
+    if (has(batch, i)) Vector<T>::from(values).store(static_cast<T*>(result) + start + column(batch, i));
   }
 
-  __device__ __forceinline__ void store(void* array, int batch, int i, const float* values) const {
-    if (has(batch, i)) Vector<T>::from(values).store(static_cast<T*>(array) + start + column(batch, i));
+  __device__ __forceinline__ bool has_edges() const { return width_ % kSize != 0; }
+
+  // The column of the thread's element of an edge, or kNone.
+  __device__ __forceinline__ int lone(int edge) const {
+    const int column = edge == 0 ? rank : end_ + rank;
+    return !idle && part == 0 && column < (edge == 0 ? head() : width_) ? column : kNone;
   }
 
-  __device__ __forceinline__ T load_lone(const void* array) const {
-    return lone == kNone ? T{} : static_cast<const T*>(array)[start + lone];
+  __device__ __forceinline__ T load_lone(int array, int edge) const {
+    return lone(edge) == kNone ? T{} : inputs_[array][start + lone(edge)];
   }
 
-  __device__ __forceinline__ void store_lone(void* array, float value) const {
-    if (lone != kNone) static_cast<T*>(array)[start + lone] = static_cast<T>(value);
+  __device__ __forceinline__ void store_lone(void* result, int edge, float value) const {
+    if (lone(edge) != kNone) static_cast<T*>(result)[start + lone(edge)] = static_cast<T>(value);
   }
 
   // The two floats of scratch of one of the row's parts.
@@ -113,7 +158,34 @@ struct Share {
   }
 
  private:
-  int stride_, first_, end_;
+  __device__ __forceinline__ int head() const { return min(static_cast<int>(-start & (kSize - 1)), width_); }
+
+  __device__ __forceinline__ const T* in_global(int array, int batch, int i) const {
+    return inputs_[array] + start + column(batch, i);
+  }
+
+  __device__ __forceinline__ T* in_shared(int array, int batch, int i) const {
+    T* vectors = reinterpret_cast<T*>(shared_memory() + sizeof(TeamScratch<1>));
+    return vectors + (((batch * kArrays + array) * kVectors + i) * plan_.team + rank) * kSize;
+  }
+
+  __device__ __forceinline__ void fetch(int batch) const {
+#pragma unroll
+    for (int n = 0; n < kArrays * kVectors; ++n) {
+      const int array = n / kVectors, i = n % kVectors;
+      if (!has(batch, i)) continue;
+      if (batch < plan_.staged) {
+        ptx::copy_async(in_shared(array, batch, i), in_global(array, batch, i));
+      } else {
+        ptx::prefetch(in_global(array, batch, i));
+      }
+    }
+  }
+
+  const Plan& plan_;
+  int width_;
+  const T* inputs_[kArrays];
+  int first_, end_;
 };
 
 }  // namespace jax_ssm::softmax

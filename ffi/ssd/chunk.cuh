@@ -1,6 +1,7 @@
 // A chunk of a sequence, and how a warpgroup moves its tiles.
 #pragma once
 
+#include "common/hold.cuh"
 #include "common/products.cuh"
 #include "ssd/chunked.h"
 
@@ -20,46 +21,64 @@ struct Chunk {
 
   __device__ bool unused() const { return first >= sequence.length; }
 
-  // The token at a place in the chunk, or -1 past the sequence's end.
-  __device__ __forceinline__ int token(int place) const {
-    return first + place < sequence.length ? sequence.token(first + place) : -1;
+  // The tokens at the places place, place + step and so on, or -1 past the sequence's end.
+  template <int kCount>
+  __device__ __forceinline__ void find_tokens(int place, int step, int (&tokens)[kCount]) const {
+    const int position = first + place;
+    if (sequence.order) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i)
+        tokens[i] = sequence.token(position + i * step < sequence.length ? position + i * step : 0);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) tokens[i] = sequence.token(position + i * step);
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) tokens[i] = position + i * step < sequence.length ? tokens[i] : -1;
   }
 };
 
-// A thread's share of a tile: eight columns of four rows, with the row of a global array that each stands for, or -1.
+// A thread moves eight columns of every sixteenth row of a tile.
+__device__ __forceinline__ int moved_row() { return threadIdx.x % kWarpgroup / 8; }
+__device__ __forceinline__ int moved_column() { return threadIdx.x % 8 * 8; }
+
+template <typename T>
+__device__ __forceinline__ int moved_offset() {
+  return hold(Tile<T>::offset(moved_row(), moved_column()));
+}
+
+// The rows of a global array that a thread's rows of a tile stand for, or -1.
 struct Rows {
   int indices[4];
 
-  __device__ __forceinline__ static int row(int r) { return threadIdx.x % kWarpgroup / 8 + 16 * r; }
-  __device__ __forceinline__ static int column() { return threadIdx.x % 8 * 8; }
-
-  template <typename F>
-  __device__ __forceinline__ static Rows from(F index_of_row) {
-    return {{index_of_row(row(0)), index_of_row(row(1)), index_of_row(row(2)), index_of_row(row(3))}};
-  }
-
-  __device__ __forceinline__ static Rows of(const Chunk& chunk, bool flipped = false) {
-    return from([&](int row) { return chunk.token(flipped ? kChunk - 1 - row : row); });
-  }
-
+  // `first` points at the thread's columns in row 0.
   template <typename T>
-  __device__ __forceinline__ static T* in(Tile<T>& tile, int r) {
-    return tile.at(row(0), column()) + 16 * r * kTile;
+  __device__ __forceinline__ T* find(int r, T* first, uint32_t stride_bytes) const {
+    return reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(first) + uint64_t{uint32_t(indices[r])} * stride_bytes);
   }
 
-  // Starts to copy the first `columns` columns of the rows of `array`. The rest of the tile becomes zero.
+  // Starts to copy them to `target`, which is at moved_offset() in a tile. What does not exist becomes zero.
   template <typename T>
-  __device__ __forceinline__ void fetch(Tile<T>& tile, const T* array, int stride, int columns) const {
+  __device__ __forceinline__ void fetch(T* target, const T* first, uint32_t stride_bytes, bool columns_exist) const {
 #pragma unroll
     for (int r = 0; r < 4; ++r) {
-      const T* source = array + column() + int64_t{indices[r]} * stride;
 #pragma unroll
       for (int e = 0; e < 8; e += Tile<T>::kVector) {
-        ptx::copy_async(in(tile, r) + e, source + e, indices[r] >= 0 && column() < columns);
+        ptx::copy_async(target + 16 * r * kTile + e, find(r, first, stride_bytes) + e,
+                        indices[r] >= 0 && columns_exist);
       }
     }
   }
 };
+
+// As Vector::store, which the compiler takes apart where two branches end in the same store.
+template <typename T>
+__device__ __forceinline__ void store_whole(const Vector<T, 8>& vector, T* target) {
+#pragma unroll
+  for (int i = 0; i < sizeof(vector) / sizeof(uint4); ++i) {
+    __stcs(reinterpret_cast<uint4*>(target) + i, reinterpret_cast<const uint4*>(&vector)[i]);
+  }
+}
 
 __device__ __forceinline__ int next_in_ring(int i, int size) { return i + 1 == size ? 0 : i + 1; }
 

@@ -29,7 +29,7 @@ DecayParams decay_params(const Call& call) {
 // A forward sweep that starts from the call's state and writes nothing.
 SweepParams sweep_params(const Call& call, const DecayParams& decay) {
   const Buffer x = call.operand("x"), keys = call.operand("B"), skip = call.operand("D"), kept = call.result("kept");
-  if (int64_t{x.dim(2)} * x.dim(3) >= 1 << 30) throw std::length_error("x has 2^30 channels or more");
+  if (x.dim(2) >= 1 << 21) throw std::length_error("x has 2^21 heads or more");
   return {.sequences = decay.sequences,
           .extents = {.heads = x.dim(2),
                       .groups = keys.dim(2),
@@ -82,8 +82,8 @@ void sum_over_channels(const Call& call, const DecayParams& decay, const SweepPa
   compute_decay_gradients({.in = decay,
                            .slopes = slopes.as<Slopes>(),
                            .parts = slopes.dim(3),
-                           .d_dt = call.result("d_dt").floats(),
-                           .d_rate = call.result("d_A").floats(),
+                           .d_dt = call.result("d_dt").data,
+                           .d_rate = call.result("d_A").as<float>(),
                            .d_bias = call.result("d_dt_bias").as<float>()},
                           call.device);
   if (decay.rate_per_token) clear_padding(decay.sequences, call.result("d_A"), call.device);

@@ -53,8 +53,8 @@ struct DecayGradientParams {
   DecayParams in;
   const Slopes* slopes;  // [chunk, h, parts]
   int parts;
-  Floats d_dt;    // [token, h]
-  Floats d_rate;  // [chunk, h], or [token, h]
+  void* d_dt;     // as dt
+  float* d_rate;  // [chunk, h], or [token, h]
   float* d_bias;  // [chunk, h]
 };
 

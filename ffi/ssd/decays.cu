@@ -1,5 +1,4 @@
 // From dt and A to each chunk's decays, and back. Eight lanes take a chunk of one head.
-#include "common/any_vector.cuh"
 #include "common/launch.cuh"
 #include "common/step_size.cuh"
 #include "ssd/chunk.cuh"
@@ -11,59 +10,67 @@ constexpr int kLanes = 8, kPerLane = kChunk / kLanes, kThreads = 128;
 constexpr float kForgetAll = -4096.f;  // the log-decay of a reset. No growth within float32's range undoes it
 constexpr float kUnderflow = -126.f;
 
-// A lane's positions of its chunk and head.
+// Of chunks and heads. Each takes 768 bytes, so 32 bits are enough.
+__host__ __device__ uint32_t count_of(const DecayParams& params) {
+  return uint32_t(params.sequences.rows) * params.sequences.chunks_per_row(kChunk) * params.heads;
+}
+
+// A lane's positions of its chunk and head. `T` is the type of dt.
+template <typename T>
 struct Share {
   bool exists;
-  int64_t index;  // in [chunk, h]
+  uint32_t index;  // in [chunk, h]
   int head, place;
   int tokens[kPerLane];  // -1 past the end
-  bool fresh[kPerLane];
+  uint32_t fresh = 0;    // a bit for each
   float biased[kPerLane], rates[kPerLane];
 
   __device__ __forceinline__ explicit Share(const DecayParams& params) {
-    const int64_t count = int64_t{params.sequences.rows} * params.sequences.chunks_per_row(kChunk) * params.heads;
-    const int64_t wanted = int64_t{blockIdx.x} * (kThreads / kLanes) + threadIdx.x / kLanes;
-    exists = wanted < count;
-    index = exists ? wanted : count - 1;
+    index = blockIdx.x * (kThreads / kLanes) + threadIdx.x / kLanes;
+    exists = index < count_of(params);
+    if (!exists) index = 0;
     head = index % params.heads;
     place = threadIdx.x % kLanes * kPerLane;
 
     const Chunk chunk = Chunk::numbered(params.sequences, index / params.heads);
-    AnyVector<1> dt[kPerLane], rate[kPerLane];
+    chunk.find_tokens(place, 1, tokens);
+    if (chunk.sequence.order) {
+#pragma unroll
+      for (int e = 0; e < kPerLane; ++e)
+        fresh |= (tokens[e] >= 0 && chunk.sequence.fresh(chunk.first + place + e)) << e;
+    }
+    const float bias = params.bias ? params.bias[head] : 0.f, rate = params.rate[head];
 #pragma unroll
     for (int e = 0; e < kPerLane; ++e) {
-      tokens[e] = chunk.token(place + e);
-      fresh[e] = tokens[e] >= 0 && chunk.sequence.fresh(chunk.first + place + e);
+      biased[e] = static_cast<float>(static_cast<const T*>(params.dt.data)[at(params, e)]) + bias;
+      rates[e] = rate;
     }
+    if (!params.rate_per_token) return;
 #pragma unroll
-    for (int e = 0; e < kPerLane; ++e) {
-      const int64_t at = int64_t{max(tokens[e], 0)} * params.heads + head;
-      dt[e] = AnyVector<1>::load(params.dt, at);
-      rate[e] = AnyVector<1>::load(params.rate, params.rate_per_token ? at : head);
-    }
-    const float bias = params.bias ? params.bias[head] : 0.f;
-#pragma unroll
-    for (int e = 0; e < kPerLane; ++e) {
-      dt[e].to(params.dt.dtype, &biased[e]);
-      rate[e].to(params.rate.dtype, &rates[e]);
-      biased[e] += bias;
-    }
+    for (int e = 0; e < kPerLane; ++e) rates[e] = params.rate[at(params, e)];
+  }
+
+  // In [token, h].
+  __device__ __forceinline__ int64_t at(const DecayParams& params, int e) const {
+    return int64_t{max(tokens[e], 0)} * params.heads + head;
   }
 
   // In bits.
   __device__ __forceinline__ float log_decay(int e, float delta) const {
     const float bits = delta * rates[e] * kLog2E;
-    return tokens[e] < 0 ? 0.f : fresh[e] || bits < kForgetAll ? kForgetAll : bits;
+    return tokens[e] < 0 ? 0.f : (fresh >> e & 1) || bits < kForgetAll ? kForgetAll : bits;
   }
 };
 
+template <typename T>
 __global__ void __launch_bounds__(kThreads) decays_kernel(const DecayParams params) {
-  const Share share(params);
+  const Share<T> share(params);
   float delta[kPerLane];
   double sums[kPerLane], sum = 0;  // in float32, small steps would vanish beside a large one
 #pragma unroll
   for (int e = 0; e < kPerLane; ++e) {
-    delta[e] = share.tokens[e] < 0 ? 0.f : step_size(params.step_size, share.biased[e]);
+    const float size = step_size(params.step_size, share.biased[e]);
+    delta[e] = share.tokens[e] < 0 ? 0.f : size;
     sums[e] = sum += share.log_decay(e, delta[e]);
   }
 #pragma unroll
@@ -87,12 +94,13 @@ __global__ void __launch_bounds__(kThreads) decays_kernel(const DecayParams para
   Vector<float, kPerLane>::from(delta).store(decays.delta + share.place);
 }
 
+template <typename T>
 __global__ void __launch_bounds__(kThreads) decay_gradients_kernel(const DecayGradientParams params) {
   const DecayParams& in = params.in;
-  const Share share(in);
+  const Share<T> share(in);
   float d_log_decay[kPerLane] = {}, d_weight[kPerLane] = {};
   for (int part = 0; part < params.parts && share.tokens[0] >= 0; ++part) {
-    const Slopes& slopes = params.slopes[share.index * params.parts + part];
+    const Slopes& slopes = params.slopes[int64_t{share.index} * params.parts + part];
     float log_decay[kPerLane], weight[kPerLane];
     Vector<float, kPerLane>::load(slopes.log_decay + share.place).to(log_decay);
     Vector<float, kPerLane>::load(slopes.delta + share.place).to(weight);
@@ -109,32 +117,29 @@ __global__ void __launch_bounds__(kThreads) decay_gradients_kernel(const DecayGr
     const float slope = share.log_decay(e, delta) < kUnderflow ? 0.f : d_log_decay[e];
     const float through_decay = slope == 0.f ? 0.f : slope * share.rates[e];
     const float d_dt = (d_weight[e] + through_decay) * step_size_slope(in.step_size, share.biased[e]);
-    const int64_t at = int64_t{share.tokens[e]} * in.heads + share.head;
-    params.d_dt.store(at, d_dt);
-    if (in.rate_per_token) params.d_rate.store(at, slope * delta);
+    static_cast<T*>(params.d_dt)[share.at(in, e)] = d_dt;
+    if (in.rate_per_token) params.d_rate[share.at(in, e)] = slope * delta;
     d_rate += slope * delta;
     d_bias += d_dt;
   }
   d_rate = warp_sum(d_rate, kLanes);
   d_bias = warp_sum(d_bias, kLanes);
   if (share.place > 0 || !share.exists) return;
-  if (!in.rate_per_token) params.d_rate.store(share.index, d_rate);
+  if (!in.rate_per_token) params.d_rate[share.index] = d_rate;
   params.d_bias[share.index] = d_bias;
 }
 
-Grid grid_of(const DecayParams& params) {
-  const int64_t count = int64_t{params.sequences.rows} * params.sequences.chunks_per_row(kChunk) * params.heads;
-  return {ceil_div(count, kThreads / kLanes), kThreads};
-}
+Grid grid_of(const DecayParams& params) { return {ceil_div(count_of(params), kThreads / kLanes), kThreads}; }
 
 }  // namespace
 
 void compute_decays(const DecayParams& params, const Device& device) {
-  launch(decays_kernel, grid_of(params), device, params);
+  dispatch(params.dt.dtype, [&]<typename T>(T) { launch(decays_kernel<T>, grid_of(params), device, params); });
 }
 
 void compute_decay_gradients(const DecayGradientParams& params, const Device& device) {
-  launch(decay_gradients_kernel, grid_of(params.in), device, params);
+  dispatch(params.in.dt.dtype,
+           [&]<typename T>(T) { launch(decay_gradients_kernel<T>, grid_of(params.in), device, params); });
 }
 
 }  // namespace jax_ssm::ssd

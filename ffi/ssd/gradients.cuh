@@ -41,12 +41,13 @@ struct alignas(8) Shares {
 template <typename T>
 struct GradientMemory {
   int stages;
+  char* base = nullptr;
 
   int bytes() const { return stages * (sizeof(GradientStage<T>) + sizeof(Decays)) + 2 * sizeof(Shares); }
 
-  __device__ GradientStage<T>& stage(int i) const { return reinterpret_cast<GradientStage<T>*>(shared_memory())[i]; }
+  __device__ GradientStage<T>& stage(int i) const { return reinterpret_cast<GradientStage<T>*>(base)[i]; }
   __device__ Decays& decays(int i) const { return reinterpret_cast<Decays*>(&stage(stages))[i]; }
-  __device__ Shares& shares(int k) const { return reinterpret_cast<Shares*>(&decays(stages))[k % 2]; }
+  __device__ Shares& shares(int k) const { return reinterpret_cast<Shares*>(&decays(stages))[k & 1]; }
 };
 
 struct GradientWork {
@@ -68,10 +69,23 @@ struct GradientWork {
   }
 };
 
+// Counts units without dividing.
+struct UnitCursor {
+  int head, first_row;
+
+  __device__ __forceinline__ UnitCursor(const Extents& extents, int unit)
+      : head(unit / extents.p_slices()), first_row(unit % extents.p_slices() * kTile) {}
+
+  __device__ __forceinline__ void advance(const Extents& extents) {
+    first_row += kTile;
+    if (first_row >= extents.p) first_row = 0, ++head;
+  }
+};
+
 __device__ __forceinline__ void meet_block() { ptx::barrier(0, kGradientThreads); }
 
-// Runs one warpgroup's share of the walk. fetch(k, stage) starts its copies for unit k, and use(k, stage) runs once all
-// warpgroups' have landed. start() runs first, while the last stage is free.
+// Runs one warpgroup's share of the walk. fetch(stage) starts its copies for the next unit, and use(k, stage) runs once
+// all warpgroups' have landed. start() runs first, while the last stage is free.
 template <typename Products, typename Fetch, typename Start, typename Use>
 __device__ __forceinline__ void walk_units(int units, int stages, Fetch fetch, Start start, Use use) {
   for (int k = 1 - stages, stage = 0, free = 0; k < units; ++k) {
@@ -81,7 +95,7 @@ __device__ __forceinline__ void walk_units(int units, int stages, Fetch fetch, S
       Products::publish();
       meet_block();
     }
-    if (k + stages - 1 < units) fetch(k + stages - 1, free);
+    if (k + stages - 1 < units) fetch(free);
     ptx::commit_copies();
     free = next_in_ring(free, stages);
     if (stages == 1) {

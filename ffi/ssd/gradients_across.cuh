@@ -38,14 +38,16 @@ __device__ __forceinline__ void sum_across(const GradientPass& pass, const Gradi
   constexpr int kSlices = GradientStage<T>::kSlices;
   const GradientParams& params = pass.params;
   const Extents& extents = params.extents;
-  const GradientMemory<T> memory = {pass.stages};
+  const GradientMemory<T> memory = {pass.stages, hold(shared_memory())};
   const int slices = min(kSlices, extents.n_slices() - work.part * kSlices), warp = threadIdx.x % kWarpgroup / 32;
 
   // Calls f(slice, half, i, index) for each of this lane's octets of a [token, copies, g, n] array.
   const auto each_octet = [&](int copies, int copy, auto f) {
+    int tokens[2];
+    work.chunk.find_tokens(strip_row() + block_row(0), 8, tokens);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int64_t token = work.chunk.token(strip_row() + block_row(i));
+      const int64_t token = tokens[i];
 #pragma unroll
       for (int half = 0; half < 2 * kSlices; ++half) {
         const int column = work.part * kSlices * kTile + octet_column(half);
@@ -66,19 +68,31 @@ __device__ __forceinline__ void sum_across(const GradientPass& pass, const Gradi
     meet_block();
   };
 
-  const Rows tokens = Rows::of(work.chunk);
-  const auto fetch = [&](int k, int stage) {
-    const int unit = work.first_unit + k, head = unit / extents.p_slices(), first = unit % extents.p_slices() * kTile;
-    const T* source = static_cast<const T*>(params.tokens[side]) + head * extents.p + first;
-    tokens.fetch(memory.stage(stage).tokens[side], source, extents.heads * extents.p, extents.p - first);
-    const Rows rows = Rows::from([&](int row) { return first + row < extents.p ? row : -1; });
+  Rows tokens;
+  work.chunk.find_tokens(moved_row(), 16, tokens.indices);
+  const int offset = moved_offset<T>(), in_checkpoint = hold(moved_row() * kTile + moved_column());
+  const T* const checkpoints = static_cast<const T*>(params.checkpoints[side]) +
+                               checkpoint_offset(extents, work.number, 0, 0, work.part * kSlices);
+  UnitCursor next(extents, work.first_unit);
+  const auto fetch = [&](int index) {
+    GradientStage<T>& stage = memory.stage(index);
+    const int left = extents.p - next.first_row, column = in_checkpoint % unsigned{kTile};
+    const T* source = static_cast<const T*>(params.tokens[side]) + (next.head * extents.p + next.first_row + column);
+    tokens.fetch(stage.tokens[side].elements + offset, source, extents.heads * extents.p * sizeof(T), column < left);
+    const T* rows =
+        checkpoints + int64_t{next.head * extents.n_slices() * extents.p + next.first_row} * kTile + in_checkpoint;
 #pragma unroll
-    for (int s = 0; s < kSlices; ++s) {
-      const int64_t offset = checkpoint_offset(extents, work.number, head, first, work.part * kSlices + s);
-      if (s < slices)
-        rows.fetch(memory.stage(stage).states[side][s], static_cast<const T*>(params.checkpoints[side]) + offset, kTile,
-                   kTile);
+    for (int s = 0; s < kSlices; ++s, rows += extents.p * kTile) {
+      if (s >= slices) break;
+#pragma unroll
+      for (int r = 0; r < kTile * kTile; r += 16 * kTile) {
+#pragma unroll
+        for (int e = r; e < r + 8; e += Tile<T>::kVector) {
+          ptx::copy_async(stage.states[side][s].elements + offset + e, rows + e, in_checkpoint + r < left * kTile);
+        }
+      }
     }
+    next.advance(extents);
   };
 
   // The warps of side 0 take turns to end a unit, once all three warpgroups have their shares in.

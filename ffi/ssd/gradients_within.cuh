@@ -69,11 +69,12 @@ template <typename T, typename Products>
 __device__ __forceinline__ void sum_within(const GradientPass& pass, const GradientWork& work) {
   const GradientParams& params = pass.params;
   const Extents& extents = params.extents;
-  const GradientMemory<T> memory = {pass.stages};
+  const GradientMemory<T> memory = {pass.stages, hold(shared_memory())};
 
-  const auto fetch = [&](int k, int stage) {
-    const Decays& source =
-        params.decays[int64_t{work.number} * extents.heads + (work.first_unit + k) / extents.p_slices()];
+  UnitCursor next(extents, work.first_unit);
+  const auto fetch = [&](int stage) {
+    const Decays& source = params.decays[uint32_t(work.number) * extents.heads + next.head];
+    next.advance(extents);
     const int i = threadIdx.x % kWarpgroup;
     if (i >= sizeof(Decays) / sizeof(float4)) return;
     ptx::copy_async(reinterpret_cast<float4*>(&memory.decays(stage)) + i, reinterpret_cast<const float4*>(&source) + i);

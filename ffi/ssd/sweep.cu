@@ -11,7 +11,7 @@ __global__ void __launch_bounds__((1 + kMaxCarriers) * kWarpgroup, 1) sweep_kern
     const int role = warpgroup_id();
     if (work.chunks < 0) return;
     if (role == 0) {
-      Products::template keep_registers<96>();
+      Products::template keep_registers<104>();
       feed<T, kSlices, Products>(pass, work);
     } else {
       Products::template take_registers<200>();

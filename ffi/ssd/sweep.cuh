@@ -37,12 +37,13 @@ struct alignas(16) Weights {
 template <typename T, int kSlices>
 struct SweepMemory {
   int carriers, stages, depth;
+  char* base = nullptr;
 
   __host__ __device__ int tiles_per_stage() const { return 2 * kSlices + carriers; }
   __host__ __device__ int tiles() const { return stages * tiles_per_stage() + carriers * depth; }
   int bytes() const { return tiles() * sizeof(Tile<T>) + stages * carriers * sizeof(Weights); }
 
-  __device__ Tile<T>* tile(int i) const { return reinterpret_cast<Tile<T>*>(shared_memory()) + i; }
+  __device__ Tile<T>* tile(int i) const { return reinterpret_cast<Tile<T>*>(base) + i; }
   __device__ Tile<T>* keys(int stage) const { return tile(stage * tiles_per_stage()); }
   __device__ Tile<T>* queries(int stage) const { return keys(stage) + kSlices; }
   __device__ Tile<T>& scores(int stage, int carrier) const { return keys(stage)[2 * kSlices + carrier]; }
@@ -89,10 +90,16 @@ struct Work {
     number_of_chunk_zero = sequences.first_chunk(index, kChunk);
   }
 
-  // Of the chunk that is walked k-th. Backwards, the rows of its tiles are flipped too.
+  // Of the chunk that is walked k-th.
   __device__ __forceinline__ int number(int k) const { return number_of_chunk_zero + start + k * step; }
-  __device__ __forceinline__ Rows rows(int k) const {
-    return Rows::of({sequence, (start + k * step) * kChunk}, step < 0);
+
+  // Where in a chunk this thread's first row is. Backwards, the rows of the tiles are flipped.
+  __device__ __forceinline__ int moved_place() const { return hold(step < 0 ? kChunk - 1 - moved_row() : moved_row()); }
+
+  __device__ __forceinline__ Rows rows(int k, int moved_place) const {
+    Rows rows;
+    Chunk{sequence, (start + k * step) * kChunk}.find_tokens(moved_place, 16 * step, rows.indices);
+    return rows;
   }
 };
 

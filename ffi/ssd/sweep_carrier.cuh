@@ -17,7 +17,7 @@ __device__ __forceinline__ void advance(Strip<float> (&state)[kSlices], Strip<T>
                                         const float (&skip)[2]) {
   const Weights& weights = memory.weights(stage, carrier);
 
-  // Read from the incoming state.
+  // Read from the incoming state, and meanwhile decay it.
   Strip<float> outputs;
   if constexpr (kOutputs) {
     Products::begin(rounded);
@@ -27,46 +27,48 @@ __device__ __forceinline__ void advance(Strip<float> (&state)[kSlices], Strip<T>
     }
     Products::commit();
   }
-
-  // Decay the state, and write to it.
   Strip<T> inputs = load_strip<kTransposed>(tile, strip_row()), stored;
+  Unit<T, kSlices>::each_element(state, [kept = weights.kept](float& value) { value *= kept; });
+  if constexpr (kOutputs) Products::wait(outputs, state);
+
+  // Weigh the inputs and what was read.
   for_each_pair([&](int j, int i) {
     const float2 x = unpack<T>(inputs.pair(j, i)), store = weights_at(weights.store, j);
     stored.pair(j, i) = pack<T>({x.x * store.x, x.y * store.y});
+    if constexpr (kOutputs) {
+      const float2 carry = weights_at(weights.carry, j), y = outputs.pair(j, i);
+      outputs.pair(j, i) = {y.x * carry.x + skip[i] * x.x, y.y * carry.y + skip[i] * x.y};
+    }
   });
-  Unit<T, kSlices>::each_element(state, [kept = weights.kept](float& value) { value *= kept; });
-  Products::begin(state, stored);
+
+  // Add what the chunk's own tokens give to the outputs, and then to the state.
+  if constexpr (kOutputs) {
+    Products::begin(outputs, inputs, state, stored);
+    Products::template multiply<kAsStored>(outputs, inputs, memory.scores(stage, carrier), true);
+    Products::commit();
+  } else {
+    Products::begin(state, stored);
+  }
 #pragma unroll
   for (int s = 0; s < kSlices; ++s)
     Products::template multiply<kTransposed>(state[s], stored, memory.keys(stage)[s], true);
   Products::commit();
-
-  // Add what the chunk's own tokens give.
   if constexpr (kOutputs) {
     Products::template wait<1>(outputs);
-    for_each_pair([&](int j, int i) {
-      const float2 x = unpack<T>(inputs.pair(j, i)), carry = weights_at(weights.carry, j), y = outputs.pair(j, i);
-      outputs.pair(j, i) = {y.x * carry.x + skip[i] * x.x, y.y * carry.y + skip[i] * x.y};
-    });
-    Products::begin(outputs, inputs);
-    Products::template multiply<kAsStored>(outputs, inputs, memory.scores(stage, carrier), true);
-    Products::commit();
-    Products::wait(outputs, state);
     store_strip<kTransposed>(round_to<T>(outputs), tile, strip_row());
-  } else {
-    Products::wait(state);
   }
+  Products::wait(state);
 }
 
 template <typename T, int kSlices, typename Products>
 __device__ __forceinline__ void carry(const Pass& pass, const Work& work, int carrier) {
   const SweepParams& params = pass.params;
-  const SweepMemory<T, kSlices> memory = {pass.carriers, pass.stages, pass.depth};
+  const SweepMemory<T, kSlices> memory = {pass.carriers, pass.stages, pass.depth, hold(shared_memory())};
   const Unit<T, kSlices> unit(pass, work.first_unit + carrier);
   Tile<T>* const ring = memory.ring(carrier);
+  const int moved_place = work.moved_place();
   const auto fetch = [&](int k, int place) {
-    const T* inputs = static_cast<const T*>(params.inputs) + unit.first_column();
-    if (k < work.chunks) work.rows(k).fetch(ring[place], inputs, unit.stride(), unit.columns());
+    if (k < work.chunks) unit.fetch_inputs(ring[place], work.rows(k, moved_place));
     ptx::commit_copies();
   };
 #pragma unroll 1
@@ -81,13 +83,12 @@ __device__ __forceinline__ void carry(const Pass& pass, const Work& work, int ca
   if (read >= 0) unit.load_state(state, whole ? params.initial : slots, read);
   const float skip[2] = {unit.skip(0), unit.skip(1)};
 
-  float kept = 1.f;
   for (int k = 0, stage = 0, place = 0, previous = pass.depth - 1;; ++k) {
     // Past this barrier all four warps have this chunk's inputs, and have staged the last one's outputs.
     wait_copies(pass.depth - 2);
     const bool done = k == work.chunks;
     ptx::barrier(done ? own_warpgroup(1 + carrier) : stage_ready(stage, carrier), done ? kWarpgroup : 2 * kWarpgroup);
-    if (k > 0 && params.outputs) unit.store_outputs(ring[previous], work.rows(k - 1));
+    if (k > 0 && params.outputs) unit.store_outputs(ring[previous], work.rows(k - 1, moved_place));
     if (done) break;
     fetch(k + pass.depth - 1, previous);
 
@@ -95,7 +96,6 @@ __device__ __forceinline__ void carry(const Pass& pass, const Work& work, int ca
 #pragma unroll
     for (int s = 0; s < kSlices; ++s) rounded[s] = round_to<T>(state[s]);
     if (params.checkpoints) unit.store_checkpoint(rounded, work.number(k));
-    kept *= memory.weights(stage, carrier).kept;
     if (params.outputs) {
       advance<true, Products>(state, rounded, ring[place], memory, stage, carrier, skip);
     } else {
@@ -112,9 +112,6 @@ __device__ __forceinline__ void carry(const Pass& pass, const Work& work, int ca
   if (write < 0) return;
   if (whole && ends.erase) unit.each_element(state, [](float& value) { value = 0.f; });
   unit.store_state(state, whole ? params.final : slots, write);
-  if (!whole && unit.first_row == 0 && threadIdx.x % kWarpgroup == 0) {
-    params.pieces.kept[int64_t{work.slot} * params.extents.heads + unit.head] = kept;
-  }
 }
 
 }  // namespace jax_ssm::ssd

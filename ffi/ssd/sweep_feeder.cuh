@@ -14,6 +14,8 @@ struct Position {
             decays.low[kChunk - 1]};
   }
 
+  __device__ __forceinline__ float kept() const { return ptx::exp2(last_high + last_low); }
+
   // `low` is small, so its share of a decay can be split between the two tokens without overflow.
   __device__ __forceinline__ void write(Weights& weights, int row, bool backwards) const {
     const float as_later = ptx::exp2(low), as_earlier = delta * ptx::exp2(-low);
@@ -22,7 +24,7 @@ struct Position {
     weights.take[row] = backwards ? as_earlier : as_later;
     weights.carry[row] = backwards ? to_end : from_start;
     weights.store[row] = backwards ? from_start : to_end;
-    if (row == 0) weights.kept = ptx::exp2(last_high + last_low);
+    if (row == 0) weights.kept = kept();
   }
 };
 
@@ -54,44 +56,49 @@ template <typename T, int kSlices, typename Products>
 __device__ __forceinline__ void feed(const Pass& pass, const Work& work) {
   const SweepParams& params = pass.params;
   const Extents& extents = params.extents;
-  const SweepMemory<T, kSlices> memory = {pass.carriers, pass.stages, pass.depth};
+  const SweepMemory<T, kSlices> memory = {pass.carriers, pass.stages, pass.depth, hold(shared_memory())};
 
   // Copies run `ahead` of the scores, which run ahead of the carriers if there is a second stage.
   const int ahead = max(pass.stages - 2, 0);
+  const int offset = moved_offset<T>(), columns_left = hold(extents.n - pass.first_slice * kTile - moved_column());
+  const int column = hold((work.group + 1) * extents.n - columns_left);
+  const uint32_t stride_bytes = extents.groups * extents.n * sizeof(T);
+  const int moved_place = work.moved_place();
   int filled_stage = 0;
   const auto fetch = [&](int k) {
     if (k < work.chunks) {
-      const Rows rows = work.rows(k);
-      if (k >= pass.stages) ptx::barrier(stage_free(filled_stage), (1 + work.units) * kWarpgroup);
+      const Rows rows = work.rows(k, moved_place);
+      const auto fetch_slices = [&](Tile<T>* tiles, const void* array) {
 #pragma unroll
-      for (int s = 0; s < kSlices; ++s) {
-        const int column = (pass.first_slice + s) * kTile, first = work.group * extents.n + column;
-        const int stride = extents.groups * extents.n;
-        rows.fetch(memory.keys(filled_stage)[s], static_cast<const T*>(params.keys) + first, stride,
-                   extents.n - column);
-        if (!params.outputs) continue;
-        rows.fetch(memory.queries(filled_stage)[s], static_cast<const T*>(params.queries) + first, stride,
-                   extents.n - column);
-      }
+        for (int s = 0; s < kSlices; ++s) {
+          rows.fetch(tiles[s].elements + offset, static_cast<const T*>(array) + column + s * kTile, stride_bytes,
+                     columns_left > s * kTile);
+        }
+      };
+      if (k >= pass.stages) ptx::barrier(stage_free(filled_stage), (1 + work.units) * kWarpgroup);
+      fetch_slices(memory.keys(filled_stage), params.keys);
+      if (params.outputs) fetch_slices(memory.queries(filled_stage), params.queries);
       filled_stage = next_in_ring(filled_stage, pass.stages);
     }
     ptx::commit_copies();
   };
 
   // A thread makes the weights of one row for one carrier.
-  const int row = threadIdx.x % kChunk, served = min(int(threadIdx.x % kWarpgroup / kChunk), work.units - 1);
-  const Decays* decays = params.decays + (work.first_unit + served) / extents.p_slices();
+  const int row = hold(threadIdx.x % kChunk), served = hold(threadIdx.x % kWarpgroup / kChunk);
+  const int unit = work.first_unit + min(served, work.units - 1), head = hold(unit / extents.p_slices());
   const auto load_position = [&](int k) {
-    return Position::load(decays[int64_t{work.number(k)} * extents.heads], params.backwards ? kChunk - 1 - row : row);
+    return Position::load(params.decays[uint32_t(work.number(k)) * extents.heads + head],
+                          params.backwards ? kChunk - 1 - row : row);
   };
 
   if (work.chunks == 0) return;
   Position position = load_position(0);
+  float kept = 1.f;
   if (ahead) fetch(0);
   for (int k = 0, stage = 0; k < work.chunks; ++k, stage = next_in_ring(stage, pass.stages)) {
     fetch(k + ahead);
-    if (threadIdx.x % kWarpgroup / kChunk == served)
-      position.write(memory.weights(stage, served), row, params.backwards);
+    if (served < work.units) position.write(memory.weights(stage, served), row, params.backwards);
+    kept *= position.kept();
     position = load_position(min(k + 1, work.chunks - 1));
     wait_copies(ahead);
     Products::publish();
@@ -115,6 +122,9 @@ __device__ __forceinline__ void feed(const Pass& pass, const Work& work) {
       Products::publish();
       ptx::arrive(stage_ready(stage, carrier), 2 * kWarpgroup);
     }
+  }
+  if (pass.summarizes && row == 0 && served < work.units && unit % extents.p_slices() == 0) {
+    params.pieces.kept[int64_t{work.slot} * extents.heads + head] = kept;
   }
 }
 

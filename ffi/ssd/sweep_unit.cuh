@@ -10,15 +10,24 @@ template <typename T, int kSlices>
 struct Unit {
   const Pass& pass;
   int head, first_row;  // rows of the state are columns of the inputs and outputs
+  int offset, column;   // of what this thread moves: in a tile, and in a token's row or -1
+  int in_checkpoint;    // of this lane's first octet, in a slice of a head
 
-  __device__ __forceinline__ Unit(const Pass& pass, int unit)
-      : pass(pass),
-        head(unit / pass.params.extents.p_slices()),
-        first_row(unit % pass.params.extents.p_slices() * kTile) {}
+  __device__ __forceinline__ Unit(const Pass& pass, int unit) : pass(pass), offset(moved_offset<T>()) {
+    const Extents& extents = pass.params.extents;
+    head = unit / extents.p_slices();
+    first_row = unit % extents.p_slices() * kTile;
+    column = hold(first_row + moved_column() < extents.p ? head * extents.p + first_row + moved_column() : -1);
+    in_checkpoint = hold((first_row + strip_row() + block_row(0)) * kTile + octet_column(0));
+  }
 
-  __device__ __forceinline__ int first_column() const { return head * pass.params.extents.p + first_row; }
-  __device__ __forceinline__ int columns() const { return pass.params.extents.p - first_row; }
-  __device__ __forceinline__ int stride() const { return pass.params.extents.heads * pass.params.extents.p; }
+  __device__ __forceinline__ uint32_t stride_bytes() const {
+    return pass.params.extents.heads * pass.params.extents.p * sizeof(T);
+  }
+
+  __device__ __forceinline__ void fetch_inputs(Tile<T>& tile, const Rows& rows) const {
+    rows.fetch(tile.elements + offset, static_cast<const T*>(pass.params.inputs) + column, stride_bytes(), column >= 0);
+  }
 
   // D for one of this lane's two rows of the state. Only the first pass adds it.
   __device__ __forceinline__ float skip(int i) const {
@@ -80,16 +89,15 @@ struct Unit {
 
   __device__ __forceinline__ void store_checkpoint(const Strip<T> (&state)[kSlices], int chunk) const {
     const Extents& extents = pass.params.extents;
-    T* first =
-        static_cast<T*>(pass.params.checkpoints) + checkpoint_offset(extents, chunk, head, first_row, pass.first_slice);
+    T* rows = static_cast<T*>(pass.params.checkpoints) + checkpoint_offset(extents, chunk, head, 0, pass.first_slice) +
+              in_checkpoint;
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int row = strip_row() + block_row(i);
-      if (row >= columns()) continue;
+    for (int s = 0; s < kSlices; ++s, rows += extents.p * kTile) {
 #pragma unroll
-      for (int half = 0; half < 2 * kSlices; ++half) {
-        octet(state[half / 2], half % 2, i)
-            .store(first + (half / 2 * extents.p + row) * kTile + octet_column(half % 2));
+      for (int i = 0; i < 2; ++i) {
+        if (in_checkpoint >= (extents.p - 8 * i) * kTile) continue;
+#pragma unroll
+        for (int half = 0; half < 2; ++half) store_whole(octet(state[s], half, i), rows + 8 * i * kTile + 32 * half);
       }
     }
   }
@@ -98,15 +106,16 @@ struct Unit {
     using Octet = Vector<T, 8>;
     const SweepParams& params = pass.params;
     const bool adds = pass.first_slice > 0, gates = params.gate && pass.last;
-    if (Rows::column() >= columns()) return;
+    if (column < 0) return;
     const auto at = [&](const void* array, int r) {
-      return static_cast<T*>(const_cast<void*>(array)) + first_column() + Rows::column() +
-             int64_t{rows.indices[r]} * stride();
+      return rows.find(r, static_cast<T*>(const_cast<void*>(array)) + column, stride_bytes());
     };
+    const auto staged = [&](int r) { return Octet::load(tile.elements + offset + 16 * r * kTile); };
     if (!adds && !gates) {
+      const Octet outputs[4] = {staged(0), staged(1), staged(2), staged(3)};
 #pragma unroll
       for (int r = 0; r < 4; ++r) {
-        if (rows.indices[r] >= 0) Octet::load(Rows::in(tile, r)).store(at(params.outputs, r));
+        if (T* target = at(params.outputs, r); rows.indices[r] >= 0) store_whole(outputs[r], target);
       }
       return;
     }
@@ -123,7 +132,7 @@ struct Unit {
     for (int r = 0; r < 4; ++r) {
       if (rows.indices[r] < 0) continue;
       float y[8], before[8], z[8], d[8];
-      Octet::load(Rows::in(tile, r)).to(y), earlier[r].to(before), gate[r].to(z), d_gated[r].to(d);
+      staged(r).to(y), earlier[r].to(before), gate[r].to(z), d_gated[r].to(d);
 #pragma unroll
       for (int e = 0; e < 8; ++e) {
         y[e] += before[e];
@@ -131,8 +140,8 @@ struct Unit {
         y[e] *= params.d_gated ? d[e] * silu_slope(z[e]) : silu(z[e]);
         d[e] *= silu(z[e]);
       }
-      Octet::from(y).store(at(params.outputs, r));
-      if (gates && params.d_gated) Octet::from(d).store(at(params.d_ungated, r));
+      store_whole(Octet::from(y), at(params.outputs, r));
+      if (gates && params.d_gated) store_whole(Octet::from(d), at(params.d_ungated, r));
     }
   }
 };

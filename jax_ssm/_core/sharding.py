@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, use_abstract_mesh
 
-from jax_ssm._core.call import Call
+from jax_ssm._core.call import Arrays, Call
 from jax_ssm._core.signature import Port, Signature
 
 Plan = dict[str, tuple[str, ...]]  # letter -> the mesh axes that split it
@@ -78,6 +78,28 @@ def distributed(
     return lambda *xs: local(signature, xs)
 
 
+def manually(f: Callable[[Plan, Arrays], Any], signature: Signature, operands: Arrays) -> Any:
+    """Runs `f`, which may communicate and is differentiated by JAX, on each device's share under an Explicit mesh.
+
+    It takes over every axis that is left, because XLA can abort on collectives in a `shard_map` over only some.
+    """
+    avals = [jax.typeof(x) for x in operands.values()]
+    mesh = mesh_of(avals)
+    plan = _plan(signature, avals, mesh)
+    ins, outs = _shardings(mesh, plan, signature.operands), _shardings(mesh, plan, signature.results)
+
+    def shard(*xs: Array) -> Any:
+        groups = _unsplit_groups(signature, plan, xs)
+        own = xs if groups == 1 else _pick_group(signature, xs, _own_group(plan, groups))
+        return f(plan, dict(zip(operands, own, strict=True)))
+
+    in_specs, out_specs = (tuple(s.spec for s in shardings) for shardings in (ins, outs))
+    # JAX cannot lower the residuals of a shard_map within another, so there the backward pass recomputes them.
+    body = jax.checkpoint(shard) if mesh.manual_axes else shard
+    mapped = jax.shard_map(body, mesh=mesh, in_specs=in_specs, out_specs=out_specs)
+    return jax.jit(lambda *xs: mapped(*jax.sharding.reshard(xs, ins)))(*operands.values())
+
+
 def _partitioned(local: Local, call: Call, mesh: AbstractMesh) -> Callable[..., Sequence[Array]]:
     """On Auto axes shardings are known only inside the compiler, which calls back for the plan."""
     signature = call.signature
@@ -115,11 +137,11 @@ def _shard(local: Local, call: Call, plan: Plan, *operands: Array) -> tuple[Arra
         if port.shared and replicas(port):
             xs[i] = jnp.where(lax.axis_index(replicas(port)) == 0, xs[i], 0)
 
-    groups = signature.sizes(xs).get("g", 1) if "h" in plan and "g" not in plan else 1
+    groups = _unsplit_groups(signature, plan, xs)
     if groups == 1:
         ys = local(signature, xs)
     else:
-        own = lax.axis_index(plan["h"]) * groups // lax.axis_size(plan["h"])
+        own = _own_group(plan, groups)
         if call.op.whole_groups:
             ys = local(replace(signature, operands=(*signature.operands, Port("own_group", "", own.dtype))), [*xs, own])
         else:
@@ -127,16 +149,27 @@ def _shard(local: Local, call: Call, plan: Plan, *operands: Array) -> tuple[Arra
     return tuple(y if p.shared else lax.psum(y, replicas(p)) for y, p in zip(ys, signature.results, strict=True))
 
 
+def _unsplit_groups(signature: Signature, plan: Plan, xs: Sequence[Array]) -> int:
+    """How many groups a shard is given, of which its heads use only one. 1 if it is given just its own."""
+    return signature.sizes(xs).get("g", 1) if "h" in plan and "g" not in plan else 1
+
+
+def _own_group(plan: Plan, groups: int) -> Array:
+    return lax.axis_index(plan["h"]) * groups // lax.axis_size(plan["h"])
+
+
+def _pick_group(signature: Signature, xs: Sequence[Array], own: Array) -> Sequence[Array]:
+    axes = (port.letters.find("g") for port in signature.operands)
+    return [x if axis < 0 else lax.dynamic_index_in_dim(x, own, axis) for x, axis in zip(xs, axes, strict=True)]
+
+
 def _in_group(local: Local, signature: Signature, xs: Sequence[Array], own: Array, groups: int) -> Sequence[Array]:
     """Serves group `own` alone. The other groups' results are zero."""
-
-    def pick(x: Array, axis: int) -> Array:
-        return x if axis < 0 else lax.dynamic_index_in_dim(x, own, axis)
 
     def place(y: Array, axis: int) -> Array:
         return y if axis < 0 else lax.dynamic_update_index_in_dim(jnp.zeros_like(y).repeat(groups, axis), y, own, axis)
 
-    ys = local(signature, [pick(x, port.letters.find("g")) for x, port in zip(xs, signature.operands, strict=True)])
+    ys = local(signature, _pick_group(signature, xs, own))
     return [place(y, port.letters.find("g")) for y, port in zip(ys, signature.results, strict=True)]
 
 
@@ -163,7 +196,7 @@ def _plan(signature: Signature, xs: Sequence[Any], mesh: AbstractMesh) -> Plan:
 def _spec(x: Any, mesh: AbstractMesh) -> Sequence[Any]:
     """The mesh axes of each axis of `x`, major first."""
     if isinstance(x.sharding, NamedSharding):
-        return x.sharding.spec
+        return tuple(x.sharding.spec)
     # JAX's own decoding raises when the compiler has spread one mesh axis over two axes, as after a reshape. So see
     # which slices move with one step along each mesh axis. A wrong guess costs a reshard, never a wrong result.
     slices, sizes = list(x.sharding.devices_indices_map(x.shape).values()), mesh.axis_sizes

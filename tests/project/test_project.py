@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jax_ssm._ops.project.api import Norm, project
-from tests.support.accuracy import DTYPES, assert_matches, normal
+from tests.support.accuracy import DTYPES, LIMITS, assert_close, assert_matches, normal
 
 EPSILON = 0.1
 
@@ -53,14 +53,17 @@ def test_several_matrices(check, implementation, dtype):
     check(random_operands((1, 1), 136, [128, 40, 8, 72], dtype, "scale", "biases"), implementation=implementation)
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize(
     ("rows", "k", "columns", "groups", "dtype"),
     [
         ((1,), 5120, 64, 1, "bfloat16"),
-        ((2, 4), 3072, 48, 8, "bfloat16"),
+        ((2, 4), 2560, 48, 8, "bfloat16"),
         ((3,), 2056, 20, 1, "float32"),
-        ((8,), 96, 1048, 12, "float16"),
+        ((8,), 96, 1048, 4, "float16"),
         ((), 8, 8, 1, "float32"),
+        ((8,), 1232, 16, 2, "float32"),
+        ((2,), 10240, 8, 1, "float16"),
     ],
 )
 def test_gate_norm_and_residual(check, cuda, rows, k, columns, groups, dtype):
@@ -83,6 +86,15 @@ def test_the_product_is_rounded_before_the_residual(implementation):
     run = functools.partial(project, x, [kernel], residual=jnp.ones((1, 8)) / 2, implementation=implementation)
     np.testing.assert_array_equal(run()[0], 256.5)
     np.testing.assert_array_equal(run(dtype=jnp.float32)[0], 257.5)
+
+
+@pytest.mark.parametrize("size", [1e-7, 1e7])
+def test_float16_weights_with_a_stream_outside_their_range(implementation, size):
+    operands = random_operands((2,), 256, [16], "float16")
+    x, norm = normal(np.random.default_rng(1), (2, 256)), Norm(np.ones(256, np.float32), 0.0)
+    x[:, :64] = 0
+    got, want = (project(s * x, operands["kernels"], norm=norm, implementation=implementation) for s in (size, 1))
+    assert_close(got, want, LIMITS["float16"][0])
 
 
 def test_a_non_finite_row_spoils_no_other(implementation):

@@ -99,7 +99,7 @@ def test_data_tensor_and_time_on_an_explicit_mesh(name):
     with jax.set_mesh(mesh):
         got, found = run(train, layer, *place(mesh, (X, IDS), (tokens, tokens)))
     assert_close(got, trained(name), 1e-4)
-    assert max(size for kind, size in found if kind in ("all-gather", "all-to-all")) <= 2 * B  # the ids at borders
+    assert {size for kind, size in found if kind in ("all-gather", "all-to-all")} == {2}  # an id from each shard
 
 
 def test_the_cuda_lowering_holds_calls_at_shard_shapes(cuda_calls):

@@ -148,6 +148,36 @@ class TestOnOneOp:
         assert y.sharding.shard_shape(y.shape)[:2] == (1, 4)
         assert_close((y, state), subject.reference(**operands, **subject.options), 1e-5)
 
+    @pytest.mark.parametrize("mode", ["explicit", "mixed"])
+    def test_explicit_time_with_more_shards_of_heads_than_groups(self, subject, mode):
+        mesh, operands = cpu_mesh(mode, time=2, model=4), subject.operands(2, 8)
+        want = jax.jit(training(lambda xs: subject.reference(**xs, **subject.options)))(operands)
+        operands["x"] = place(mesh, operands["x"], P(None, "time", "model"))
+        with jax.set_mesh(mesh):
+            assert_close(jax.jit(training(subject))(operands), want, 1e-4)
+
+    def test_explicit_time_under_a_sharded_vmap(self, subject):
+        mesh, operands = cpu_mesh("explicit", data=2, time=2), subject.operands(1, 8)
+        xs = np.stack([operands["x"], -2 * operands["x"]])
+
+        def mapped(op):
+            return jax.jit(jax.vmap(lambda x: op(**operands | {"x": x}, **subject.options)))
+
+        with jax.set_mesh(mesh):
+            got = mapped(subject.op)(place(mesh, xs, P("data", None, "time")))
+        assert_close(got, mapped(subject.reference)(xs), 1e-5)
+
+    def test_explicit_time_inside_a_shard_map_of_the_batch(self, subject):
+        mesh, operands = cpu_mesh("explicit", data=2, time=2), subject.operands(2, 8)
+        want = jax.jit(training(lambda xs: subject.reference(**xs, **subject.options)))(operands)
+        rows, tokens = (
+            {name: spec if by_token(name, x) else P() for name, x in operands.items()}
+            for spec in (P("data"), P("data", "time"))
+        )
+        with jax.set_mesh(mesh):
+            op = jax.shard_map(subject, in_specs=(rows,), out_specs=P("data"), axis_names={"data"})
+            assert_close(jax.jit(training(op))(place(mesh, operands, tokens)), want, 1e-4)
+
     def test_explicit_time_is_gathered_for_offsets(self, subject):
         mesh = cpu_mesh("explicit", time=2)
 

@@ -50,6 +50,11 @@ def test_row_widths(implementation, shape, dtype):
     check(implementation, {"x": scores(*shape, dtype=dtype)}, scale=0.7)
 
 
+@pytest.mark.hopper
+def test_rows_that_fit_the_shared_memory_of_only_some_cards(cuda):
+    check(cuda, {"x": scores(3, 32767)})
+
+
 @pytest.mark.parametrize(
     ("shape", "mask", "dtype"),
     [

@@ -20,15 +20,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_ssm._core import sharding
 from jax_ssm._core.call import Arrays, Implementation, Op
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.primitive import Operands, Results, run
 from jax_ssm._core.sequences.context import AxisName, Memory, split_scan
 from jax_ssm._core.sequences.cuda import chunks_per_row
 from jax_ssm._core.sequences.xla import select
+from jax_ssm._core.signature import Port, Signature
 
 Slots = ArrayLike | tuple[ArrayLike, ArrayLike]
 
@@ -179,7 +180,7 @@ class Recurrence:
             return self._on_shard(arrays, sequences.time_axis_name, sequences.reverse)
         explicit = jax.typeof(arrays["x"]).sharding.spec[1]
         if explicit and self.memory and sequences.offsets is None and sequences.read is None:
-            return self._on_explicit_axes(arrays, explicit, sequences.reverse)
+            return self._on_explicit_axes(arrays, sequences.reverse)
         results = self.with_states(sequences, {})
         return results["y"], results["state"]
 
@@ -202,30 +203,16 @@ class Recurrence:
         y, state = split_scan(local, self.memory, arrays, axis, reverse)
         return y, state.astype(dtype)
 
-    def _on_explicit_axes(self, arrays: Arrays, time: Any, reverse: bool) -> tuple[Array, Array]:
-        """Enters `shard_map` on the axes that split the time of x. The primitive sees to the others."""
-        axes, mesh = tuple(jax.tree.leaves(time)), jax.typeof(arrays["x"]).sharding.mesh
-        letters = {name: own for name, (_, own) in self.operands.items()} | {"segment_ids": "bt"}
-        tokens = PartitionSpec(None, axes)
-        specs = {name: tokens if letters.get(name, "").startswith("bt") else PartitionSpec() for name in arrays}
+    def _on_explicit_axes(self, arrays: Arrays, reverse: bool) -> tuple[Array, Array]:
+        letters = {name: own for name, (_, own) in self.operands.items()}
+        letters |= {"state": "b" + self.state[1], "reset": "b", "lengths": "b", "segment_ids": "bt"}
+        operands = tuple(Port(name, letters[name], x.dtype) for name, x in arrays.items())
+        results = Port("y", self.y, arrays["x"].dtype), Port("state", letters["state"], jnp.dtype(self.state[0]))
 
-        def place(x: Array, on_time: bool) -> Array:
-            spec = [tuple(a for a in jax.tree.leaves(e) if a not in axes) or None for e in jax.typeof(x).sharding.spec]
-            if on_time:
-                spec[1] = axes
-            return jax.sharding.reshard(x, jax.NamedSharding(mesh, PartitionSpec(*spec)))
+        def shard(plan: sharding.Plan, arrays: Arrays) -> tuple[Array, Array]:
+            return self._on_shard(arrays, plan["t"], reverse)
 
-        @jax.jit  # shard_map over some of a mesh's axes does not run eagerly
-        def whole(arrays: Arrays) -> tuple[Array, Array]:
-            return jax.shard_map(
-                lambda arrays: self._on_shard(arrays, axes, reverse),
-                mesh=mesh,
-                in_specs=(specs,),
-                out_specs=(tokens, PartitionSpec()),
-                axis_names=set(axes),
-            )({name: place(x, specs[name] == tokens) for name, x in arrays.items()})
-
-        return whole(arrays)
+        return sharding.manually(shard, Signature(operands, results, self.split + "t"), arrays)
 
     def with_states(self, sequences: Sequences, further: Mapping[str, tuple[Array, str]]) -> Arrays:
         """Returns "y" and every state by name. `further` has more states, each with the letters of one sequence's."""

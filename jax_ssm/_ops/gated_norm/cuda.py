@@ -25,7 +25,9 @@ def forward(wanted: Types, *, x: Array, z: Array, scale: Array, **attributes: bo
 def backward(wanted: Types, *, x: Array, z: Array, scale: Array, d_y: Array, **attributes: bool | float) -> Arrays:
     rows = _as_rows(x=x, z=z, d_y=d_y)
     like_x = jax.ShapeDtypeStruct(rows["x"].shape, rows["x"].dtype)
-    partial_sums = jax.ShapeDtypeStruct((x.shape[0], _parts(like_x, most_rows=64), *scale.shape), jnp.float32)
+    partial_sums = jax.ShapeDtypeStruct(
+        (x.shape[0], _parts(like_x, most_rows=32 if scale.shape[1] <= 2048 else 128), *scale.shape), jnp.float32
+    )
     types = {"d_x": like_x, "d_z": like_x, "d_scale": partial_sums}
     results = call_handler("gated_norm_backward", rows | {"scale": scale}, types, **attributes)
     return results | {"d_scale": results["d_scale"].sum(axis=1)}

@@ -136,7 +136,7 @@ def _gradient_buffers(plan: _Plan, operands: Arrays, skip: bool) -> Buffers:
         "d_B": factor,
         "d_C": factor,
         "d_dt": _like(operands["dt"]),
-        "d_A": _like(A) if A.ndim == 3 else _floats(*heads),
+        "d_A": _floats(*A.shape) if A.ndim == 3 else _floats(*heads),
         "d_dt_bias": _floats(*heads),
         "d_D": _floats(*heads, p if operands["D"].ndim == 2 else p_slices) if skip else None,
     }

@@ -12,6 +12,7 @@
 namespace jax_ssm::ptx {
 
 inline uint32_t shared_address(const void* pointer) { return emulator::to_shared_address(pointer); }
+inline char* shared_pointer(uint32_t address) { return emulator::from_shared_address(address); }
 
 inline float flush_subnormal(float x) { return fabsf(x) < FLT_MIN ? copysignf(0.f, x) : x; }
 inline float exp2(float x) { return flush_subnormal(exp2f(x)); }
@@ -25,6 +26,8 @@ inline void arrive(int id, int threads) { emulator::arrive_at_barrier(id, thread
 inline void copy_async(void* shared, const void* global, bool valid = true) {
   emulator::start_copy(shared, global, 16, valid ? 16 : 0);
 }
+
+inline void copy_async_wide(void* shared, const void* global, bool valid) { copy_async(shared, global, valid); }
 
 inline void commit_copies() { emulator::commit_copies(); }
 

@@ -1,0 +1,57 @@
+// A softmax-weighted sum over some of a query's keys, and the output that the sum over all of them gives.
+#pragma once
+
+#include "attention/features.cuh"
+#include "attention/rows.cuh"
+
+namespace jax_ssm::attention {
+
+// Logits are in base 2. What weights are relative to: the largest logit, or 0 while there is none.
+__device__ __forceinline__ float baseline(float top) { return top == -INFINITY ? 0.f : top; }
+
+struct Partial {
+  float top = -INFINITY, total = 0.f;
+  Features sums = {};
+
+  __device__ __forceinline__ void add(const Partial& other) {
+    const float both = fmaxf(top, other.top);
+    const float mine = ptx::exp2(top - baseline(both)), theirs = ptx::exp2(other.top - baseline(both));
+    top = both;
+    total = total * mine + other.total * theirs;
+    sums = Features::of([&](int i) { return sums.at[i] * mine + other.sums.at[i] * theirs; });
+  }
+};
+
+// A total of 0 gives zeros and one of NaN gives NaN, whatever the sums hold.
+__device__ __forceinline__ float final_total(const Params& p, const Row& row, int token, int head, float total) {
+  return !row.attends(p, token, head) ? 0.f : row.overruns(p, token) ? not_a_number() : total;
+}
+
+// What a head's sums are multiplied by.
+__device__ __forceinline__ float output_factor(const Params& p, int head, int group, float top, float total) {
+  const float sink = p.sinks ? ptx::exp2(kLog2E * p.sinks[head] - top) : 0.f;
+  return p.cache.scales[kValue].factor(group) * p.out_scale.factor() * ptx::reciprocal(total + sink);
+}
+
+// `query` counts tokens and heads within the row.
+__device__ __forceinline__ void write_output(const Params& p, const Partial& whole, int row, int query, int head,
+                                             int group, int feature) {
+  const float factor = output_factor(p, head, group, whole.top, whole.total);
+  const Features out = Features::of([&](int i) { return whole.total == 0.f ? 0.f : whole.sums.at[i] * factor; });
+  store_features<false>(out, p.out, p.out_dtype, int64_t{row * p.tokens * p.heads() + query} * p.head_size + feature);
+}
+
+// `slot` counts teams and their slots.
+__device__ __forceinline__ void write_partial(const Params& p, const Partial& part, int slot, int query, int feature) {
+  const int i = slot * p.tokens * p.heads() + query;
+  if (feature == 0) p.partials.totals[i] = {part.top, part.total};
+  store_features<false>(part.sums, p.partials.sums, DType::kFloat32, i * p.head_size + feature);
+}
+
+__device__ __forceinline__ Partial read_partial(const Params& p, int slot, int query, int feature) {
+  const int i = slot * p.tokens * p.heads() + query;
+  const float2 totals = p.partials.totals[i];
+  return {totals.x, totals.y, load_features(p.partials.sums, DType::kFloat32, i * p.head_size + feature)};
+}
+
+}  // namespace jax_ssm::attention

@@ -1,0 +1,88 @@
+// A row's tokens: which of them each query sees, and where in the cache each one lives.
+#pragma once
+
+#include <climits>
+
+#include "attention/params.h"
+
+namespace jax_ssm::attention {
+
+// Token indices from `low` up to, and not including, `high`.
+struct Range {
+  int low = 0, high = 0;
+
+  __device__ __forceinline__ int size() const { return max(high - low, 0); }
+  __device__ __forceinline__ bool has(int index) const { return index >= low && index < high; }
+  __device__ __forceinline__ Range operator&(Range other) const { return {max(low, other.low), min(high, other.high)}; }
+};
+
+// A cell is its place among all the cache's, or else one of these, or kFresh - (its place among the new tokens).
+constexpr int kNoCell = -1, kFresh = -2;
+
+struct Row {
+  int id, past, count;  // `count` of its new tokens are real
+
+  __device__ __forceinline__ Row(const Params& p, int id)
+      : id(id),
+        past(min(max(p.past[id], 0), INT_MAX - p.tokens)),
+        count(p.lengths ? min(max(p.lengths[id], 0), p.tokens) : p.tokens) {}
+
+  // What new tokens `first` to `last` see between them.
+  __device__ __forceinline__ Range seen(const Params& p, int first, int last) const {
+    last = min(last, count - 1);
+    if (last < first) return {};
+    const int low = p.appends() ? past + first + 1 - p.reach : p.cache.ring ? past - p.reach : 0;
+    const int high = p.appends() ? past + last + 1 : past;
+    return {max(low, 0), p.cache.ring ? high : min(high, p.cache.capacity)};
+  }
+
+  __device__ __forceinline__ bool overruns(const Params& p, int token) const {
+    return p.appends() && !p.cache.ring && past + token >= p.cache.capacity;
+  }
+
+  __device__ __forceinline__ bool attends(const Params& p, int token, int head) const {
+    return token < count && (!p.head_mask || p.head_mask.flag(0, 0, id, head));
+  }
+
+  // The cell from which this row reads an index that it sees; kNoCell if its page is outside the pool.
+  __device__ __forceinline__ int locate(const Params& p, int index) const {
+    if (p.cache.fresh[kKey] && index >= past) return kFresh - (id * p.tokens + (index - past));
+    const int cell = own_cell(p, index);
+    if (!p.beams || index >= past) return place(p, id, cell);
+    const int beam = p.beams[int64_t{id} * p.cache.capacity + cell];
+    return place(p, id - id % p.beam_width + min(max(beam, 0), p.beam_width - 1), cell);
+  }
+
+  // The cell that a new token is stored in, if any.
+  __device__ __forceinline__ int destination(const Params& p, int token) const {
+    const bool replaced = p.cache.ring && token < count - p.cache.capacity;
+    return replaced || overruns(p, token) ? kNoCell : place(p, id, own_cell(p, past + token));
+  }
+
+  __device__ __forceinline__ static int own_cell(const Params& p, int index) {
+    return p.cache.ring ? index % p.cache.capacity : index;
+  }
+
+ private:
+  __device__ __forceinline__ static int place(const Params& p, int row, int cell) {
+    const Cache& cache = p.cache;
+    if (!cache.table) return row * cache.capacity + cell;
+    const int page = cache.table[row * int64_t{cache.capacity / cache.page_size} + cell / cache.page_size];
+    return page >= 0 && page < cache.pages ? page * cache.page_size + cell % cache.page_size : kNoCell;
+  }
+};
+
+// The first element of a cell's group, in `cache.cells` or, if it is fresh, in `cache.fresh`.
+__device__ __forceinline__ int64_t cell_offset(const Params& p, int cell, int group) {
+  const uint32_t place = cell <= kFresh ? kFresh - cell : cell;
+  return uint64_t{place} * static_cast<uint32_t>(p.cache.groups * p.head_size) + group * p.head_size;
+}
+
+__device__ __forceinline__ char* cell_array(const Params& p, int name, int cell) {
+  return cell <= kFresh ? p.cache.fresh[name] : p.cache.cells[name];
+}
+
+// The cache's group that a block's group of queries reads.
+__device__ __forceinline__ int cache_group(const Params& p, int group) { return p.own_group ? *p.own_group : group; }
+
+}  // namespace jax_ssm::attention

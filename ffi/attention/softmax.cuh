@@ -1,0 +1,114 @@
+// The running softmax of a warp's 16 queries (Milakov and Gimelshein, 2018), on scores in the tensor cores' layout.
+#pragma once
+
+#include "attention/partial.cuh"
+#include "common/tile.cuh"
+
+namespace jax_ssm::attention {
+
+// A group's queries are numbered by token, and within a token by head.
+struct Query {
+  int token, head;
+
+  __device__ __forceinline__ Query(const Params& p, int group, int number)
+      : token(number / p.heads_per_group), head(group * p.heads_per_group + number % p.heads_per_group) {}
+};
+
+// Calls f(score, i, key) for each of a lane's scores, unrolled. It belongs to the lane's query i.
+template <int kBlocks, typename F>
+__device__ __forceinline__ void for_each_score(Block<float> (&scores)[kBlocks], F f) {
+#pragma unroll
+  for (int j = 0; j < 2 * kBlocks; ++j) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      float2& pair = scores[j / 2].pairs[j % 2][i];
+      f(pair.x, i, block_column(j));
+      f(pair.y, i, block_column(j) + 1);
+    }
+  }
+}
+
+// A lane has two queries, block_row(0) and block_row(1). Keys are counted from the first that the block takes.
+class Softmax {
+ public:
+  float top[2] = {-INFINITY, -INFINITY}, total[2] = {};  // `total` is this lane's part until `close`
+
+  __device__ __forceinline__ Softmax(const Params& p, const Row& row, int group, int first_query, Range keys)
+      : scale_(p.scale * p.cache.scales[kKey].factor(cache_group(p, group))) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const Query query(p, group, first_query + block_row(i));
+      active_[i] = row.attends(p, query.token, query.head) && !row.overruns(p, query.token);
+      const Range seen = row.seen(p, query.token, query.token) & keys;
+      seen_[i] = active_[i] ? Range{seen.low - keys.low, seen.high - keys.low} : Range{};
+      own_key_[i] = active_[i] ? row.past + query.token - keys.low : 0;
+      slope_[i] = p.slopes ? kLog2E * p.slopes[query.head] : 0.f;
+    }
+  }
+
+  __device__ __forceinline__ bool any_active() const { return __any_sync(~0u, active_[0] || active_[1]); }
+  __device__ __forceinline__ bool sees(int i, int key) const { return seen_[i].has(key); }
+
+  // Turns products into logits, from key `first` on: the scale, the cap and ALiBi.
+  template <bool kExact, int kBlocks>
+  __device__ __forceinline__ void shape(const Params& p, Block<float> (&scores)[kBlocks], int first) const {
+    if (p.softcap == 0.f) {
+      for_each_score(scores, [scale = kLog2E * scale_](float& score, int, int) { score *= scale; });
+    } else {
+      const float inner = scale_ * ptx::reciprocal(p.softcap), outer = kLog2E * p.softcap;
+      for_each_score(scores, [&](float& score, int, int) {
+        score = outer * (kExact ? tanhf(inner * score) : 2.f * sigmoid(2.f * inner * score) - 1.f);
+      });
+    }
+    if (p.slopes) {
+      for_each_score(scores, [&](float& score, int i, int key) { score += slope_[i] * (first + key - own_key_[i]); });
+    }
+  }
+
+  // Drops the keys outside each query's range. Most tiles have none.
+  template <int kBlocks>
+  __device__ __forceinline__ void limit(Block<float> (&scores)[kBlocks], int first) const {
+    const auto whole = [&](int i) { return !active_[i] || (sees(i, first) && sees(i, first + 16 * kBlocks - 1)); };
+    if (__all_sync(~0u, whole(0) && whole(1))) return;
+    for_each_score(scores, [&](float& score, int i, int key) { score = sees(i, first + key) ? score : -INFINITY; });
+  }
+
+  // Turns `scale` times the scores into weights, for a positive `scale`. Returns what earlier sums are multiplied by.
+  template <int kBlocks>
+  __device__ __forceinline__ float2 weigh(Block<float> (&scores)[kBlocks], float scale = 1.f) {
+    float largest[2] = {-INFINITY, -INFINITY}, base[2], shrink[2];
+    for_each_score(scores, [&](float& score, int i, int) { largest[i] = fmaxf(largest[i], score); });
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      largest[i] = fmaxf(largest[i], __shfl_xor_sync(~0u, largest[i], 1));
+      largest[i] = fmaxf(top[i], scale * fmaxf(largest[i], __shfl_xor_sync(~0u, largest[i], 2)));
+      base[i] = baseline(largest[i]);
+      shrink[i] = ptx::exp2(top[i] - base[i]);
+      top[i] = largest[i];
+      total[i] *= shrink[i];
+    }
+    for_each_score(scores, [&](float& score, int i, int) { total[i] += score = ptx::exp2(score * scale - base[i]); });
+    return {shrink[0], shrink[1]};
+  }
+
+  __device__ __forceinline__ void close() { total[0] = warp_sum(total[0], 4), total[1] = warp_sum(total[1], 4); }
+
+ private:
+  float scale_, slope_[2];
+  Range seen_[2];
+  int own_key_[2];
+  bool active_[2];
+};
+
+template <int kBlocks>
+__device__ __forceinline__ void scale_rows(Block<float> (&sums)[kBlocks], float2 factors) {
+  for_each_score(sums, [&](float& sum, int i, int) { sum *= i ? factors.y : factors.x; });
+}
+
+template <typename T>
+__device__ __forceinline__ Block<T> round_block(const Block<float>& block) {
+  const auto& x = block.pairs;
+  return {{{pack<T>(x[0][0]), pack<T>(x[0][1])}, {pack<T>(x[1][0]), pack<T>(x[1][1])}}};
+}
+
+}  // namespace jax_ssm::attention

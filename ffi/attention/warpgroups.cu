@@ -1,0 +1,262 @@
+// Prefill on Hopper, after Shah and others, "FlashAttention-3". A block stays on its multiprocessor for many jobs of 128
+// queries. One warpgroup fetches, and two take turns on the tensor cores, so that each one's softmax hides behind the
+// other's products.
+#include <algorithm>
+#include <cstdlib>
+
+#include "attention/softmax.cuh"
+#include "common/launch.cuh"
+#include "common/mbarrier.cuh"
+#include "common/products.cuh"
+
+namespace jax_ssm::attention {
+namespace {
+
+using Products = HopperProducts;
+
+constexpr int kConsumers = 2, kThreads = (kConsumers + 1) * kWarpgroup;
+constexpr int kRows = 2 * kTile;  // of a panel: queries, keys or values
+constexpr int kSlots = 7;
+
+// What is copied for a key and a value in a page outside the pool: NaN in both 16-bit types, and zeros.
+struct alignas(16) Fillers {
+  uint64_t words[2][32] = {};
+
+  constexpr Fillers() {
+    for (uint64_t& word : words[kKey]) word = ~uint64_t{0};
+  }
+};
+__device__ const Fillers kFillers;
+
+// Panels pass through the slots in turn. A job's are its queries, and then keys and values for each of its tiles.
+template <typename T, int kWidth>
+struct Ring {
+  Tile<T> slots[kSlots][kRows / kTile][kWidth];
+  ptx::MBarrier filled[kSlots], freed[kSlots];
+};
+
+struct Job {
+  Row row;
+  int group, first_query;
+  Range keys;
+
+  __device__ __forceinline__ int tiles() const { return ceil_div(uint32_t(keys.size()), kRows); }
+};
+
+__host__ __device__ int count_jobs(const Params& p) { return p.rows * p.groups * ceil_div(p.queries(), kRows); }
+
+// A row's jobs come longest first, and are dealt to the blocks back and forth, which evens out their sums.
+template <typename F>
+__device__ __forceinline__ void for_each_job(const Params& p, F f) {
+  const int query_tiles = ceil_div(p.queries(), kRows);
+#pragma unroll 1
+  for (uint32_t round = 0;; ++round) {
+    const uint32_t job = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    if (job >= count_jobs(p)) return;
+    const Row row(p, job / p.groups / query_tiles);
+    const int first = (query_tiles - 1 - job / p.groups % query_tiles) * kRows;
+    f(Job{row, static_cast<int>(job % p.groups), first,
+          row.seen(p, first / p.heads_per_group, (first + kRows - 1) / p.heads_per_group)});
+  }
+}
+
+template <typename T, int kWidth>
+__device__ __forceinline__ void produce(const Params& p, Ring<T, kWidth>& ring) {
+  constexpr int kLanes = kWidth * kTile / kFeatures;
+  const int own = threadIdx.x % kWarpgroup, feature = lane_id() % kLanes * kFeatures;
+  const auto filler = [](int name) { return reinterpret_cast<const T*>(kFillers.words[name]); };
+  uint32_t panel = 0;
+
+  // Each thread knows where one row is. Those from `count` on are zeros.
+  const auto fill = [&](const T* source, int count) {
+    const int slot = panel % kSlots, first = own / 32 * 32;
+    if (panel >= kSlots) ring.freed[slot].wait(panel / kSlots - 1);
+    Tile<T>& tile = ring.slots[slot][first / kTile][feature / kTile];
+    const int left = feature < p.head_size ? count - first : 0;
+#pragma unroll 4
+    for (int i = lane_id() / kLanes; i < 32; i += 32 / kLanes) {
+      const auto* from = reinterpret_cast<const T*>(__shfl_sync(~0u, reinterpret_cast<uint64_t>(source), i));
+      ptx::copy_async(tile.at(first % kTile + i, feature % kTile), from + (feature < p.head_size) * feature, i < left);
+    }
+    ring.filled[slot].arrive_after_copies();
+    ++panel;
+  };
+
+  for_each_job(p, [&](const Job& job) {
+    if (job.tiles() == 0) return;
+    const int real = job.row.count * p.heads_per_group - job.first_query;
+    const Query query(p, job.group, job.first_query + min(own, real - 1));
+    const T* queries = static_cast<const T*>(p.prepares_queries ? p.out : p.inputs[kQuery].data);
+    fill(queries + int64_t{(job.row.id * p.tokens + query.token) * p.heads() + query.head} * p.head_size, real);
+    const int group = cache_group(p, job.group);
+#pragma unroll 1
+    for (int left = job.keys.size(); left > 0; left -= kRows) {
+      const int cell = own < left ? job.row.locate(p, job.keys.high - left + own) : kNoCell;
+#pragma unroll 1
+      for (int name = kKey; name <= kValue; ++name) {
+        const T* cells = reinterpret_cast<const T*>(cell_array(p, name, cell));
+        fill(cell == kNoCell ? filler(name) : cells + cell_offset(p, cell, group), left);
+      }
+    }
+  });
+  ptx::commit_copies();
+  ptx::wait_copies<0>();
+}
+
+template <int kStrips>
+__device__ __forceinline__ auto& blocks(Strip<float> (&strips)[kStrips]) {
+  return reinterpret_cast<Block<float>(&)[4 * kStrips]>(strips);
+}
+
+// Neighbouring lanes swap pairs, so that each stores 8 bytes and a query's four lanes fill a sector.
+template <typename T, int kBlocks>
+__device__ __forceinline__ void write(const Params& p, const Job& job, int warp_query, const Softmax& softmax,
+                                      const Block<float> (&sums)[kBlocks]) {
+  const bool odd = lane_id() % 2;
+  const int feature = block_column(odd) - 2 * odd;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const Query query(p, job.group, warp_query + block_row(i));
+    const float total = final_total(p, job.row, query.token, query.head, softmax.total[i]);
+    const float factor = output_factor(p, query.head, 0, softmax.top[i], total);
+    const int64_t head = (int64_t{job.row.id} * p.tokens + query.token) * p.heads() + query.head;
+#pragma unroll
+    for (int k = 0; k < kBlocks; ++k) {
+      const auto pair = [&](int j) {
+        return total == 0.f ? 0 : pack<T>({factor * sums[k].pairs[j][i].x, factor * sums[k].pairs[j][i].y});
+      };
+      const uint32_t left = pair(0), right = pair(1), theirs = __shfl_xor_sync(~0u, odd ? left : right, 1);
+      if (query.token < p.tokens && 16 * k + feature < p.head_size) {
+        T* target = static_cast<T*>(p.out) + head * p.head_size + 16 * k + feature;
+        *reinterpret_cast<uint2*>(target) = odd ? uint2{theirs, right} : uint2{left, theirs};
+      }
+    }
+  }
+}
+
+template <typename T, int kWidth>
+__device__ __forceinline__ void consume(const Params& p, Ring<T, kWidth>& ring, int consumer) {
+  constexpr int kHeight = kRows / kTile;
+  const auto acquire = [&](uint32_t panel) -> auto& {
+    ring.filled[panel % kSlots].wait(panel / kSlots);
+    if (!(p.knob & 2)) Products::publish();
+    return ring.slots[panel % kSlots];
+  };
+  const auto release = [&](uint32_t panel) {
+    if (lane_id() == 0) ring.freed[panel % kSlots].arrive();
+  };
+  const auto take_turn = [&] { if (!(p.knob & 1)) ptx::barrier(1 + consumer, kConsumers * kWarpgroup); };
+  const auto pass_turn = [&] { if (!(p.knob & 1)) ptx::arrive(2 - consumer, kConsumers * kWarpgroup); };
+  const bool plain = p.softcap == 0.f && !p.slopes && p.scale > 0.f;
+  uint32_t panel = 0;
+
+  if (consumer == 1) pass_turn();
+  for_each_job(p, [&](const Job& job) {
+    const int warp_query = job.first_query + consumer * kTile + strip_row(), tiles = job.tiles();
+    Softmax softmax(p, job.row, job.group, warp_query, job.keys);
+    Strip<float> sums[kWidth] = {};
+    if (tiles > 0) {
+      Strip<T> queries[kWidth], weights[kHeight];
+      Strip<float> scores[kHeight];
+      const auto start_scores = [&](const auto& keys) {
+#pragma unroll
+        for (int n = 0; n < kHeight * kWidth; ++n) {
+          Products::multiply<kAsStored>(scores[n / kWidth], queries[n % kWidth], keys[n / kWidth][n % kWidth], n % kWidth);
+        }
+        Products::commit();
+      };
+      const auto start_sums = [&](const auto& values) {
+#pragma unroll
+        for (int n = 0; n < kHeight * kWidth; ++n) {
+          Products::multiply<kTransposed>(sums[n % kWidth], weights[n / kWidth], values[n / kWidth][n % kWidth], true);
+        }
+        Products::commit();
+      };
+      const auto weigh = [&](int tile) {
+        if (!plain) softmax.shape<false>(p, blocks(scores), tile * kRows);
+        softmax.limit(blocks(scores), tile * kRows);
+        return softmax.weigh(blocks(scores), plain ? kLog2E * p.scale : 1.f);
+      };
+      const auto round_weights = [&] {
+#pragma unroll
+        for (int n = 0; n < kHeight; ++n) weights[n] = round_to<T>(scores[n]);
+      };
+
+      const auto& all_queries = acquire(panel);
+#pragma unroll
+      for (int n = 0; n < kWidth; ++n) queries[n] = load_strip<kAsStored>(all_queries[consumer][n], strip_row());
+      const auto& first_keys = acquire(panel + 1);
+      take_turn();
+      Products::begin(queries);
+      start_scores(first_keys);
+      pass_turn();
+      Products::wait(scores);
+      release(panel);
+      release(panel + 1);
+      weigh(0);
+      round_weights();
+
+      // `panel` is the last tile's values, which are summed while this tile's scores become weights.
+      panel += 2;
+#pragma unroll 1
+      for (int tile = 1; tile < tiles; ++tile, panel += 2) {
+        const auto &values = acquire(panel), &keys = acquire(panel + 1);
+        take_turn();
+        Products::begin(sums, weights);
+        start_scores(keys);
+        start_sums(values);
+        pass_turn();
+        Products::wait<1>(scores);
+        release(panel + 1);
+        const float2 shrink = weigh(tile);
+        Products::wait(sums, weights);
+        release(panel);
+        if (__any_sync(~0u, shrink.x != 1.f || shrink.y != 1.f)) scale_rows(blocks(sums), shrink);
+        round_weights();
+      }
+      const auto& values = acquire(panel);
+      Products::begin(sums, weights);
+      start_sums(values);
+      Products::wait(sums);
+      release(panel++);
+    }
+    softmax.close();
+    write<T>(p, job, warp_query, softmax, blocks(sums));
+  });
+  if (consumer == 0) take_turn();
+}
+
+// Heads have up to `kWidth` tiles of features.
+template <typename T, int kWidth>
+__global__ void __launch_bounds__(kThreads, 1) prefill(const __grid_constant__ Params p) {
+  if constexpr (Products::kAvailable && kWidth > 0) {
+    auto& ring = *reinterpret_cast<Ring<T, kWidth>*>(shared_memory());
+    if (threadIdx.x < kSlots) {
+      ring.filled[threadIdx.x].init(kWarpgroup);
+      ring.freed[threadIdx.x].init(kConsumers * kWarpgroup / 32);
+    }
+    __syncthreads();
+    if (const int role = warpgroup_id(); role == 0) {
+      Products::keep_registers<40>();
+      produce(p, ring);
+    } else {
+      Products::take_registers<232>();
+      consume(p, ring, role - 1);
+    }
+  }
+}
+
+template <typename T, int kWidth>
+void start(const Params& p, const Device& device) {
+  launch(prefill<T, kWidth>, {std::min(count_jobs(p), device.multiprocessors), kThreads, sizeof(Ring<T, kWidth>)}, device, p);
+}
+
+}  // namespace
+
+Attender warpgroup_kernel(const Params& p) {
+  const bool brain = p.cache.dtype == DType::kBfloat16;
+  if (p.head_size <= kTile) return {brain ? start<bfloat16, 1> : start<float16, 1>, {kRows, kRows}};
+  return {brain ? start<bfloat16, 2> : start<float16, 2>, {kRows, kRows}};
+}
+
+}  // namespace jax_ssm::attention

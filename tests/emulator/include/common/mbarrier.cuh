@@ -1,0 +1,33 @@
+// Stands in for ffi/common/mbarrier.cuh, which says what each function does.
+#pragma once
+
+#include <cstdint>
+
+#include "common/ptx.cuh"
+
+namespace jax_ssm::ptx {
+
+class MBarrier {
+ public:
+  void init(int arrivals) { arrivals_ = pending_ = arrivals, phase_ = 0; }
+
+  void arrive() {
+    if (--pending_ == 0) pending_ = arrivals_, ++phase_;
+  }
+
+  void arrive_after_copies() {
+    commit_copies();
+    wait_copies<0>();
+    arrive();
+  }
+
+  void wait(uint32_t phase) {
+    while (phase_ % 2 == phase % 2) emulator::sleep();
+  }
+
+ private:
+  uint16_t arrivals_, pending_;
+  uint32_t phase_;
+};
+
+}  // namespace jax_ssm::ptx
