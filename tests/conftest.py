@@ -25,6 +25,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "kernels: runs the CUDA kernels")
     config.addinivalue_line("markers", "gpu: needs a real GPU, which the emulator cannot stand in for")
     config.addinivalue_line("markers", "hopper: also runs with the portable kernels, because Hopper has its own")
+    config.addinivalue_line("markers", "anywhere: runs on the default device, so the GPU suite has all its cases")
     if config.getoption("--emulate") and not backend.gpus() and not emulator.unavailable():
         _route_kernels_to_emulator()
 

@@ -15,6 +15,8 @@ from jax_ssm._core import backend
 ROOT = Path(__file__).parents[1]
 CHECKPOINT = ROOT / "tests" / "stored" / "checkpoint"
 
+pytestmark = pytest.mark.anywhere
+
 
 @pytest.fixture
 def run(monkeypatch, capsys):

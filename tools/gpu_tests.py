@@ -16,7 +16,8 @@ from typing import Any
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[1]
-PASSES = ("default", "large")
+# CI runs the rest, which does not depend on the card.
+PASSES = {"default": "(kernels or gpu or anywhere) and not large", "large": "large"}
 
 
 def digest_of_kernels() -> str:
@@ -36,8 +37,9 @@ def describe_machine() -> dict[str, Any]:
 
 def run_pass(name: str, workers: int, pytest_arguments: list[str]) -> dict[str, Any]:
     """Runs one of PASSES. The large cases each need most of the card's memory, so they run in one process."""
-    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    selection = ["-m", "large"] if name == "large" else ["-m", "not large", "-n", str(workers)]
+    flags = f"--xla_gpu_autotune_level=0 {os.environ.get('XLA_FLAGS', '')}"  # compiling is most of the suite's time
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_FLAGS": flags}
+    selection = ["-m", PASSES[name], *([] if name == "large" else ["-n", str(workers), "--dist", "worksteal"])]
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "report.xml"

@@ -20,7 +20,7 @@ def sanitize(tool: str, pytest_arguments: list[str]) -> bool:
         *("compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "10"),
         *("--kernel-name", "kns=jax_ssm"),  # the namespace, as part of each mangled name
         *("--report-api-errors", "no"),  # XLA probes the driver with calls that fail
-        *(sys.executable, "-m", "pytest", "-q", "--require-gpu", "-m", "not large", *pytest_arguments),
+        *(sys.executable, "-m", "pytest", "-q", "--require-gpu", "-m", "kernels and not large", *pytest_arguments),
     ]
     return subprocess.call(command, cwd=ROOT, env=environment) == 0
 

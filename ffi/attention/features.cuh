@@ -45,7 +45,24 @@ __device__ __forceinline__ Features load_features(const void* array, DType dtype
   return x;
 }
 
-// Rounds to nearest even. The 8-bit types saturate, and int8 takes NaN to zero.
+// Rounds to nearest even and saturates. Int8 takes NaN to zero.
+template <bool kMayBeFloat8>
+__device__ __forceinline__ void store_bytes(const Features& x, void* target, DType dtype) {
+  uint64_t bytes = 0;
+  if (kMayBeFloat8 && dtype == DType::kFloat8) {
+#pragma unroll
+    for (int j = 0; j < kFeatures; j += 2) {
+      bytes |= uint64_t{__nv_cvt_float2_to_fp8x2({x.at[j], x.at[j + 1]}, __NV_SATFINITE, __NV_E4M3)} << 8 * j;
+    }
+  } else {
+#pragma unroll
+    for (int j = 0; j < kFeatures; ++j) {
+      bytes |= uint64_t{static_cast<uint8_t>(min(max(__float2int_rn(x.at[j]), -128), 127))} << 8 * j;
+    }
+  }
+  *static_cast<uint64_t*>(target) = bytes;
+}
+
 template <bool kMayBeFloat8>
 __device__ __forceinline__ void store_features(const Features& x, void* array, DType dtype, int64_t i) {
   if (dtype == DType::kFloat32) {
@@ -54,20 +71,8 @@ __device__ __forceinline__ void store_features(const Features& x, void* array, D
     Vector<bfloat16>::from(x.at).store(static_cast<bfloat16*>(array) + i);
   } else if (dtype == DType::kFloat16) {
     Vector<float16>::from(x.at).store(static_cast<float16*>(array) + i);
-  } else if (kMayBeFloat8 && dtype == DType::kFloat8) {
-    uint64_t bytes = 0;
-#pragma unroll
-    for (int j = 0; j < kFeatures; j += 2) {
-      bytes |= uint64_t{__nv_cvt_float2_to_fp8x2({x.at[j], x.at[j + 1]}, __NV_SATFINITE, __NV_E4M3)} << 8 * j;
-    }
-    static_cast<uint64_t*>(array)[i / kFeatures] = bytes;
   } else {
-    uint64_t bytes = 0;
-#pragma unroll
-    for (int j = 0; j < kFeatures; ++j) {
-      bytes |= uint64_t{static_cast<uint8_t>(min(max(__float2int_rn(x.at[j]), -128), 127))} << 8 * j;
-    }
-    static_cast<uint64_t*>(array)[i / kFeatures] = bytes;
+    store_bytes<kMayBeFloat8>(x, static_cast<char*>(array) + i, dtype);
   }
 }
 

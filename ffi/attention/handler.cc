@@ -48,12 +48,15 @@ Cache cache(const Call& call) {
     return vectors(call.operand("k") ? call.result(name) : call.operand(name));
   };
   product(keys.dim(0), keys.dim(1));
+  const int capacity = product(keys.dim(1), table ? table.dim(1) : 1);
   return {.cells = {cells("keys"), cells("values")},
           .dtype = keys.dtype,
           .groups = keys.dim(2),
-          .capacity = product(keys.dim(1), table ? table.dim(1) : 1),
+          .capacity = capacity,
           .pages = keys.dim(0),
           .page_size = keys.dim(1),
+          .by_capacity = capacity,
+          .by_page_size = keys.dim(1),
           .ring = call.flag("ring"),
           .table = table.as<int>(),
           .scales = {broadcast(call.operand("key_scale")), broadcast(call.operand("value_scale"))},
@@ -101,7 +104,6 @@ void serve(const Call& call) {
            .out_dtype = out.dtype,
            .out_scale = broadcast(call.operand("out_scale")),
            .weights = call.result("weights").as<float>(),
-           .total = call.result("past").as<int>(),
            .partials = {.teams = shared_rows ? shared_rows.dim(0) : 0,
                         .sums = call.result("partial_sums").as<float>(),
                         .totals = call.result("partial_totals").as<float2>(),

@@ -84,7 +84,7 @@ struct Panel {
   }
 
   // Calls f(k, block) for each block k of the features of keys `row` to `row + 15`.
-  template <typename T, DType kCell, typename F>
+  template <typename T, DType kCell = DType::kInt8, typename F>
   __device__ __forceinline__ void for_each_key_block(int row, int head_size, F f) const {
 #pragma unroll
     for (int k = 0; k < kHeadSize / 16; ++k) {
@@ -106,7 +106,7 @@ struct Panel {
 
   // The same for values, transposed. Each half of keep[j] says whether to keep a key from block_column(j) on, or to
   // take zeros for it.
-  template <typename T, DType kCell, typename F>
+  template <typename T, DType kCell = DType::kInt8, typename F>
   __device__ __forceinline__ void for_each_value_block(int row, int head_size, const uint32_t* keep, F f) const {
 #pragma unroll
     for (int k = 0; k < kHeadSize / 16; ++k) {

@@ -5,6 +5,7 @@
 
 #include "common/device.h"
 #include "common/dtype.h"
+#include "common/index.h"
 
 namespace jax_ssm::attention {
 
@@ -40,6 +41,9 @@ struct Rope {
   Floats cos, sin;           // [position, pair]
   int table_size;
   const int* positions;  // [row, token], or null for the tokens' indices
+
+  // Whether eight features are all turned or all left, and have their partners in one other eight.
+  bool even() const { return pairs % (interleaved ? 4 : 8) == 0; }
 };
 
 // A plain cache is a pool with one page a row.
@@ -47,6 +51,7 @@ struct Cache {
   char* cells[2];  // keys and values, [page, cell, group, feature]
   DType dtype;
   int groups, capacity, pages, page_size;
+  Divisor by_capacity, by_page_size;
   bool ring;
   const int* table;     // [row, capacity / page_size], or null
   Broadcast scales[2];  // [group]
@@ -85,11 +90,13 @@ struct Params {
   DType out_dtype;
   Broadcast out_scale;  // []
   float* weights;       // [row, head, token, cell], or null
-  int* total;           // [row]: `past` after the call, in the same memory; or null
   Partials partials;
-  int knob;
-  bool prepares_queries;  // whether the queries wait in `out`, with their Affine and RoPE applied
-  bool appends_inline;  // whether the blocks that attend also store the new tokens
+
+  // The launchers set these.
+  Divisor by_groups, by_heads_per_group, by_teams;
+  int knob, row_cost;
+  int stages;           // of the decoding kernel's rings
+  bool appends_inline;  // whether that kernel also stores the new tokens
 
   __host__ __device__ bool appends() const { return inputs[kKey].data != nullptr; }
   __host__ __device__ int heads() const { return inputs[kQuery].heads; }
@@ -120,8 +127,7 @@ void prepare_queries(const Params& params, const Device& device);
 // Turns the logits that attending left in `weights` into probabilities.
 void normalize_weights(const Params& params, const Device& device);
 
-// Merges the rows that teams shared, and counts the new tokens. It comes last, since it overwrites `past`.
-void finish(const Params& params, const Device& device);
+void merge_rows(const Params& params, const Device& device);
 
 // Runs the kernels that the call needs. `params.partials.teams` is the most that the scratch can hold.
 void forward(Params params, const Device& device);

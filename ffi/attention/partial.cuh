@@ -9,16 +9,23 @@ namespace jax_ssm::attention {
 // Logits are in base 2. What weights are relative to: the largest logit, or 0 while there is none.
 __device__ __forceinline__ float baseline(float top) { return top == -INFINITY ? 0.f : top; }
 
-struct Partial {
+struct alignas(8) Partial {
   float top = -INFINITY, total = 0.f;
   Features sums = {};
 
-  __device__ __forceinline__ void add(const Partial& other) {
-    const float both = fmaxf(top, other.top);
-    const float mine = ptx::exp2(top - baseline(both)), theirs = ptx::exp2(other.top - baseline(both));
-    top = both;
-    total = total * mine + other.total * theirs;
-    sums = Features::of([&](int i) { return sums.at[i] * mine + other.sums.at[i] * theirs; });
+  // Of part(0) to part(kCount - 1).
+  template <int kCount, typename F>
+  __device__ __forceinline__ static Partial sum_of(F part) {
+    Partial parts[kCount], sum;
+#pragma unroll
+    for (int n = 0; n < kCount; ++n) parts[n] = part(n), sum.top = fmaxf(sum.top, parts[n].top);
+#pragma unroll
+    for (const Partial& each : parts) {
+      const float weight = ptx::exp2(each.top - baseline(sum.top));
+      sum.total += weight * each.total;
+      sum.sums = Features::of([&](int i) { return sum.sums.at[i] + weight * each.sums.at[i]; });
+    }
+    return sum;
   }
 };
 
@@ -33,12 +40,14 @@ __device__ __forceinline__ float output_factor(const Params& p, int head, int gr
   return p.cache.scales[kValue].factor(group) * p.out_scale.factor() * ptx::reciprocal(total + sink);
 }
 
-// `query` counts tokens and heads within the row.
-__device__ __forceinline__ void write_output(const Params& p, const Partial& whole, int row, int query, int head,
-                                             int group, int feature) {
+__device__ __forceinline__ Features output_of(const Params& p, const Partial& whole, int head, int group) {
   const float factor = output_factor(p, head, group, whole.top, whole.total);
-  const Features out = Features::of([&](int i) { return whole.total == 0.f ? 0.f : whole.sums.at[i] * factor; });
-  store_features<false>(out, p.out, p.out_dtype, int64_t{row * p.tokens * p.heads() + query} * p.head_size + feature);
+  return Features::of([&](int i) { return whole.total == 0.f ? 0.f : whole.sums.at[i] * factor; });
+}
+
+// `query` counts tokens and heads within the row.
+__device__ __forceinline__ int64_t output_offset(const Params& p, int row, int query, int feature) {
+  return flat(row * p.tokens * p.heads() + query, p.head_size, feature);
 }
 
 // `slot` counts teams and their slots.

@@ -60,15 +60,16 @@ struct Row {
   }
 
   __device__ __forceinline__ static int own_cell(const Params& p, int index) {
-    return p.cache.ring ? index % p.cache.capacity : index;
+    return p.cache.ring ? index - index / p.cache.by_capacity * p.cache.capacity : index;
   }
 
- private:
+  // Of one of a row's cells, among all the cache's.
   __device__ __forceinline__ static int place(const Params& p, int row, int cell) {
     const Cache& cache = p.cache;
     if (!cache.table) return row * cache.capacity + cell;
-    const int page = cache.table[row * int64_t{cache.capacity / cache.page_size} + cell / cache.page_size];
-    return page >= 0 && page < cache.pages ? page * cache.page_size + cell % cache.page_size : kNoCell;
+    const int entry = cell / cache.by_page_size,
+              page = cache.table[flat(row, cache.capacity / cache.by_page_size, entry)];
+    return page >= 0 && page < cache.pages ? (page - entry) * cache.page_size + cell : kNoCell;
   }
 };
 

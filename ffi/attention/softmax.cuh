@@ -11,7 +11,7 @@ struct Query {
   int token, head;
 
   __device__ __forceinline__ Query(const Params& p, int group, int number)
-      : token(number / p.heads_per_group), head(group * p.heads_per_group + number % p.heads_per_group) {}
+      : token(number / p.by_heads_per_group), head((group - token) * p.heads_per_group + number) {}
 };
 
 // Calls f(score, i, key) for each of a lane's scores, unrolled. It belongs to the lane's query i.
@@ -109,6 +109,39 @@ template <typename T>
 __device__ __forceinline__ Block<T> round_block(const Block<float>& block) {
   const auto& x = block.pairs;
   return {{{pack<T>(x[0][0]), pack<T>(x[0][1])}, {pack<T>(x[1][0]), pack<T>(x[1][1])}}};
+}
+
+// One query's sums in shared memory, where they leave the tensor cores' layout.
+template <int kHeadSize>
+struct alignas(32) SharedSums {
+  float sums[kHeadSize];
+  float2 top_and_total;
+
+  __device__ __forceinline__ Partial part(int feature) const {
+    return {top_and_total.x, top_and_total.y, load_features(sums, DType::kFloat32, feature)};
+  }
+};
+
+// Writes the first `count` of a warp's queries. With `kFromBytes` the features are ordered as panel.cuh says.
+template <bool kFromBytes, int kBlocks>
+__device__ __forceinline__ void share_sums(const Block<float> (&sums)[kBlocks], const Softmax& softmax,
+                                           SharedSums<16 * kBlocks>* queries, int count) {
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    if (block_row(i) >= count) continue;
+    float* mine = queries[block_row(i)].sums;
+#pragma unroll
+    for (int k = 0; k < kBlocks; ++k) {
+      const float2 a = sums[k].pairs[0][i], b = sums[k].pairs[1][i];
+      if constexpr (kFromBytes) {
+        *reinterpret_cast<float4*>(mine + 16 * k + 2 * block_column(0)) = {a.x, b.x, a.y, b.y};
+      } else {
+        *reinterpret_cast<float2*>(mine + 16 * k + block_column(0)) = a;
+        *reinterpret_cast<float2*>(mine + 16 * k + block_column(1)) = b;
+      }
+    }
+    if (lane_id() % 4 == 0) queries[block_row(i)].top_and_total = {softmax.top[i], softmax.total[i]};
+  }
 }
 
 }  // namespace jax_ssm::attention

@@ -1,57 +1,62 @@
 // Passes over the inputs alone: appending new tokens, and preparing queries for a kernel that only copies them.
 #include "attention/inputs.cuh"
 #include "common/launch.cuh"
+#include "common/prefetch.cuh"
 
 namespace jax_ssm::attention {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kHeads = 4;  // of a thread, which share their angles
 
-// A thread's features of an input with `heads` heads.
-struct Spot {
-  int token;  // among all rows'
-  Row row;
-  Place at;
-  bool present;
+// Calls f(row, place, features) for each of this thread's heads of an input.
+template <typename F>
+__device__ __forceinline__ void for_each_head(const Params& p, int name, uint32_t block, F f) {
+  const Input& input = p.inputs[name];
+  const uint32_t lanes = lanes_per_head(p.head_size), runs = ceil_div(input.heads, kHeads);
+  const uint32_t run = block * (kThreads / lanes) + threadIdx.x / lanes, token = run / runs;
+  const Row row(p, min(int(token / p.tokens), p.rows - 1));
+  Place at = {int(token - row.id * p.tokens), int(run % runs * kHeads), int(threadIdx.x % lanes * kFeatures)};
+  const int count = at.token < row.count && at.feature < p.head_size ? min(kHeads, input.heads - at.head) : 0;
 
-  __device__ __forceinline__ Spot(const Params& p, uint32_t block, uint32_t heads)
-      : Spot(p, heads, lanes_per_head(p.head_size), block) {}
-
- private:
-  __device__ __forceinline__ Spot(const Params& p, uint32_t heads, uint32_t lanes, uint32_t block)
-      : token((block * (kThreads / lanes) + threadIdx.x / lanes) / heads), row(p, min(token / p.tokens, p.rows - 1)) {
-    at.token = token - row.id * p.tokens;
-    at.head = block * (kThreads / lanes) + threadIdx.x / lanes - token * heads;
-    at.feature = threadIdx.x % lanes * kFeatures;
-    present = at.token < row.count && at.feature < p.head_size;
+  const char* first = static_cast<const char*>(input.data) + input_offset(p, name, row.id, at) * size_of(input.stored);
+  for (int i = 0; i < count; ++i) ptx::prefetch(first + i * p.head_size * size_of(input.stored));
+  Turns<false> turns(p.rope, at.feature, position_of(p, row, count ? at.token : 0));
+  if (name != kValue) turns.settle();
+#pragma unroll 1
+  for (int i = 0; i < kHeads; ++i, ++at.head) {
+    const Features x = read_input(p, name, row.id, at, turns, i < count);
+    if (i < count) f(row, at, x);
   }
-};
+}
 
 // Even blocks store keys and odd ones values.
 template <bool kToFresh>
 __global__ void __launch_bounds__(kThreads) store_tokens(const __grid_constant__ Params p) {
   const int name = blockIdx.x % 2;
-  const Spot spot(p, blockIdx.x / 2, p.cache.groups);
-  const Features x = read_input(p, name, spot.row, spot.at, spot.present);
-  if (!spot.present) return;
-  write_cell<true>(p, name, x, kToFresh ? kFresh - spot.token : spot.row.destination(p, spot.at.token), spot.at);
+  for_each_head(p, name, blockIdx.x / 2, [&](const Row& row, Place at, const Features& x) {
+    const int cell = kToFresh ? kFresh - (row.id * p.tokens + at.token) : row.destination(p, at.token);
+    if (cell == kNoCell) return;
+    store_features<true>(in_cache_units(p, name, x, at.head), cell_array(p, name, cell), p.cache.dtype,
+                         cell_offset(p, cell, at.head) + at.feature);
+  });
 }
 
 __global__ void __launch_bounds__(kThreads) store_queries(const __grid_constant__ Params p) {
-  const Spot spot(p, blockIdx.x, p.heads());
-  const Features x = read_input(p, kQuery, spot.row, spot.at, spot.present);
-  const int64_t head = spot.token * p.heads() + spot.at.head;
-  if (spot.present) store_features<false>(x, p.out, p.out_dtype, head * p.head_size + spot.at.feature);
+  for_each_head(p, kQuery, blockIdx.x, [&](const Row& row, Place at, const Features& x) {
+    store_features<false>(x, p.out, p.out_dtype, input_offset(p, kQuery, row.id, at));
+  });
 }
 
 int64_t count_blocks(const Params& p, int heads) {
-  return ceil_div(int64_t{p.rows} * p.tokens * heads * lanes_per_head(p.head_size), kThreads);
+  return ceil_div(int64_t{p.rows} * p.tokens * ceil_div(heads, kHeads) * lanes_per_head(p.head_size), kThreads);
 }
 
 }  // namespace
 
 void store(const Params& p, bool to_fresh, const Device& device) {
-  launch(to_fresh ? store_tokens<true> : store_tokens<false>, {2 * count_blocks(p, p.cache.groups), kThreads}, device, p);
+  launch(to_fresh ? store_tokens<true> : store_tokens<false>, {2 * count_blocks(p, p.cache.groups), kThreads}, device,
+         p);
 }
 
 void prepare_queries(const Params& p, const Device& device) {

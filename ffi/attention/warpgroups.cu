@@ -1,6 +1,6 @@
-// Prefill on Hopper, after Shah and others, "FlashAttention-3". A block stays on its multiprocessor for many jobs of 128
-// queries. One warpgroup fetches, and two take turns on the tensor cores, so that each one's softmax hides behind the
-// other's products.
+// Prefill on Hopper, after Shah and others, "FlashAttention-3". A block stays on its multiprocessor for many jobs of
+// 128 queries. One warpgroup fetches, and two take turns on the tensor cores, so that each one's softmax hides behind
+// the other's products.
 #include <algorithm>
 #include <cstdlib>
 
@@ -86,7 +86,7 @@ __device__ __forceinline__ void produce(const Params& p, Ring<T, kWidth>& ring) 
     if (job.tiles() == 0) return;
     const int real = job.row.count * p.heads_per_group - job.first_query;
     const Query query(p, job.group, job.first_query + min(own, real - 1));
-    const T* queries = static_cast<const T*>(p.prepares_queries ? p.out : p.inputs[kQuery].data);
+    const T* queries = static_cast<const T*>(p.inputs[kQuery].data);
     fill(queries + int64_t{(job.row.id * p.tokens + query.token) * p.heads() + query.head} * p.head_size, real);
     const int group = cache_group(p, job.group);
 #pragma unroll 1
@@ -145,8 +145,12 @@ __device__ __forceinline__ void consume(const Params& p, Ring<T, kWidth>& ring, 
   const auto release = [&](uint32_t panel) {
     if (lane_id() == 0) ring.freed[panel % kSlots].arrive();
   };
-  const auto take_turn = [&] { if (!(p.knob & 1)) ptx::barrier(1 + consumer, kConsumers * kWarpgroup); };
-  const auto pass_turn = [&] { if (!(p.knob & 1)) ptx::arrive(2 - consumer, kConsumers * kWarpgroup); };
+  const auto take_turn = [&] {
+    if (!(p.knob & 1)) ptx::barrier(1 + consumer, kConsumers * kWarpgroup);
+  };
+  const auto pass_turn = [&] {
+    if (!(p.knob & 1)) ptx::arrive(2 - consumer, kConsumers * kWarpgroup);
+  };
   const bool plain = p.softcap == 0.f && !p.slopes && p.scale > 0.f;
   uint32_t panel = 0;
 
@@ -161,7 +165,8 @@ __device__ __forceinline__ void consume(const Params& p, Ring<T, kWidth>& ring, 
       const auto start_scores = [&](const auto& keys) {
 #pragma unroll
         for (int n = 0; n < kHeight * kWidth; ++n) {
-          Products::multiply<kAsStored>(scores[n / kWidth], queries[n % kWidth], keys[n / kWidth][n % kWidth], n % kWidth);
+          Products::multiply<kAsStored>(scores[n / kWidth], queries[n % kWidth], keys[n / kWidth][n % kWidth],
+                                        n % kWidth);
         }
         Products::commit();
       };
@@ -248,7 +253,8 @@ __global__ void __launch_bounds__(kThreads, 1) prefill(const __grid_constant__ P
 
 template <typename T, int kWidth>
 void start(const Params& p, const Device& device) {
-  launch(prefill<T, kWidth>, {std::min(count_jobs(p), device.multiprocessors), kThreads, sizeof(Ring<T, kWidth>)}, device, p);
+  launch(prefill<T, kWidth>, {std::min(count_jobs(p), device.multiprocessors), kThreads, sizeof(Ring<T, kWidth>)},
+         device, p);
 }
 
 }  // namespace

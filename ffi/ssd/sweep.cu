@@ -1,21 +1,75 @@
 #include "ssd/sweep_carrier.cuh"
-#include "ssd/sweep_feeder.cuh"
+#include "ssd/sweep_loader.cuh"
+#include "ssd/sweep_scorer.cuh"
 
 namespace jax_ssm::ssd {
 namespace {
 
-template <typename T, int kSlices, typename Products>
-__global__ void __launch_bounds__((1 + kMaxCarriers) * kWarpgroup, 1) sweep_kernel(const __grid_constant__ Pass pass) {
-  if constexpr (Products::kAvailable) {
+// One warpgroup is both loader and scorer. Its copies run `ahead` of its scores, which run ahead of the carriers if
+// there is a second stage.
+template <typename T, int kSlices>
+__global__ void __launch_bounds__((1 + kMaxCarriers) * kWarpgroup, 1)
+    portable_sweep(const __grid_constant__ Pass pass) {
+  const Work work(pass);
+  const int role = warpgroup_id(), ahead = max(pass.stages - 2, 0);
+  if (work.chunks < 0) return;
+  if (role > 0) {
+    if (role <= work.units) carry<T, kSlices, PortableProducts>(pass, work, role - 1);
+  } else if (work.chunks > 0) {
+    const auto memory = SweepMemory<T, kSlices>::of(pass);
+    Loader<T, kSlices> loader(pass, work);
+    for (int k = -ahead, filled = 0, stage = 0; k < work.chunks; ++k) {
+      if (k + ahead < work.chunks) loader.fetch(k + ahead, filled);
+      ptx::commit_copies();
+      filled = next_in_ring(filled, pass.stages);
+      if (k < 0) continue;
+      loader.weigh(k, stage);
+      wait_copies(ahead);
+      ptx::barrier(own_warpgroup(0), kWarpgroup);
+      score<PortableProducts>(pass, work, memory, stage);
+      stage = next_in_ring(stage, pass.stages);
+    }
+    loader.finish();
+  }
+}
+
+// The loader has a warpgroup of its own, because the scorer's fences would wait for its loads.
+template <typename T, int kSlices>
+__global__ void __launch_bounds__((2 + kMaxCarriers) * kWarpgroup, 1) hopper_sweep(const __grid_constant__ Pass pass) {
+  using Products = HopperProducts;
+  if constexpr (Products::kAvailable && kSlices > 0) {
     const Work work(pass);
     const int role = warpgroup_id();
     if (work.chunks < 0) return;
+    const auto memory = SweepMemory<T, kSlices>::of(pass);
+    if (threadIdx.x < pass.stages) memory.loaded(threadIdx.x).init(2 * kWarpgroup);
+    __syncthreads();
     if (role == 0) {
-      Products::template keep_registers<104>();
-      feed<T, kSlices, Products>(pass, work);
+      Products::keep_registers<56>();
+      if (work.chunks == 0) return;
+      Loader<T, kSlices> loader(pass, work);
+#pragma unroll 1
+      for (int k = 0, stage = 0; k < work.chunks; ++k, stage = next_in_ring(stage, pass.stages)) {
+        loader.fetch(k, stage);
+        memory.loaded(stage).arrive_after_copies();
+        loader.weigh(k, stage);
+        memory.loaded(stage).arrive();
+      }
+      loader.finish();
+      ptx::commit_copies();
+      ptx::wait_copies<0>();
+    } else if (role == 1) {
+      Products::keep_registers<88>();
+#pragma unroll 1
+      for (int k = 0, stage = 0, phase = 0; k < work.chunks; ++k) {
+        memory.loaded(stage).wait(phase);
+        score<Products>(pass, work, memory, stage);
+        stage = next_in_ring(stage, pass.stages);
+        phase += stage == 0;
+      }
     } else {
-      Products::template take_registers<200>();
-      if (role <= work.units) carry<T, kSlices, Products>(pass, work, role - 1);
+      Products::take_registers<184>();
+      if (role - 2 < work.units) carry<T, kSlices, Products>(pass, work, role - 2);
     }
   }
 }
@@ -37,12 +91,14 @@ void run_slices(Pass pass, const Device& device) {
   const auto memory = plan_memory<T, kSlices>(params.extents.units_per_group(), device);
   pass.carriers = memory.carriers, pass.stages = memory.stages, pass.depth = memory.depth;
   const int64_t pieces = int64_t{params.sequences.rows} * params.sequences.chunks_per_row(params.pieces.size);
-  const Grid grid = {pieces * params.extents.groups * pass.blocks_per_group(), (1 + pass.carriers) * kWarpgroup,
-                     memory.bytes()};
+  const auto grid = [&](int others) -> Grid {
+    return {pieces * params.extents.groups * pass.blocks_per_group(), (others + pass.carriers) * kWarpgroup,
+            memory.bytes()};
+  };
   if constexpr (sizeof(T) == 2) {
-    if (device.hopper) return launch(sweep_kernel<T, kSlices, HopperProducts>, grid, device, pass);
+    if (device.hopper) return launch(hopper_sweep<T, kSlices>, grid(2), device, pass);
   }
-  launch(sweep_kernel<T, kSlices, PortableProducts>, grid, device, pass);
+  launch(portable_sweep<T, kSlices>, grid(1), device, pass);
 }
 
 void run(const SweepParams& params, bool summarizes, const Device& device) {

@@ -1,10 +1,11 @@
 // What the warpgroups of a sweep share: their work, their shared memory and their barriers.
 //
 // A block walks one piece of one sequence for a few units of one group. Each unit has a carrier, a warpgroup with the
-// unit's state in its registers. One more warpgroup, the feeder, runs ahead and prepares each chunk in a stage.
+// unit's state in its registers. A loader and a scorer run ahead, and prepare each chunk in a stage.
 #pragma once
 
 #include "common/launch.cuh"
+#include "common/mbarrier.cuh"
 #include "ssd/chunk.cuh"
 #include "ssd/pieces.cuh"
 
@@ -19,8 +20,8 @@ struct Pass {
   int first_slice;
   bool last;
   int carriers;
-  int stages;  // of the feeder's
-  int depth;   // tiles in each carrier's ring of inputs
+  int stages;
+  int depth;  // tiles in each carrier's ring of inputs
 
   __host__ __device__ int blocks_per_group() const { return ceil_div(params.extents.units_per_group(), carriers); }
 };
@@ -39,9 +40,15 @@ struct SweepMemory {
   int carriers, stages, depth;
   char* base = nullptr;
 
+  __device__ static SweepMemory of(const Pass& pass) {
+    return {pass.carriers, pass.stages, pass.depth, hold(shared_memory())};
+  }
+
   __host__ __device__ int tiles_per_stage() const { return 2 * kSlices + carriers; }
   __host__ __device__ int tiles() const { return stages * tiles_per_stage() + carriers * depth; }
-  int bytes() const { return tiles() * sizeof(Tile<T>) + stages * carriers * sizeof(Weights); }
+  int bytes() const {
+    return tiles() * sizeof(Tile<T>) + stages * (carriers * sizeof(Weights) + sizeof(ptx::MBarrier));
+  }
 
   __device__ Tile<T>* tile(int i) const { return reinterpret_cast<Tile<T>*>(base) + i; }
   __device__ Tile<T>* keys(int stage) const { return tile(stage * tiles_per_stage()); }
@@ -50,6 +57,9 @@ struct SweepMemory {
   __device__ Tile<T>* ring(int carrier) const { return tile(stages * tiles_per_stage() + carrier * depth); }
   __device__ Weights& weights(int stage, int carrier) const {
     return reinterpret_cast<Weights*>(tile(tiles()))[stage * carriers + carrier];
+  }
+  __device__ ptx::MBarrier& loaded(int stage) const {
+    return reinterpret_cast<ptx::MBarrier*>(&weights(stages, 0))[stage];
   }
 };
 

@@ -63,7 +63,7 @@ __device__ __forceinline__ void advance(Strip<float> (&state)[kSlices], Strip<T>
 template <typename T, int kSlices, typename Products>
 __device__ __forceinline__ void carry(const Pass& pass, const Work& work, int carrier) {
   const SweepParams& params = pass.params;
-  const SweepMemory<T, kSlices> memory = {pass.carriers, pass.stages, pass.depth, hold(shared_memory())};
+  const auto memory = SweepMemory<T, kSlices>::of(pass);
   const Unit<T, kSlices> unit(pass, work.first_unit + carrier);
   Tile<T>* const ring = memory.ring(carrier);
   const int moved_place = work.moved_place();
@@ -83,30 +83,30 @@ __device__ __forceinline__ void carry(const Pass& pass, const Work& work, int ca
   if (read >= 0) unit.load_state(state, whole ? params.initial : slots, read);
   const float skip[2] = {unit.skip(0), unit.skip(1)};
 
-  for (int k = 0, stage = 0, place = 0, previous = pass.depth - 1;; ++k) {
-    // Past this barrier all four warps have this chunk's inputs, and have staged the last one's outputs.
-    wait_copies(pass.depth - 2);
-    const bool done = k == work.chunks;
-    ptx::barrier(done ? own_warpgroup(1 + carrier) : stage_ready(stage, carrier), done ? kWarpgroup : 2 * kWarpgroup);
-    if (k > 0 && params.outputs) unit.store_outputs(ring[previous], work.rows(k - 1, moved_place));
-    if (done) break;
-    fetch(k + pass.depth - 1, previous);
+  const auto walk = [&]<bool kOutputs>() {
+    for (int k = 0, stage = 0, place = 0, previous = pass.depth - 1;; ++k) {
+      // Past this barrier all four warps have this chunk's inputs, and have staged the last one's outputs.
+      wait_copies(pass.depth - 2);
+      const bool done = k == work.chunks;
+      ptx::barrier(done ? own_warpgroup(1 + carrier) : stage_ready(stage, carrier), done ? kWarpgroup : 2 * kWarpgroup);
+      if (kOutputs && k > 0) unit.store_outputs(ring[previous], work.rows(k - 1, moved_place));
+      if (done) break;
+      fetch(k + pass.depth - 1, previous);
+      if (kOutputs && unit.reads_to_store()) unit.prefetch_for_store(work.rows(k, moved_place));
 
-    Strip<T> rounded[kSlices];
+      Strip<T> rounded[kSlices];
 #pragma unroll
-    for (int s = 0; s < kSlices; ++s) rounded[s] = round_to<T>(state[s]);
-    if (params.checkpoints) unit.store_checkpoint(rounded, work.number(k));
-    if (params.outputs) {
-      advance<true, Products>(state, rounded, ring[place], memory, stage, carrier, skip);
-    } else {
-      advance<false, Products>(state, rounded, ring[place], memory, stage, carrier, skip);
-    }
+      for (int s = 0; s < kSlices; ++s) rounded[s] = round_to<T>(state[s]);
+      if (params.checkpoints) unit.store_checkpoint(rounded, work.number(k));
+      advance<kOutputs, Products>(state, rounded, ring[place], memory, stage, carrier, skip);
 
-    if (k + pass.stages < work.chunks) ptx::arrive(stage_free(stage), (1 + work.units) * kWarpgroup);
-    stage = next_in_ring(stage, pass.stages);
-    previous = place;
-    place = next_in_ring(place, pass.depth);
-  }
+      if (k + pass.stages < work.chunks) ptx::arrive(stage_free(stage), (1 + work.units) * kWarpgroup);
+      stage = next_in_ring(stage, pass.stages);
+      previous = place;
+      place = next_in_ring(place, pass.depth);
+    }
+  };
+  params.outputs ? walk.template operator()<true>() : walk.template operator()<false>();
 
   const int write = whole ? ends.write : pass.summarizes ? work.slot : kNoRow;
   if (write < 0) return;

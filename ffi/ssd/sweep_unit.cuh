@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/math.cuh"
+#include "common/prefetch.cuh"
 #include "ssd/sweep.cuh"
 
 namespace jax_ssm::ssd {
@@ -102,16 +103,33 @@ struct Unit {
     }
   }
 
+  __device__ __forceinline__ bool adds() const { return pass.first_slice > 0; }
+  __device__ __forceinline__ bool gates() const { return pass.params.gate && pass.last; }
+  __device__ __forceinline__ bool reads_to_store() const { return adds() || gates(); }
+
+  // This thread's columns of its row `r`, in an array like the inputs.
+  __device__ __forceinline__ T* find(const void* array, const Rows& rows, int r) const {
+    return rows.find(r, static_cast<T*>(const_cast<void*>(array)) + column, stride_bytes());
+  }
+
+  __device__ __forceinline__ void prefetch_for_store(const Rows& rows) const {
+    const SweepParams& params = pass.params;
+#pragma unroll
+    for (int r = 0; r < 4; ++r) {
+      if (column < 0 || rows.indices[r] < 0) continue;
+      if (adds()) ptx::prefetch(find(params.outputs, rows, r));
+      if (gates()) ptx::prefetch(find(params.gate, rows, r));
+      if (gates() && params.d_gated) ptx::prefetch(find(params.d_gated, rows, r));
+    }
+  }
+
   __device__ __forceinline__ void store_outputs(Tile<T>& tile, const Rows& rows) const {
     using Octet = Vector<T, 8>;
     const SweepParams& params = pass.params;
-    const bool adds = pass.first_slice > 0, gates = params.gate && pass.last;
     if (column < 0) return;
-    const auto at = [&](const void* array, int r) {
-      return rows.find(r, static_cast<T*>(const_cast<void*>(array)) + column, stride_bytes());
-    };
+    const auto at = [&](const void* array, int r) { return find(array, rows, r); };
     const auto staged = [&](int r) { return Octet::load(tile.elements + offset + 16 * r * kTile); };
-    if (!adds && !gates) {
+    if (!reads_to_store()) {
       const Octet outputs[4] = {staged(0), staged(1), staged(2), staged(3)};
 #pragma unroll
       for (int r = 0; r < 4; ++r) {
@@ -124,9 +142,9 @@ struct Unit {
 #pragma unroll
     for (int r = 0; r < 4; ++r) {
       if (rows.indices[r] < 0) continue;
-      if (adds) earlier[r] = Octet::load(at(params.outputs, r));
-      if (gates) gate[r] = Octet::load(at(params.gate, r));
-      if (gates && params.d_gated) d_gated[r] = Octet::load(at(params.d_gated, r));
+      if (adds()) earlier[r] = Octet::load(at(params.outputs, r));
+      if (gates()) gate[r] = Octet::load(at(params.gate, r));
+      if (gates() && params.d_gated) d_gated[r] = Octet::load(at(params.d_gated, r));
     }
 #pragma unroll
     for (int r = 0; r < 4; ++r) {
@@ -134,14 +152,17 @@ struct Unit {
       float y[8], before[8], z[8], d[8];
       staged(r).to(y), earlier[r].to(before), gate[r].to(z), d_gated[r].to(d);
 #pragma unroll
-      for (int e = 0; e < 8; ++e) {
-        y[e] += before[e];
-        if (!gates) continue;
-        y[e] *= params.d_gated ? d[e] * silu_slope(z[e]) : silu(z[e]);
-        d[e] *= silu(z[e]);
+      for (int e = 0; e < 8; ++e) y[e] += before[e];
+      if (gates()) {
+#pragma unroll
+        for (int e = 0; e < 8; ++e) {
+          const float slope = d[e] * silu_slope(z[e]), value = silu(z[e]);
+          y[e] *= params.d_gated ? slope : value;
+          d[e] *= value;
+        }
       }
       store_whole(Octet::from(y), at(params.outputs, r));
-      if (gates && params.d_gated) store_whole(Octet::from(d), at(params.d_ungated, r));
+      if (gates() && params.d_gated) store_whole(Octet::from(d), at(params.d_ungated, r));
     }
   }
 };

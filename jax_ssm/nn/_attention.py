@@ -135,7 +135,7 @@ class Attention(nnx.Module):
     ) -> Float[Array, "b t out_features"]:
         """Runs whole sequences. The options are those of `jax_ssm.ssd`; padding gives zeros.
 
-        Segments do not see each other, and positions restart in each. Under `time_axis_name` keys and values are gathered.
+        Segments do not see each other, and positions restart in each. `time_axis_name` gathers keys and values.
         """
         return self._run(x, None, lengths=lengths, segment_ids=segment_ids, time_axis_name=time_axis_name)[0]
 

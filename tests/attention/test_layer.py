@@ -51,6 +51,7 @@ def exact_products():
         yield
 
 
+@pytest.mark.anywhere
 def test_equals_the_reference():
     layer, x = build(window=100), inputs(1, 150)
     assert_close(jax.jit(trained(Attention.__call__))(layer, x), jax.jit(trained(by_reference))(layer, x), 2e-5)

@@ -1,4 +1,4 @@
-"""Every option against the reference. The sizes reach each kernel, with rows that blocks share and rows that they own."""
+"""Every option against the reference. The sizes reach each kernel, with rows that blocks share and that they own."""
 
 import dataclasses
 
@@ -107,6 +107,17 @@ CASES = {
     "affine": lambda: with_affine(arguments([20, 3], 3, 32, rope=tables(12, 32, interleaved=True)), int8=False),
     "affine, odd rope": lambda: with_affine(arguments([20, 3], 1, 32, p=24, rope=Rope(20)), int8=False),
     "int8 in and out": lambda: with_affine(arguments([20, 3], 1, 32, **BF16, out_scale=np.float32(90)), int8=True),
+    "affine step": lambda: with_affine(arguments([90, 3], 2, 96, p=64, **BF16, rope=Rope(64)), int8=True),
+    "odd rope step": lambda: arguments([90, 3], 1, 96, p=24, **F16, rope=Rope(20)),
+    "interleaved step": lambda: arguments(
+        [90], 2, 96, p=32, **F16, rope=Rope(24, interleaved=True), positions=ints([7, 10**5])
+    ),
+    "capped step": lambda: arguments(
+        [190, 40], 3, 200, p=64, **BF16, softcap=3.0, alibi_slopes=np.float32([0.1, 0, 0.02, 1])
+    ),
+    "sixteen new tokens": lambda: arguments([250, 0], 16, 300, h=2, p=256, **BF16, lengths=ints(16, 7), rope=Rope(256)),
+    "int8 draft, paged": lambda: arguments([127, 15], 2, 160, p=176, **F16, cells="int8", page=16, rope=Rope(64)),
+    "plain cross step": lambda: arguments([150, 0], 2, 160, p=64, **BF16, cross=True),
     "affine dtypes": lambda: (
         counted_as(with_affine(arguments([20, 3], 2, 32), int8=True), np.float32)
         | {"v": normal(np.random.default_rng(3), (2, 2, 2, 16))}

@@ -34,7 +34,8 @@ def their_logits(model, tokens):
 @pytest.mark.parametrize("family", CONFIGS)
 def test_logits_in_one_call_and_token_by_token_and_after_saving(family, tmp_path):
     tokens = random_tokens(2, 19)
-    want = their_logits(write(family, tmp_path / "theirs", max_shard_size="8KB"), tokens)
+    theirs = write(family, tmp_path / "theirs", max_shard_size="8KB")
+    want = their_logits(theirs, tokens)
     model = models.load(tmp_path / "theirs")
     assert_close(jax.jit(models.CausalLM.__call__)(model, tokens), want, 1e-4)
 
@@ -46,7 +47,8 @@ def test_logits_in_one_call_and_token_by_token_and_after_saving(family, tmp_path
     models.save(model, tmp_path / "ours")
     reloaded, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours", output_loading_info=True)
     assert not any(report.values())
-    np.testing.assert_array_equal(their_logits(reloaded, tokens), want)
+    torch.testing.assert_close(reloaded.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    assert_close(their_logits(reloaded, tokens), want, 1e-5)  # their sums depend on the weights' alignment
     assert_close(jax.tree.leaves(models.load(tmp_path / "ours")), jax.tree.leaves(model), 0)
 
 

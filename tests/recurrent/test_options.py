@@ -26,6 +26,7 @@ def packing(t):
     return offsets, (np.arange(t) >= offsets[0]) & (np.arange(t) < offsets[-1])
 
 
+@pytest.mark.anywhere
 @pytest.mark.hopper
 @pytest.mark.parametrize(("t", "dtype"), [(1, "float16"), (3, "float32"), (150, "float32"), (150, "bfloat16")])
 def test_state_and_reset(subject, implementation, t, dtype):

@@ -2,6 +2,8 @@
 
 import functools
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -125,7 +127,7 @@ def test_a_donated_pool_is_updated_in_place(subject, implementation, t):
 def test_unused_results_are_not_written(subject, cuda_calls):
     operands = subject.operands(2, 40)
     (inference,) = cuda_calls(lambda operands: subject(operands)[0], operands)
-    assert 'results = "y ' in inference
+    assert "y" in re.search(r'results = "(.*?)"', inference)[1].split()
     assert "state " not in inference
     training = cuda_calls(jax.grad(lambda operands: jnp.sin(subject(operands)[0]).sum()), operands)
     assert len(training) >= 2

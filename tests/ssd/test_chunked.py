@@ -16,6 +16,11 @@ def without(operands, *names):
     return {name: x for name, x in operands.items() if name not in names}
 
 
+def with_rates_for_each_token(operands):
+    """Otherwise a head's gradient of A is one sum of terms of both signs, and with few heads its relative error is luck."""
+    return operands | {"A": np.broadcast_to(operands["A"], operands["dt"].shape).copy()}
+
+
 @pytest.mark.parametrize(
     ("dtype", "t", "h", "p", "g", "n"),
     [
@@ -30,7 +35,7 @@ def without(operands, *names):
 )
 def test_sizes(cuda, dtype, t, h, p, g, n):
     ssd = subject(h, p, g, n)
-    ssd.check(without(ssd.operands(1, t, dtype, states=1), "z"), implementation=cuda)
+    ssd.check(with_rates_for_each_token(without(ssd.operands(1, t, dtype, states=1), "z")), implementation=cuda)
 
 
 @pytest.mark.gpu
@@ -80,7 +85,7 @@ def test_a_pool_is_updated_in_place_across_pieces(cuda, monkeypatch):
 def test_states_alone(cuda, monkeypatch, piece_size):
     monkeypatch.setattr(chunked._Plan, "piece_size", piece_size)
     ssd = subject(2, 8, 1, 8)
-    operands = without(ssd.operands(2, 200, "bfloat16", states=2), "z")
+    operands = with_rates_for_each_token(without(ssd.operands(2, 200, "bfloat16", states=2), "z"))
     tokens, state = without(operands, "state"), {"state": operands["state"]}
 
     def final(op):

@@ -9,6 +9,7 @@ from jax import Array, ShapeDtypeStruct
 from jax_ssm._core.call import Arrays, Types
 from jax_ssm._core.extension import call_handler
 from jax_ssm._ops.attention.settings import Settings
+from jax_ssm._ops.attention.xla import count_tokens
 
 _MAX_HEAD_SIZE = 256
 _MAX_BLOCKS = 512  # that share the keys of a call among them, on any card
@@ -26,17 +27,17 @@ def obstacle(sizes: Mapping[str, int], settings: Settings) -> str | None:
 
 def forward(wanted: Types, *, settings: Settings, **operands: Array) -> Arrays:
     """Appends if there is a `k`, and attends if `out` or `weights` is wanted."""
-    results = dict(wanted)
+    results = {name: y for name, y in wanted.items() if name != "past"}
     if "k" in operands:
         results |= {name: ShapeDtypeStruct(operands[name].shape, operands[name].dtype) for name in ("keys", "values")}
     if "out" in wanted or "weights" in wanted:
         results = _scratch(operands, settings) | results
     dtypes = {name: getattr(settings, name) for name in ("q_dtype", "k_dtype", "v_dtype")}
-    return call_handler(
+    found = call_handler(
         "attention_forward",
         operands,
         results,
-        in_place=("keys", "values", "past"),
+        in_place=("keys", "values"),
         ring=settings.ring,
         interleaved=settings.interleaved,
         scale=settings.scale,
@@ -45,6 +46,8 @@ def forward(wanted: Types, *, settings: Settings, **operands: Array) -> Arrays:
         beam_width=settings.beam_width,
         **{name: 0 if dtype is None else _DTYPES.index(dtype) for name, dtype in dtypes.items()},
     )
+    # XLA counts the tokens, because every block reads the old count, and because a model's layers share the new one.
+    return found | {"past": jnp.add(*count_tokens(operands, operands["k"].shape[1]))} if "past" in wanted else found
 
 
 def _scratch(operands: Arrays, settings: Settings) -> dict[str, ShapeDtypeStruct]:

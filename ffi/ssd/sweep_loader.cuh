@@ -1,0 +1,85 @@
+// Fills a sweep's stages from global memory, with keys, queries and weights.
+#pragma once
+
+#include "ssd/sweep.cuh"
+
+namespace jax_ssm::ssd {
+
+// One position's entries of Decays, and the chunk's last.
+struct Position {
+  float high, low, delta, last_high, last_low;
+
+  __device__ __forceinline__ static Position load(const Decays& decays, int place) {
+    return {decays.high[place], decays.low[place], decays.delta[place], decays.high[kChunk - 1],
+            decays.low[kChunk - 1]};
+  }
+
+  __device__ __forceinline__ float kept() const { return ptx::exp2(last_high + last_low); }
+
+  // `low` is small, so its share of a decay can be split between the two tokens without overflow.
+  __device__ __forceinline__ void write(Weights& weights, int row, bool backwards) const {
+    const float as_later = ptx::exp2(low), as_earlier = delta * ptx::exp2(-low);
+    const float from_start = ptx::exp2(high + low), to_end = delta * ptx::exp2((last_high - high) + (last_low - low));
+    weights.level_and_give[row] = backwards ? float2{-high, as_later} : float2{high, as_earlier};
+    weights.take[row] = backwards ? as_earlier : as_later;
+    weights.carry[row] = backwards ? to_end : from_start;
+    weights.store[row] = backwards ? from_start : to_end;
+    if (row == 0) weights.kept = kept();
+  }
+};
+
+// Each of its two methods is called once for each chunk, in order, by a whole warpgroup.
+template <typename T, int kSlices>
+class Loader {
+ public:
+  __device__ __forceinline__ Loader(const Pass& pass, const Work& work) : pass(pass), work(work) {}
+
+  // Waits for the stage, and starts to copy the keys and queries.
+  __device__ __forceinline__ void fetch(int k, int stage) const {
+    const Rows rows = work.rows(k, moved_place);
+    const auto fetch_slices = [&](Tile<T>* tiles, const void* array) {
+#pragma unroll
+      for (int s = 0; s < kSlices; ++s) {
+        rows.fetch(tiles[s].elements + offset, static_cast<const T*>(array) + column + s * kTile,
+                   extents.groups * extents.n * sizeof(T), columns_left > s * kTile);
+      }
+    };
+    if (k >= pass.stages) ptx::barrier(stage_free(stage), (1 + work.units) * kWarpgroup);
+    fetch_slices(memory.keys(stage), params.keys);
+    if (params.outputs) fetch_slices(memory.queries(stage), params.queries);
+  }
+
+  // A thread makes the weights of one row for one carrier.
+  __device__ __forceinline__ void weigh(int k, int stage) {
+    if (served < work.units) position.write(memory.weights(stage, served), row, params.backwards);
+    kept *= position.kept();
+    position = load_position(min(k + 1, work.chunks - 1));
+  }
+
+  __device__ __forceinline__ void finish() const {
+    if (pass.summarizes && row == 0 && served < work.units && unit % extents.p_slices() == 0) {
+      params.pieces.kept[int64_t{work.slot} * extents.heads + head] = kept;
+    }
+  }
+
+ private:
+  __device__ __forceinline__ Position load_position(int k) const {
+    return Position::load(params.decays[uint32_t(work.number(k)) * extents.heads + head],
+                          params.backwards ? kChunk - 1 - row : row);
+  }
+
+  const Pass& pass;
+  const Work& work;
+  const SweepParams& params = pass.params;
+  const Extents& extents = params.extents;
+  const SweepMemory<T, kSlices> memory = SweepMemory<T, kSlices>::of(pass);
+  const int offset = moved_offset<T>(), moved_place = work.moved_place();
+  const int columns_left = hold(extents.n - pass.first_slice * kTile - moved_column());
+  const int column = hold((work.group + 1) * extents.n - columns_left);
+  const int row = threadIdx.x % kChunk, served = threadIdx.x % kWarpgroup / kChunk;
+  const int unit = work.first_unit + min(served, work.units - 1), head = hold(unit / extents.p_slices());
+  Position position = load_position(0);
+  float kept = 1.f;
+};
+
+}  // namespace jax_ssm::ssd
