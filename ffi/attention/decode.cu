@@ -11,7 +11,7 @@
 namespace jax_ssm::attention {
 namespace {
 
-constexpr int kQueries = 16, kRun = 16;
+constexpr int kQueries = 16, kRun = 16, kStages = 2;
 
 // Products are of `Compute`, and the cache holds `Stored` cells: the same, or bytes.
 template <typename Compute, typename Stored, int kSize>
@@ -24,9 +24,9 @@ struct Shape {
   static constexpr int kQueryBytes = kQueries * kSize * sizeof(T);
 
   // Of a warp's ring, which takes its sums at the end of a row.
-  __host__ __device__ static int ring_bytes(int stages) {
-    return std::max(stages * 2 * kPanelBytes, kQueries * int{sizeof(SharedSums<kSize>)});
-  }
+  static constexpr int kRingBytes = std::max(kStages * 2 * kPanelBytes, kQueries* int{sizeof(SharedSums<kSize>)});
+  static constexpr int kSharedBytes = kQueryBytes + kWarps * kRingBytes;
+  static_assert(kSharedBytes <= kPortableSharedBytes);
 };
 
 // One block's work on one row.
@@ -49,7 +49,7 @@ class Pass {
     __syncthreads();
 
     for (int first = kRun * warp(), stage = 0; first < keys.size(); first += S::kKeys) {
-      p.stages == 2 ? ptx::wait_copies<1>() : ptx::wait_copies<2>();
+      ptx::wait_copies<kStages - 1>();
       __syncwarp();
       if (S::kBytes && p.cache.dtype == DType::kFloat8) {
         take<DType::kFloat8>(first, stage, softmax, sums);
@@ -57,8 +57,8 @@ class Pass {
         take<DType::kInt8>(first, stage, softmax, sums);
       }
       __syncwarp();
-      fetch(first + p.stages * S::kKeys, stage, keys.high);
-      stage = stage + 1 == p.stages ? 0 : stage + 1;
+      fetch(first + kStages * S::kKeys, stage, keys.high);
+      stage = (stage + 1) % kStages;
     }
     softmax.close();
     share_sums<S::kBytes>(sums, softmax, sums_of(warp()), p.queries());
@@ -70,7 +70,7 @@ class Pass {
  private:
   __device__ __forceinline__ static int warp() { return threadIdx.x / 32; }
   __device__ __forceinline__ char* ring(int warp) const {
-    return shared_memory() + S::kQueryBytes + warp * S::ring_bytes(p.stages);
+    return shared_memory() + S::kQueryBytes + warp * S::kRingBytes;
   }
   __device__ __forceinline__ Cells panel(int warp, int stage, int name) const {
     return {ring(warp) + (2 * stage + name) * S::kPanelBytes};
@@ -95,7 +95,7 @@ class Pass {
       const Vector<T> bits = present ? Vector<T>::load(source) : Vector<T>{};
       Turns<true> turns(p.rope, feature, position_of(p, row, present ? at.token : 0));
 #pragma unroll 1
-      for (int stage = 0; stage < p.stages && first == 0; ++stage) {
+      for (int stage = 0; stage < kStages && first == 0; ++stage) {
         fetch(kRun * warp() + stage * S::kKeys, stage, p.appends_inline ? row.past : keys.high);
       }
 
@@ -109,7 +109,7 @@ class Pass {
       if (number < 0) {
         append(name, x, at, present);
       } else if (number < p.queries()) {
-        queries().store(x, number, feature);
+        S::kBytes ? queries().store_for_bytes(x, number, feature) : queries().store(x, number, feature);
       }
     }
   }
@@ -126,8 +126,7 @@ class Pass {
     if (present && cell != kNoCell) {
       store(p.cache.cells[name] + (cell_offset(p, cell, group) + at.feature) * sizeof(typename S::Cell));
     }
-    if (key < p.stages * S::kKeys)
-      store(panel(key / kRun % S::kWarps, key / S::kKeys, name).at(key % kRun, at.feature));
+    if (key < kStages * S::kKeys) store(panel(key / kRun % S::kWarps, key / S::kKeys, name).at(key % kRun, at.feature));
   }
 
   // Starts to bring this warp's run from key `first` into a stage, with zeros for the keys and features that there are
@@ -146,13 +145,22 @@ class Pass {
       const int64_t column = stored_group * p.head_size * kCellBytes + 16 * vector * inside;
       const char *key_cells = p.cache.cells[kKey] + column, *value_cells = p.cache.cells[kValue] + column;
       const uint32_t stride = p.cache.groups * p.head_size * kCellBytes;
+      const auto copy = [&](int line, int cell, bool valid) {
+        const int64_t offset = flat(cell, stride, 0);
+        ptx::copy_async(panel(warp(), stage, kKey).vector(line, vector), key_cells + offset, valid);
+        ptx::copy_async(panel(warp(), stage, kValue).vector(line, vector), value_cells + offset, valid);
+      };
+      constexpr int kAtOnce = 32 / Cells::kVectors;
+      const int top = lane_id() / Cells::kVectors, opening = __shfl_sync(~0u, own, 0);
+      if (__all_sync(~0u, opening >= 0 && own == opening + lane_id() % kRun)) {
 #pragma unroll
-      for (int i = 0; i < kRun; i += 32 / Cells::kVectors) {
-        const int line = i + lane_id() / Cells::kVectors, cell = __shfl_sync(~0u, own, line);
-        const int64_t offset = flat(max(cell, 0), stride, 0);
-        if (cell == kFresh) continue;
-        ptx::copy_async(panel(warp(), stage, kKey).vector(line, vector), key_cells + offset, inside && cell >= 0);
-        ptx::copy_async(panel(warp(), stage, kValue).vector(line, vector), value_cells + offset, inside && cell >= 0);
+        for (int i = 0; i < kRun; i += kAtOnce) copy(top + i, opening + top + i, inside);
+      } else {
+#pragma unroll 1
+        for (int line = top; line < kRun; line += kAtOnce) {
+          const int cell = __shfl_sync(~0u, own, line);
+          if (cell != kFresh) copy(line, max(cell, 0), inside && cell >= 0);
+        }
       }
     }
     ptx::commit_copies();
@@ -164,7 +172,7 @@ class Pass {
                                        Block<float> (&sums)[kFeatureBlocks]) const {
     Block<float> halves[2] = {}, scores[1];  // two sums, since each product waits for the one before it
     panel(warp(), stage, kKey).template for_each_key_block<T, kCell>(0, p.head_size, [&](int k, const Block<T>& block) {
-      mma(halves[k % 2], queries().template block<S::kBytes>(0, k), block);
+      mma(halves[k % 2], queries().block(0, k), block);
     });
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
@@ -232,12 +240,9 @@ __global__ void __launch_bounds__(S::kThreads, 2) decode(const __grid_constant__
 
 template <typename S>
 Attender attender() {
-  const auto start = [](const Params& given, const Device& device) {
-    const auto bytes = [](int stages) { return S::kQueryBytes + S::kWarps * S::ring_bytes(stages); };
-    Params p = given;
-    p.stages = bytes(3) <= device.shared_bytes / 2 && !(p.knob & 8) ? 3 : 2;
+  const auto start = [](const Params& p, const Device& device) {
     const int64_t teams = p.partials.teams ? p.partials.teams : p.rows;
-    launch(decode<S>, {teams * p.groups, S::kThreads, bytes(p.stages)}, device, p);
+    launch(decode<S>, {teams * p.groups, S::kThreads, S::kSharedBytes}, device, p);
   };
   return {start, {kQueries, S::kKeys}};
 }

@@ -1,13 +1,11 @@
 // Picks the kernels of a call, and their order.
 #include <algorithm>
-#include <cstdlib>
 
 #include "attention/params.h"
 
 namespace jax_ssm::attention {
 namespace {
 
-constexpr int kBlocksPerMultiprocessor = 2;
 constexpr int kMostSharedRows = 1024;  // each block of a team reads every row's length
 
 enum Kernel { kDecode, kWarpgroups, kGeneral };
@@ -32,12 +30,15 @@ bool is_plain(const Params& p, InputName name) {
 }
 
 // A team has a block for each group and tile of queries. Sharing pays while whole rows cannot fill the card evenly.
-int count_teams(const Params& p, Tiling tile, const Device& device) {
+int count_teams(const Params& p, Kernel kernel, Tiling tile, const Device& device) {
   const int64_t query_tiles = ceil_div(p.queries(), tile.queries), width = query_tiles * p.groups;
-  const int64_t blocks = (p.knob & 4 ? 1 : kBlocksPerMultiprocessor) * device.multiprocessors;
-  const int64_t key_tiles = ceil_div(
-      std::min<int64_t>(int64_t{p.reach} + p.tokens - 1, p.cache.ring ? INT32_MAX : p.cache.capacity), tile.keys);
-  const int64_t units = p.rows * (key_tiles + p.row_cost);
+  // A second block covers the other's pauses between rows, and its conversions. Otherwise it only adds parts to merge.
+  const bool streams = kernel == kDecode && p.rows == 1 && size_of(p.cache.dtype) == 2;
+  const int64_t blocks = (streams ? 1 : 2) * device.multiprocessors;
+  const int64_t keys = p.cache.ring ? int64_t{p.reach} + p.tokens - 1
+                                    : std::min<int64_t>(int64_t{p.reach} + p.tokens - 1, p.cache.capacity);
+  const int64_t key_tiles = ceil_div(keys, tile.keys);
+  const int64_t units = p.rows * (key_tiles + kRowCost);
   int64_t teams = std::min({blocks / width, p.rows * key_tiles, int64_t{p.partials.teams}});
   if (teams % p.rows <= teams / 8) teams -= teams % p.rows;  // rows of one length then end where teams do
   const bool enough_rows = p.rows > kMostSharedRows || (query_tiles > 1 && p.rows * width > 2 * blocks);
@@ -47,14 +48,12 @@ int count_teams(const Params& p, Tiling tile, const Device& device) {
 }  // namespace
 
 void forward(Params p, const Device& device) {
-  p.knob = getenv("KNOB") ? atoi(getenv("KNOB")) : 0;
-  p.row_cost = 2 + p.knob / 16;
   if (!p.out) return store(p, false, device);
   const Kernel kernel = choose(p, device);
   const Attender attender = (kernel == kDecode    ? decode_kernel
                              : kernel == kGeneral ? general_kernel
                                                   : warpgroup_kernel)(p);
-  p.partials.teams = kernel == kWarpgroups ? 0 : count_teams(p, attender.tile, device);
+  p.partials.teams = kernel == kWarpgroups ? 0 : count_teams(p, kernel, attender.tile, device);
   p.by_groups = p.groups, p.by_heads_per_group = p.heads_per_group, p.by_teams = std::max(p.partials.teams, 1);
 
   // The decoding kernel applies the usual RoPE and stores the new tokens itself. Hopper's only copies its queries.

@@ -5,13 +5,20 @@
 #pragma once
 
 #include "attention/features.cuh"
+#include "common/hold.cuh"
 #include "common/tile.cuh"
 
 namespace jax_ssm::attention {
 
+// Twice the power of two whose last place is 1. In a register, since an instruction takes only one constant.
+template <typename T>
+__device__ __forceinline__ uint32_t integer_powers() {
+  return hold(std::is_same_v<T, bfloat16> ? 0x43004300 : 0x64006400);
+}
+
 // Bytes 0 and 2, and bytes 1 and 3, as pairs of a 16-bit type. Both conversions are exact.
 template <typename T, DType kCell>
-__device__ __forceinline__ void widen(uint32_t bytes, uint32_t& even, uint32_t& odd) {
+__device__ __forceinline__ void widen(uint32_t bytes, uint32_t powers, uint32_t& even, uint32_t& odd) {
   using Two = std::conditional_t<std::is_same_v<T, bfloat16>, __nv_bfloat162, __half2>;
   const auto bits = [](auto two) { return reinterpret_cast<const uint32_t&>(two); };
   if constexpr (kCell == DType::kFloat8) {
@@ -21,11 +28,9 @@ __device__ __forceinline__ void widen(uint32_t bytes, uint32_t& even, uint32_t& 
     const uint32_t sorted = __byte_perm(bytes, 0, 0x3120);
     even = convert(sorted), odd = convert(sorted >> 16);
   } else {
-    // In the mantissa of a power of two whose last place is 1, bits count as an integer; and a byte is its lower seven
-    // bits less its top one.
-    constexpr uint32_t kBoth = 0x10001, kPower = kBoth * (std::is_same_v<T, bfloat16> ? 0x4300 : 0x6400);
+    // In the mantissa of those powers, bits count as an integer; and a byte is its lower seven bits less its top one.
     const auto convert = [&](uint32_t x) {
-      const uint32_t lower = (x & 0x7f * kBoth) | kPower, top = (x & 0x80 * kBoth) | kPower;
+      const uint32_t lower = (x & 0x007f007f) | powers, top = (x & 0x00800080) | powers;
       return bits(__hsub2(reinterpret_cast<const Two&>(lower), reinterpret_cast<const Two&>(top)));
     };
     even = convert(bytes), odd = convert(bytes >> 8);
@@ -52,14 +57,22 @@ struct Panel {
     for (int i = 0; i < kFeatures; i += Vector<Cell>::kSize) Vector<Cell>::from(x.at + i).store(at(row, feature + i));
   }
 
+  // The same for queries that will meet 8-bit cells.
+  __device__ __forceinline__ void store_for_bytes(const Features& x, int row, int feature) const {
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      const float four[] = {x.at[j], x.at[2 + j], x.at[4 + j], x.at[6 + j]};
+      Vector<Cell, 4>::from(four).store(at(row, feature / 16 * 16 + 8 * j + feature % 16 / 2));
+    }
+  }
+
   // Rows `row` to `row + 15` of vectors `i` and `i + 1`. Word 2j + k is of vector j and of the rows' half k.
   template <bool kTransposed>
   __device__ __forceinline__ void load_words(uint32_t (&words)[4], int row, int i) const {
     ptx::load_matrices<kTransposed>(words, vector(row + lane_id() % 16, i + lane_id() / 16));
   }
 
-  // Rows `row` to `row + 15`, and block `k` of their features. `kForBytes` orders those as 8-bit cells come.
-  template <bool kForBytes = false>
+  // Rows `row` to `row + 15`, and block `k` of their features.
   __device__ __forceinline__ Block<Cell> block(int row, int k) const {
     Block<Cell> block;
     if constexpr (sizeof(Cell) == 4) {
@@ -67,13 +80,6 @@ struct Panel {
       for (int n = 0; n < 4; ++n) {
         const Cell* pair = at(row + block_row(n % 2), 16 * k + block_column(n / 2));
         block.pairs[n / 2][n % 2] = *reinterpret_cast<const float2*>(pair);
-      }
-    } else if constexpr (kForBytes) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const uint2 four = *reinterpret_cast<const uint2*>(at(row + block_row(i), 16 * k + 2 * block_column(0)));
-        block.pairs[0][i] = __byte_perm(four.x, four.y, 0x5410),
-        block.pairs[1][i] = __byte_perm(four.x, four.y, 0x7632);
       }
     } else {
       uint32_t words[4];
@@ -86,6 +92,7 @@ struct Panel {
   // Calls f(k, block) for each block k of the features of keys `row` to `row + 15`.
   template <typename T, DType kCell = DType::kInt8, typename F>
   __device__ __forceinline__ void for_each_key_block(int row, int head_size, F f) const {
+    const uint32_t powers = sizeof(Cell) == 1 ? integer_powers<T>() : 0;
 #pragma unroll
     for (int k = 0; k < kHeadSize / 16; ++k) {
       if constexpr (sizeof(Cell) > 1) {
@@ -97,7 +104,7 @@ struct Panel {
         for (int j = 0; j < 2; ++j) {
           Block<T> wide;
 #pragma unroll
-          for (int i = 0; i < 2; ++i) widen<T, kCell>(words[2 * j + i], wide.pairs[0][i], wide.pairs[1][i]);
+          for (int i = 0; i < 2; ++i) widen<T, kCell>(words[2 * j + i], powers, wide.pairs[0][i], wide.pairs[1][i]);
           f(k + j, wide);
         }
       }
@@ -108,6 +115,7 @@ struct Panel {
   // take zeros for it.
   template <typename T, DType kCell = DType::kInt8, typename F>
   __device__ __forceinline__ void for_each_value_block(int row, int head_size, const uint32_t* keep, F f) const {
+    const uint32_t powers = sizeof(Cell) == 1 ? integer_powers<T>() : 0;
 #pragma unroll
     for (int k = 0; k < kHeadSize / 16; ++k) {
       if constexpr (sizeof(Cell) == 4) {
@@ -131,7 +139,8 @@ struct Panel {
         for (int j = 0; j < 2; ++j) {
           Block<T> wide;
 #pragma unroll
-          for (int i = 0; i < 2; ++i) widen<T, kCell>(words[2 * j + i] & keep[i], wide.pairs[i][0], wide.pairs[i][1]);
+          for (int i = 0; i < 2; ++i)
+            widen<T, kCell>(words[2 * j + i] & keep[i], powers, wide.pairs[i][0], wide.pairs[i][1]);
           f(k + j, wide);
         }
       }

@@ -94,14 +94,15 @@ struct Params {
 
   // The launchers set these.
   Divisor by_groups, by_heads_per_group, by_teams;
-  int knob, row_cost;
-  int stages;           // of the decoding kernel's rings
-  bool appends_inline;  // whether that kernel also stores the new tokens
+  bool appends_inline;  // whether the decoding kernel also stores the new tokens
 
   __host__ __device__ bool appends() const { return inputs[kKey].data != nullptr; }
   __host__ __device__ int heads() const { return inputs[kQuery].heads; }
   __host__ __device__ int queries() const { return tokens * heads_per_group; }  // of one row and group
 };
+
+// What starting and ending a row costs a block, in tiles of keys.
+constexpr int kRowCost = 2;
 
 // How a kernel that attends divides a row.
 struct Tiling {

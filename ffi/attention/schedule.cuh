@@ -22,7 +22,7 @@ class Schedule {
     if (p.rows == 1) row_ = last_row_ = 0;
     if (p.rows == 1 || p.partials.teams == 0) return;
     const int lane = threadIdx.x % 32;
-    const auto units_of = [&](int id) { return id < p.rows ? units(p, Row(p, id).seen(p, 0, p.tokens)) : 0; };
+    const auto units_of = [&](int id) { return id < p.rows ? units(Row(p, id).seen(p, 0, p.tokens)) : 0; };
     int total = 0;
 #pragma unroll 2
     for (int id = lane; id < p.rows; id += 32) total += units_of(id);
@@ -50,7 +50,7 @@ class Schedule {
       ++row_;
       return {{index(team_ * quota), index((team_ + 1) * quota)}, 2 * team_ + (team_ == 0)};
     }
-    const int all = units(p, seen), first = max(start_, 0), last = min(start_ + quota_, all);
+    const int all = units(seen), first = max(start_, 0), last = min(start_ + quota_, all);
     if (first == 0 && last < all) begun_ = {row_, 1 + ceil_div(all - last, quota_)};
     start_ -= all, ++row_;
     return {{index(first), index(last)}, first == 0 && last == all ? -1 : 2 * team_ + (first == 0)};
@@ -60,9 +60,7 @@ class Schedule {
   __device__ __forceinline__ int2 begun() const { return begun_; }
 
  private:
-  __device__ __forceinline__ static int units(const Params& p, Range keys) {
-    return ceil_div(uint32_t(keys.size()), kKeys) + p.row_cost;
-  }
+  __device__ __forceinline__ static int units(Range keys) { return ceil_div(uint32_t(keys.size()), kKeys) + kRowCost; }
 
   int team_, row_, last_row_;
   int quota_ = INT_MAX / 2;

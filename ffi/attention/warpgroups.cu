@@ -1,8 +1,7 @@
 // Prefill on Hopper, after Shah and others, "FlashAttention-3". A block stays on its multiprocessor for many jobs of
-// 128 queries. One warpgroup fetches, and two take turns on the tensor cores, so that each one's softmax hides behind
-// the other's products.
+// 128 queries. One warpgroup fetches. Two take 64 queries each, and do a tile's softmax behind the last tile's
+// products.
 #include <algorithm>
-#include <cstdlib>
 
 #include "attention/softmax.cuh"
 #include "common/launch.cuh"
@@ -139,22 +138,15 @@ __device__ __forceinline__ void consume(const Params& p, Ring<T, kWidth>& ring, 
   constexpr int kHeight = kRows / kTile;
   const auto acquire = [&](uint32_t panel) -> auto& {
     ring.filled[panel % kSlots].wait(panel / kSlots);
-    if (!(p.knob & 2)) Products::publish();
+    Products::publish();
     return ring.slots[panel % kSlots];
   };
   const auto release = [&](uint32_t panel) {
     if (lane_id() == 0) ring.freed[panel % kSlots].arrive();
   };
-  const auto take_turn = [&] {
-    if (!(p.knob & 1)) ptx::barrier(1 + consumer, kConsumers * kWarpgroup);
-  };
-  const auto pass_turn = [&] {
-    if (!(p.knob & 1)) ptx::arrive(2 - consumer, kConsumers * kWarpgroup);
-  };
   const bool plain = p.softcap == 0.f && !p.slopes && p.scale > 0.f;
   uint32_t panel = 0;
 
-  if (consumer == 1) pass_turn();
   for_each_job(p, [&](const Job& job) {
     const int warp_query = job.first_query + consumer * kTile + strip_row(), tiles = job.tiles();
     Softmax softmax(p, job.row, job.group, warp_query, job.keys);
@@ -191,10 +183,8 @@ __device__ __forceinline__ void consume(const Params& p, Ring<T, kWidth>& ring, 
 #pragma unroll
       for (int n = 0; n < kWidth; ++n) queries[n] = load_strip<kAsStored>(all_queries[consumer][n], strip_row());
       const auto& first_keys = acquire(panel + 1);
-      take_turn();
       Products::begin(queries);
       start_scores(first_keys);
-      pass_turn();
       Products::wait(scores);
       release(panel);
       release(panel + 1);
@@ -206,11 +196,9 @@ __device__ __forceinline__ void consume(const Params& p, Ring<T, kWidth>& ring, 
 #pragma unroll 1
       for (int tile = 1; tile < tiles; ++tile, panel += 2) {
         const auto &values = acquire(panel), &keys = acquire(panel + 1);
-        take_turn();
         Products::begin(sums, weights);
         start_scores(keys);
         start_sums(values);
-        pass_turn();
         Products::wait<1>(scores);
         release(panel + 1);
         const float2 shrink = weigh(tile);
@@ -228,7 +216,6 @@ __device__ __forceinline__ void consume(const Params& p, Ring<T, kWidth>& ring, 
     softmax.close();
     write<T>(p, job, warp_query, softmax, blocks(sums));
   });
-  if (consumer == 0) take_turn();
 }
 
 // Heads have up to `kWidth` tiles of features.

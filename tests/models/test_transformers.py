@@ -4,7 +4,6 @@ import copy
 import textwrap
 
 import jax
-import numpy as np
 import pytest
 
 from jax_ssm import models

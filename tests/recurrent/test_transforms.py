@@ -1,7 +1,6 @@
 """The recurrent ops under JAX's transformations."""
 
 import functools
-
 import re
 
 import jax

@@ -17,7 +17,7 @@ def without(operands, *names):
 
 
 def with_rates_for_each_token(operands):
-    """Otherwise a head's gradient of A is one sum of terms of both signs, and with few heads its relative error is luck."""
+    """A head's gradient of A is one sum of terms of both signs, so with few heads its relative error is luck."""
     return operands | {"A": np.broadcast_to(operands["A"], operands["dt"].shape).copy()}
 
 
