@@ -22,7 +22,7 @@ def on_gpu() -> bool:
 def compile_row(row: Row, implementation: str) -> Compiled:
     """Needs no memory for the inputs, so many rows can be compiled at once."""
     jitted = jax.jit(
-        lambda inputs, donated: row.calls[implementation](**inputs, **donated), donate_argnums=1, keep_unused=True
+        lambda inputs, donated: row.calls[implementation](**inputs, **donated), donate_argnums=1
     )
     return jitted.lower(*_split(row, jax.eval_shape(row.inputs))).compile()
 

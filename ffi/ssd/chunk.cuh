@@ -47,8 +47,15 @@ __device__ __forceinline__ int moved_offset() {
   return hold(Tile<T>::offset(moved_row(), moved_column()));
 }
 
+// Starts to copy eight elements to shared memory, or zeros unless they exist.
+template <typename T>
+__device__ __forceinline__ void copy_octet(T* target, const T* source, bool exist) {
+#pragma unroll
+  for (int e = 0; e < 8; e += Tile<T>::kVector) ptx::copy_async(target + e, source + e, exist);
+}
+
 // The rows of a global array that a thread's rows of a tile stand for, or -1.
-struct Rows {
+struct alignas(16) Rows {
   int indices[4];
 
   // `first` points at the thread's columns in row 0.
@@ -62,11 +69,7 @@ struct Rows {
   __device__ __forceinline__ void fetch(T* target, const T* first, uint32_t stride_bytes, bool columns_exist) const {
 #pragma unroll
     for (int r = 0; r < 4; ++r) {
-#pragma unroll
-      for (int e = 0; e < 8; e += Tile<T>::kVector) {
-        ptx::copy_async(target + 16 * r * kTile + e, find(r, first, stride_bytes) + e,
-                        indices[r] >= 0 && columns_exist);
-      }
+      copy_octet(target + 16 * r * kTile, find(r, first, stride_bytes), indices[r] >= 0 && columns_exist);
     }
   }
 };

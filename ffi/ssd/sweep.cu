@@ -7,69 +7,79 @@ namespace {
 
 // One warpgroup is both loader and scorer. Its copies run `ahead` of its scores, which run ahead of the carriers if
 // there is a second stage.
-template <typename T, int kSlices>
+template <typename T, int kSlices, bool kOutputs>
 __global__ void __launch_bounds__((1 + kMaxCarriers) * kWarpgroup, 1)
     portable_sweep(const __grid_constant__ Pass pass) {
   const Work work(pass);
   const int role = warpgroup_id(), ahead = max(pass.stages - 2, 0);
   if (work.chunks < 0) return;
+  const SweepMemory<T, kSlices> memory = {pass.carriers, pass.stages, hold(shared_memory())};
   if (role > 0) {
-    if (role <= work.units) carry<T, kSlices, PortableProducts>(pass, work, role - 1);
+    if (role <= work.units) carry<kOutputs, PortableProducts>(pass, work, memory, role - 1);
   } else if (work.chunks > 0) {
-    const auto memory = SweepMemory<T, kSlices>::of(pass);
-    Loader<T, kSlices> loader(pass, work);
+    Loader<T, kSlices> loader(pass, work, memory);
     for (int k = -ahead, filled = 0, stage = 0; k < work.chunks; ++k) {
-      if (k + ahead < work.chunks) loader.fetch(k + ahead, filled);
+      if (k + ahead < work.chunks) {
+        loader.wait(k + ahead, filled);
+        loader.fetch_keys(filled);
+        loader.fetch_inputs(k + ahead, filled);
+      }
       ptx::commit_copies();
       filled = next_in_ring(filled, pass.stages);
       if (k < 0) continue;
       loader.weigh(k, stage);
       wait_copies(ahead);
       ptx::barrier(own_warpgroup(0), kWarpgroup);
-      score<PortableProducts>(pass, work, memory, stage);
+      score<kOutputs, PortableProducts>(work, memory, stage);
       stage = next_in_ring(stage, pass.stages);
     }
     loader.finish();
   }
 }
 
-// The loader has a warpgroup of its own, because the scorer's fences would wait for its loads.
-template <typename T, int kSlices>
+// Only the loader's warpgroup loads, because the others' fences would wait for their loads.
+template <typename T, int kSlices, bool kOutputs>
 __global__ void __launch_bounds__((2 + kMaxCarriers) * kWarpgroup, 1) hopper_sweep(const __grid_constant__ Pass pass) {
   using Products = HopperProducts;
   if constexpr (Products::kAvailable && kSlices > 0) {
     const Work work(pass);
     const int role = warpgroup_id();
     if (work.chunks < 0) return;
-    const auto memory = SweepMemory<T, kSlices>::of(pass);
-    if (threadIdx.x < pass.stages) memory.loaded(threadIdx.x).init(2 * kWarpgroup);
+    const SweepMemory<T, kSlices> memory = {pass.carriers, kMaxStages, hold(shared_memory())};
+    if (threadIdx.x < kMaxStages) {
+      memory.header(threadIdx.x).has_keys.init(2 * kWarpgroup);
+      memory.header(threadIdx.x).has_inputs.init(kWarpgroup);
+    }
     __syncthreads();
     if (role == 0) {
-      Products::keep_registers<56>();
+      Products::keep_registers<72>();
       if (work.chunks == 0) return;
-      Loader<T, kSlices> loader(pass, work);
+      Loader<T, kSlices> loader(pass, work, memory);
 #pragma unroll 1
-      for (int k = 0, stage = 0; k < work.chunks; ++k, stage = next_in_ring(stage, pass.stages)) {
-        loader.fetch(k, stage);
-        memory.loaded(stage).arrive_after_copies();
+      for (int k = 0, stage = 0; k < work.chunks; ++k, stage = next_in_ring(stage, kMaxStages)) {
+        loader.wait(k, stage);
         loader.weigh(k, stage);
-        memory.loaded(stage).arrive();
+        loader.fetch_keys(stage);
+        memory.header(stage).has_keys.arrive_after_copies();
+        memory.header(stage).has_keys.arrive();
+        loader.fetch_inputs(k, stage);
+        memory.header(stage).has_inputs.arrive_after_copies();
       }
       loader.finish();
       ptx::commit_copies();
       ptx::wait_copies<0>();
     } else if (role == 1) {
-      Products::keep_registers<88>();
+      Products::keep_registers<72>();
 #pragma unroll 1
       for (int k = 0, stage = 0, phase = 0; k < work.chunks; ++k) {
-        memory.loaded(stage).wait(phase);
-        score<Products>(pass, work, memory, stage);
-        stage = next_in_ring(stage, pass.stages);
+        memory.header(stage).has_keys.wait(phase);
+        score<kOutputs, Products>(work, memory, stage);
+        stage = next_in_ring(stage, kMaxStages);
         phase += stage == 0;
       }
     } else {
       Products::take_registers<184>();
-      if (role - 2 < work.units) carry<T, kSlices, Products>(pass, work, role - 2);
+      if (role - 2 < work.units) carry<kOutputs, Products>(pass, work, memory, role - 2);
     }
   }
 }
@@ -77,7 +87,7 @@ __global__ void __launch_bounds__((2 + kMaxCarriers) * kWarpgroup, 1) hopper_swe
 // The deepest pipeline that fits the card's shared memory.
 template <typename T, int kSlices>
 SweepMemory<T, kSlices> plan_memory(int units, const Device& device) {
-  constexpr SweepMemory<T, kSlices> kPlans[] = {{2, kMaxStages, kMaxDepth}, {2, 2, 3}, {2, 2, 2}, {2, 1, 2}, {1, 1, 2}};
+  constexpr SweepMemory<T, kSlices> kPlans[] = {{2, kMaxStages}, {2, 2}, {2, 1}, {1, 1}};
   for (auto plan : kPlans) {
     plan.carriers = std::min(plan.carriers, units);
     if (plan.bytes() <= device.shared_bytes) return plan;
@@ -85,20 +95,21 @@ SweepMemory<T, kSlices> plan_memory(int units, const Device& device) {
   throw std::runtime_error("the card has too little shared memory");
 }
 
-template <typename T, int kSlices>
+template <typename T, int kSlices, bool kOutputs>
 void run_slices(Pass pass, const Device& device) {
   const SweepParams& params = pass.params;
   const auto memory = plan_memory<T, kSlices>(params.extents.units_per_group(), device);
-  pass.carriers = memory.carriers, pass.stages = memory.stages, pass.depth = memory.depth;
+  pass.carriers = memory.carriers, pass.stages = memory.stages;
   const int64_t pieces = int64_t{params.sequences.rows} * params.sequences.chunks_per_row(params.pieces.size);
   const auto grid = [&](int others) -> Grid {
     return {pieces * params.extents.groups * pass.blocks_per_group(), (others + pass.carriers) * kWarpgroup,
             memory.bytes()};
   };
   if constexpr (sizeof(T) == 2) {
-    if (device.hopper) return launch(hopper_sweep<T, kSlices>, grid(2), device, pass);
+    if (device.hopper && memory.stages == kMaxStages)
+      return launch(hopper_sweep<T, kSlices, kOutputs>, grid(2), device, pass);
   }
-  launch(portable_sweep<T, kSlices>, grid(1), device, pass);
+  launch(portable_sweep<T, kSlices, kOutputs>, grid(1), device, pass);
 }
 
 void run(const SweepParams& params, bool summarizes, const Device& device) {
@@ -108,7 +119,11 @@ void run(const SweepParams& params, bool summarizes, const Device& device) {
     for (int first = 0; first < slices; first += kMost) {
       const Pass pass = {
           .params = params, .summarizes = summarizes, .first_slice = first, .last = first + kMost >= slices};
-      first + kMost <= slices ? run_slices<T, kMost>(pass, device) : run_slices<T, 1>(pass, device);
+      if (first + kMost <= slices) {
+        params.outputs ? run_slices<T, kMost, true>(pass, device) : run_slices<T, kMost, false>(pass, device);
+      } else {
+        params.outputs ? run_slices<T, 1, true>(pass, device) : run_slices<T, 1, false>(pass, device);
+      }
     }
   });
 }

@@ -11,7 +11,7 @@
 
 namespace jax_ssm::ssd {
 
-constexpr int kMaxCarriers = 2, kMaxStages = 3, kMaxDepth = 4;
+constexpr int kMaxCarriers = 2, kMaxStages = 3;
 
 // One launch of a sweep, over some slices of `n`. The outputs of several add up.
 struct Pass {
@@ -21,7 +21,6 @@ struct Pass {
   bool last;
   int carriers;
   int stages;
-  int depth;  // tiles in each carrier's ring of inputs
 
   __host__ __device__ int blocks_per_group() const { return ceil_div(params.extents.units_per_group(), carriers); }
 };
@@ -35,32 +34,27 @@ struct alignas(16) Weights {
   float kept;
 };
 
+// What a stage holds besides its tiles.
+struct Header {
+  Weights weights[kMaxCarriers];
+  Rows rows[kChunk / 4];               // by moved_row()
+  ptx::MBarrier has_keys, has_inputs;  // on Hopper. The first covers all but the inputs
+};
+
 template <typename T, int kSlices>
 struct SweepMemory {
-  int carriers, stages, depth;
+  int carriers, stages;
   char* base = nullptr;
 
-  __device__ static SweepMemory of(const Pass& pass) {
-    return {pass.carriers, pass.stages, pass.depth, hold(shared_memory())};
-  }
+  __host__ __device__ int tiles_per_stage() const { return 2 * (kSlices + carriers); }
+  int bytes() const { return stages * (tiles_per_stage() * sizeof(Tile<T>) + sizeof(Header)); }
 
-  __host__ __device__ int tiles_per_stage() const { return 2 * kSlices + carriers; }
-  __host__ __device__ int tiles() const { return stages * tiles_per_stage() + carriers * depth; }
-  int bytes() const {
-    return tiles() * sizeof(Tile<T>) + stages * (carriers * sizeof(Weights) + sizeof(ptx::MBarrier));
-  }
-
-  __device__ Tile<T>* tile(int i) const { return reinterpret_cast<Tile<T>*>(base) + i; }
-  __device__ Tile<T>* keys(int stage) const { return tile(stage * tiles_per_stage()); }
+  __device__ Tile<T>* keys(int stage) const { return reinterpret_cast<Tile<T>*>(base) + stage * tiles_per_stage(); }
   __device__ Tile<T>* queries(int stage) const { return keys(stage) + kSlices; }
-  __device__ Tile<T>& scores(int stage, int carrier) const { return keys(stage)[2 * kSlices + carrier]; }
-  __device__ Tile<T>* ring(int carrier) const { return tile(stages * tiles_per_stage() + carrier * depth); }
-  __device__ Weights& weights(int stage, int carrier) const {
-    return reinterpret_cast<Weights*>(tile(tiles()))[stage * carriers + carrier];
-  }
-  __device__ ptx::MBarrier& loaded(int stage) const {
-    return reinterpret_cast<ptx::MBarrier*>(&weights(stages, 0))[stage];
-  }
+  __device__ Tile<T>& scores(int stage, int carrier) const { return keys(stage)[2 * (kSlices + carrier)]; }
+  __device__ Tile<T>& tokens(int stage, int carrier) const { return (&scores(stage, carrier))[1]; }  // in, and then out
+  __device__ Header& header(int stage) const { return reinterpret_cast<Header*>(keys(stages))[stage]; }
+  __device__ Weights& weights(int stage, int carrier) const { return header(stage).weights[carrier]; }
 };
 
 // Barriers, by what they wait for.
