@@ -31,6 +31,12 @@ __device__ __forceinline__ float reciprocal(float x) {
   return x;
 }
 
+// Keeps NaN.
+__device__ __forceinline__ float clamp(float x, float low, float high) {
+  asm("max.NaN.f32 %0, %0, %1; min.NaN.f32 %0, %0, %2;" : "+f"(x) : "f"(low), "f"(high));
+  return x;
+}
+
 // Waits for `threads` threads, a multiple of 32, at barrier `id`. Barrier 0 is __syncthreads().
 __device__ __forceinline__ void barrier(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
@@ -48,7 +54,14 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global, boo
                : "memory");
 }
 
-// The same, and L2 fetches the whole line of 128 bytes, for neighbours that will soon want the rest.
+// The same for 8 bytes.
+__device__ __forceinline__ void copy_async_narrow(void* shared, const void* global, bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(valid ? 8 : 0)
+               : "memory");
+}
+
+// The same for 16, and L2 fetches the whole line of 128 bytes, for neighbours that will soon want the rest.
 __device__ __forceinline__ void copy_async_wide(void* shared, const void* global, bool valid) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
                "r"(valid ? 16 : 0)

@@ -6,6 +6,7 @@
 //
 // where d_sum is the cotangent of S·C, which is d_y · silu(z).
 #include "common/launch.cuh"
+#include "common/relay.cuh"
 #include "scan/staging.cuh"
 
 namespace jax_ssm::scan {
@@ -227,19 +228,28 @@ __device__ __forceinline__ void store_channel_sums(const BackwardParams& params,
     target[int64_t{work.segment} * params.in.channels + work.channel + channel] = sum;
 }
 
+// The number of this block's work. In a relay all rows' last segments come first.
+__device__ __forceinline__ uint32_t own_leg(const BackwardParams& params) {
+  if (!params.relay) return blockIdx.x;
+  const Sequences& sequences = params.in.sequences;
+  const uint32_t tiles = params.plan.tiles, segments = sequences.chunks_per_row(params.plan.segment);
+  const uint32_t turn = blockIdx.x / tiles / sequences.rows, row = blockIdx.x / tiles % sequences.rows;
+  return (row * segments + segments - 1 - turn) * tiles + blockIdx.x % tiles;
+}
+
 // A block whose segment does not exist walks no chunk, and so writes zeros for its shares of the weights' gradients.
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 2) backward_kernel(const BackwardParams params) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const Inputs& in = params.in;
   const Plan& plan = params.plan;
-  const Work work(in, plan);
+  const Work work(in, plan, own_leg(params));
   const Columns<T> columns(in, plan, work);
   const WeightColumns<T> weights(in, plan, work);
   const Cell cell(true);
   const CellView view = {in, plan, work, cell};
   int position = work.exists() ? work.last_chunk() : work.begin - kChunk;
-  CheckpointCursor checkpoint(view, params.checkpoints, position);
+  CheckpointCursor checkpoint({in, plan, work, Cell::in_memory_order()}, params.checkpoints, position);
   const auto fetch = [&](Token token) {
     columns.fetch(shared.x, in.x, token);
     columns.fetch(shared.dt, in.dt, token);
@@ -247,8 +257,8 @@ __global__ void __launch_bounds__(kThreads, 2) backward_kernel(const BackwardPar
     if (params.d_y) columns.fetch(shared.d_y, params.d_y, token);
     weights.fetch(shared.own_weights, token);
     unrolled<2>([&](int c) {
-      const bool valid = (c ^ cell.swap) < checkpoint.channels;
-      const float* source = checkpoint.elements + (c ^ cell.swap) * params.checkpoints.width;
+      const bool valid = c < checkpoint.channels;
+      const float* source = checkpoint.elements + c * params.checkpoints.width;
       ptx::copy_async(&shared.checkpoint.quads[c][threadIdx.x], valid ? source : params.checkpoints.states, valid);
     });
     checkpoint.move(in, params.checkpoints, -1);
@@ -260,7 +270,8 @@ __global__ void __launch_bounds__(kThreads, 2) backward_kernel(const BackwardPar
   Walker<T> walker = {shared, cell};
   view.load_rates(walker.rates);
   if (kIsAny<T>) view.load_constant(in.B, walker.B), view.load_constant(in.C, walker.C);
-  if (work.exists() && params.carry.starts) {
+  if (work.exists() && params.carry.starts && !(params.relay && work.last())) {
+    if (params.relay) await(params.relay, own_leg(params));
     view.load_slice(params.carry.starts, walker.gradient);
   } else if (params.carry.from) {
     view.load(params.carry.from, work.index, walker.gradient);
@@ -275,11 +286,14 @@ __global__ void __launch_bounds__(kThreads, 2) backward_kernel(const BackwardPar
     const Token token = next;
     next = Token(work, position - kChunk);
     ptx::wait_copies<0>();
+    __syncwarp();
     Values states[kChunk + 1];
     for_cell([&](int c, int s) {
-      states[0][c][s] = reinterpret_cast<const float*>(&shared.checkpoint.quads[c][threadIdx.x])[s ^ cell.turn];
+      states[0][c][s] =
+          reinterpret_cast<const float*>(&shared.checkpoint.quads[c ^ cell.swap][cell.copier()])[s ^ cell.turn];
     });
     prepare(params, shared, columns, weights, token, d_D);
+    __syncwarp();
     if (position > work.begin) fetch(next);
     __syncthreads();
     walker.walk(states);
@@ -287,6 +301,10 @@ __global__ void __launch_bounds__(kThreads, 2) backward_kernel(const BackwardPar
     if (token.real()) finish(params, shared, work, columns, token, d_dt_bias);
   }
 
+  if (params.relay && work.exists() && !work.first()) {
+    view.store_slice(params.carry.starts, walker.gradient, 1);
+    hand_on(params.relay, int64_t{work.segment - 1} * plan.tiles + work.tile);
+  }
   if (work.first() && params.carry.to) {
     if (work.sequence.read < 0) view.fill(0.f, walker.gradient);
     view.store(params.carry.to, work.index, walker.gradient);
@@ -324,6 +342,7 @@ __global__ void __launch_bounds__(32 * kSumWarps) sum_tiles_kernel(const Backwar
 void backward(const BackwardParams& params, const Device& device) {
   const Sequences& sequences = params.in.sequences;
   const Grid grid = {int64_t{params.plan.segments(sequences)} * params.plan.tiles, kThreads, sizeof(Shared)};
+  clear(params.relay, device);
   dispatch_tokens(params.in, params.plan, [&]<typename T>(T) { launch(backward_kernel<T>, grid, device, params); });
   if (!params.d_weights) return;
   const int64_t blocks = int64_t{ceil_div(sequences.rows * sequences.tokens, kSumWarps)} * params.in.groups;

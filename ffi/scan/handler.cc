@@ -89,10 +89,11 @@ void serve_backward(const Call& call) {
   const Inputs in = inputs_of(call);
   const Floats d_y = call.operand("d_y").floats();
   const Buffer d_x = call.result("d_x"), d_dt = call.result("d_dt"), d_z = call.result("d_z");
-  const Buffer checkpoints = call.operand("checkpoints");
+  const Buffer checkpoints = call.operand("checkpoints"), relay = call.result("relay");
   BackwardParams params = {.in = in,
                            .plan = plan_of(call, in, d_y, d_x.floats(), d_dt.floats(), d_z.floats()),
                            .carry = carry_of(call, "d_state"),
+                           .relay = {relay.as<int>(), relay.size()},
                            .checkpoints = checkpoints_of(checkpoints),
                            .d_y = d_y,
                            .d_x = d_x.floats(),
@@ -107,7 +108,7 @@ void serve_backward(const Call& call) {
                            .sums = call.result("sums").as<float>()};
   const bool only_state = !checkpoints;
   for (; params.plan.column < in.state_size; params.plan.column += kSlice) {
-    if (params.carry.starts) carry_backward({in, params.plan, params.carry, d_y, only_state}, call.device);
+    if (params.carry.starts && !relay) carry_backward({in, params.plan, params.carry, d_y, only_state}, call.device);
     if (!only_state) backward(params, call.device);
   }
   for (const Buffer& gradient : {d_x, d_dt, d_z}) clear_padding(in.sequences, gradient, call.device);

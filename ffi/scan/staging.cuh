@@ -123,6 +123,7 @@ struct Columns {
 // This thread's 4 elements of a token's B or C. A row's first four threads have B, and the others C.
 template <typename T>
 struct WeightColumns {
+  static constexpr bool kNarrow = sizeof(T) == 2;  // whether every thread has 8 bytes, and they lie side by side
   Floats array;
   uint32_t stride, first;
   int count;
@@ -137,12 +138,16 @@ struct WeightColumns {
     first = count > 0 ? (weights.groups > 1 ? work.group : 0) * in.state_size + column : 0;
     aligned = !kIsAny<T> || plan.aligned_weights;
     constant = kIsAny<T> && weights.constant();
-    if (aligned && array.dtype != DType::kFloat32) first &= ~7u;  // two threads copy the same 16 bytes
+    if (!kNarrow && aligned && array.dtype != DType::kFloat32) first &= ~7u;  // two threads copy the same 16 bytes
   }
 
   __device__ __forceinline__ void fetch(Inbox<1>& inbox, Token token) const {
     if (constant) return;
     const int64_t at = uint64_t{token.index()} * stride + first;
+    if constexpr (kNarrow) {
+      return ptx::copy_async_narrow(reinterpret_cast<uint2*>(&inbox) + threadIdx.x,
+                                    static_cast<const T*>(array.data) + at, token.real() && count > 0);
+    }
     aligned ? inbox.copy(0, array, at, token.real() && count > 0) : inbox.gather(array, at, token.real() ? count : 0);
   }
 
@@ -150,8 +155,13 @@ struct WeightColumns {
     if (constant) return {1.f, 1.f, 1.f, 1.f};
     const DType dtype = aligned ? array.dtype : DType::kFloat32;
     AnyVector<4> bits;
-    inbox.words(0, bits.words);
-    if (dtype != DType::kFloat32 && own_octet() % 2) bits.words[0] = bits.words[2], bits.words[1] = bits.words[3];
+    if constexpr (kNarrow) {
+      const uint2 own = reinterpret_cast<const uint2*>(&inbox)[threadIdx.x];
+      bits = {own.x, own.y};
+    } else {
+      inbox.words(0, bits.words);
+      if (dtype != DType::kFloat32 && own_octet() % 2) bits.words[0] = bits.words[2], bits.words[1] = bits.words[3];
+    }
     float values[4];
     bits.to(dtype, values);
     return {values[0], values[1], values[2], values[3]};

@@ -60,13 +60,13 @@ struct Work {
   Sequence sequence;
   int begin, end;  // positions
 
-  __device__ __forceinline__ Work(const Inputs& in, const Plan& plan) {
+  __device__ __forceinline__ Work(const Inputs& in, const Plan& plan, uint32_t block = blockIdx.x) {
     const int width = in.channels / in.groups, tiles_per_group = plan.tiles / in.groups;
-    tile = blockIdx.x % plan.tiles;
+    tile = block % plan.tiles;
     group = tile / tiles_per_group;
     channel = group * width + tile % tiles_per_group * kTile;
     channels = min(kTile, (group + 1) * width - channel);
-    segment = blockIdx.x / plan.tiles;
+    segment = block / plan.tiles;
     index = in.sequences.owner(segment, plan.segment);
     sequence = in.sequences.at(index);
     begin = (segment - in.sequences.first_chunk(index, plan.segment)) * plan.segment;
@@ -115,6 +115,14 @@ struct Cell {
     turn = staggered ? lane / 8 : 0;
   }
 
+  // The cell whose place in memory this thread copies, so that neighbouring lanes copy neighbouring bytes.
+  __device__ __forceinline__ static Cell in_memory_order() {
+    Cell cell(false);
+    cell.octet = threadIdx.x % 32 / 4, cell.quad = threadIdx.x % 4;
+    return cell;
+  }
+
+  __device__ __forceinline__ int copier() const { return 32 * pair + 4 * octet + quad; }
   __device__ __forceinline__ int channel(int c) const { return 8 * octet + 2 * pair + (c ^ swap); }
   __device__ __forceinline__ int element(int s) const { return 4 * quad + (s ^ turn); }
 };
@@ -183,8 +191,9 @@ struct CellView {
     visit(array, work.segment, kSlice, 0, [&](int c, int s, float element) { values[c][s] = element; });
   }
 
-  __device__ __forceinline__ void store_slice(float* array, const Values& values) const {
-    visit(array, work.segment, kSlice, 0, [&](int c, int s, float& element) { element = values[c][s]; });
+  __device__ __forceinline__ void store_slice(float* array, const Values& values, int segments_back = 0) const {
+    visit(array, work.segment - segments_back, kSlice, 0,
+          [&](int c, int s, float& element) { element = values[c][s]; });
   }
 
   // A, scaled for exp2.
@@ -199,16 +208,16 @@ struct CellView {
   }
 };
 
-// Walks along a cell's place in the checkpoints, which is four neighbouring elements for each of its channels.
+// Walks along an unstaggered cell's place in the checkpoints: four neighbouring elements for each of its channels.
 struct CheckpointCursor {
   float* elements;  // of the lower channel
   int channels;     // how many of the two exist
 
   __device__ __forceinline__ CheckpointCursor(const CellView& view, const Checkpoints& checkpoints, int position) {
     const int chunk = view.in.sequences.first_chunk(view.work.index, kChunk) + position / kChunk;
-    const int column = view.plan.column + 4 * view.cell.quad, lower = view.cell.swap;
-    elements = checkpoints.states + view.channel(chunk, lower) * checkpoints.width + column;
-    channels = column < checkpoints.width ? view.work.channels - view.cell.channel(lower) : 0;
+    const int column = view.plan.column + 4 * view.cell.quad;
+    elements = checkpoints.states + view.channel(chunk, 0) * checkpoints.width + column;
+    channels = column < checkpoints.width ? view.work.channels - view.cell.channel(0) : 0;
   }
 
   __device__ __forceinline__ void move(const Inputs& in, const Checkpoints& checkpoints, int chunks) {

@@ -14,11 +14,13 @@ from tests.support.accuracy import DTYPES, LIMITS, assert_close, in_float64, nor
 FORMS = ["token", "group", "channel"]
 
 
-@pytest.fixture(params=["whole", "split"])
+@pytest.fixture(params=["whole", "split", "relayed"])
 def regime(request, monkeypatch):
     """Lets a small call take the path of a large one, in which a block walks a whole sequence."""
-    if request.param == "whole":
+    if request.param != "split":
         monkeypatch.setattr(kernels, "_ENOUGH_BLOCKS", 0)
+    if request.param == "relayed":
+        monkeypatch.setattr(kernels._Plan, "legs", 3)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -1,7 +1,7 @@
 """The operands and scratch of the kernels in `ffi/scan`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,10 @@ _FEW_TOKENS = 4  # up to here, most of a chunk would be wasted
 _ENOUGH_BLOCKS = 128
 _SPLIT_BLOCKS = 1320
 _SHORTEST_SEGMENT = 64
+
+# A relay cuts time at no cost in work, but its legs run one after another. It evens out the backward pass's last wave.
+_WAVE = 264  # blocks
+_MOST_LEGS = 4
 
 
 def obstacle(sizes: Mapping[str, int]) -> str | None:
@@ -42,10 +46,14 @@ def backward(wanted: Types, *, step_size: StepSize, reverse: bool, **operands: A
     plan, only_state = _Plan.of(operands), wanted.keys() == {"d_state"}
     if only_state:
         del operands["checkpoints"]
+    relayed = not only_state and "offsets" not in operands and plan.legs > 1
+    if relayed:
+        plan = plan.cut(plan.legs)
     # The weights that do not vary by token get a partial sum from each segment.
     weights = {name: x for name, x in operands.items() if f"d_{name}" in wanted and name != "state" and x.ndim < 3}
     shares = {f"d_{name}": plan.by_segment(*x.shape) for name, x in weights.items()}
     scratch = plan.carry(only_state=only_state) | {
+        "relay": jax.ShapeDtypeStruct((plan.b, plan.segments, plan.tiles), jnp.int32) if relayed else None,
         "d_weights": plan.by_tile(2, _SLICE) if wanted.keys() & {"d_B", "d_C"} - shares.keys() else None,
         "sums": plan.by_tile(3, _TILE) if plan.n > _SLICE and not only_state else None,
     }
@@ -81,6 +89,20 @@ class _Plan:
         parts = 1 if b * tiles >= _ENOUGH_BLOCKS else _SPLIT_BLOCKS // (b * tiles)
         segment = max(_SHORTEST_SEGMENT, -(-t // (parts * CHUNK)) * CHUNK)
         return cls(b, t, d, n, tiles, segment, chunks_per_row(t, operands.get("offsets"), segment))
+
+    @property
+    def legs(self) -> int:
+        """Of a relay, for rows that are not yet cut."""
+        blocks, chunks = self.b * self.tiles, -(-self.t // CHUNK)
+
+        def cost(legs: int) -> int:  # in the time of one chunk
+            return -(-blocks * legs // _WAVE) * (-(-chunks // legs) + 2)
+
+        return 1 if self.segments > 1 else min(range(1, _MOST_LEGS + 1), key=cost)
+
+    def cut(self, parts: int) -> "_Plan":
+        segment = -(-self.t // (parts * CHUNK)) * CHUNK
+        return replace(self, segment=segment, segments=-(-self.t // segment))
 
     def by_segment(self, *shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((self.b, self.segments, *shape), jnp.float32)

@@ -18,6 +18,7 @@ inline float flush_subnormal(float x) { return fabsf(x) < FLT_MIN ? copysignf(0.
 inline float exp2(float x) { return flush_subnormal(exp2f(x)); }
 inline float log2(float x) { return log2f(flush_subnormal(x)); }
 inline float reciprocal(float x) { return flush_subnormal(1.f / flush_subnormal(x)); }
+inline float clamp(float x, float low, float high) { return x < low ? low : x > high ? high : x; }
 
 inline void barrier(int id, int threads) { emulator::wait_at_barrier(id, threads); }
 
@@ -25,6 +26,10 @@ inline void arrive(int id, int threads) { emulator::arrive_at_barrier(id, thread
 
 inline void copy_async(void* shared, const void* global, bool valid = true) {
   emulator::start_copy(shared, global, 16, valid ? 16 : 0);
+}
+
+inline void copy_async_narrow(void* shared, const void* global, bool valid) {
+  emulator::start_copy(shared, global, 8, valid ? 8 : 0);
 }
 
 inline void copy_async_wide(void* shared, const void* global, bool valid) { copy_async(shared, global, valid); }

@@ -1,0 +1,20 @@
+// The flags of relay.cuh.
+#pragma once
+
+#include <cstdint>
+
+#include "common/device.h"
+
+namespace jax_ssm {
+
+struct Relay {
+  int* ready;  // [leg], or null
+  int64_t legs;
+
+  __host__ __device__ explicit operator bool() const { return ready != nullptr; }
+};
+
+// Comes before each launch that uses the relay.
+void clear(const Relay& relay, const Device& device);
+
+}  // namespace jax_ssm
