@@ -19,6 +19,7 @@ jax.config.update("jax_disable_most_optimizations", True)  # compiling is most o
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, rather than skip, CUDA cases without a GPU")
     parser.addoption("--emulate", action="store_true", help="run CUDA cases on the CPU emulator")
+    parser.addoption("--programs", type=int, default=2, help="how many random programs of each op tests/stress runs")
 
 
 def pytest_configure(config):
@@ -43,6 +44,8 @@ def _route_kernels_to_emulator():
 
 
 def pytest_generate_tests(metafunc):
+    if "program" in metafunc.fixturenames:
+        metafunc.parametrize("program", range(metafunc.config.getoption("--programs")))
     cuda = ["cuda", "portable"] if metafunc.definition.get_closest_marker("hopper") else ["cuda"]
     cases = [pytest.param(name, marks=pytest.mark.kernels) for name in cuda]
     if "implementation" in metafunc.fixturenames:

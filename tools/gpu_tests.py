@@ -17,7 +17,11 @@ from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[1]
 # CI runs the rest, which does not depend on the card.
-PASSES = {"default": "(kernels or gpu or anywhere) and not large", "large": "large"}
+PASSES = {
+    "default": ["-m", "(kernels or gpu or anywhere) and not large"],
+    "large": ["-m", "large"],
+    "stress": ["--programs", "40", "tests/stress/test_random.py"],
+}
 
 
 def digest_of_kernels() -> str:
@@ -39,7 +43,7 @@ def run_pass(name: str, workers: int, pytest_arguments: list[str]) -> dict[str, 
     """Runs one of PASSES. The large cases each need most of the card's memory, so they run in one process."""
     flags = f"--xla_gpu_autotune_level=0 {os.environ.get('XLA_FLAGS', '')}"  # compiling is most of the suite's time
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_FLAGS": flags}
-    selection = ["-m", PASSES[name], *([] if name == "large" else ["-n", str(workers), "--dist", "worksteal"])]
+    selection = [*PASSES[name], *([] if name == "large" else ["-n", str(workers), "--dist", "worksteal"])]
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder) / "report.xml"

@@ -21,9 +21,7 @@ def on_gpu() -> bool:
 
 def compile_row(row: Row, implementation: str) -> Compiled:
     """Needs no memory for the inputs, so many rows can be compiled at once."""
-    jitted = jax.jit(
-        lambda inputs, donated: row.calls[implementation](**inputs, **donated), donate_argnums=1
-    )
+    jitted = jax.jit(lambda inputs, donated: row.calls[implementation](**inputs, **donated), donate_argnums=1)
     return jitted.lower(*_split(row, jax.eval_shape(row.inputs))).compile()
 
 

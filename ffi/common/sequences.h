@@ -89,7 +89,7 @@ struct Sequences {
     return row * chunks_per_row(size) + (begin < tokens ? begin : tokens - 1) / size + index % per_row;
   }
 
-  // The sequence that owns a chunk's number. The number is unused if it lies outside that sequence's chunks.
+  // The sequence that owns a chunk's number. The number is unused if it lies before or after that sequence's chunks.
   __device__ int owner(int chunk, int size) const {
     int low = chunk / chunks_per_row(size) * per_row, high = low + per_row - 1;
     while (low < high) {

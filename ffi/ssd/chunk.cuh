@@ -16,7 +16,9 @@ struct Chunk {
   // The chunk that Sequences gives this number.
   __device__ static Chunk numbered(const Sequences& sequences, int number) {
     const int index = sequences.owner(number, kChunk);
-    return {sequences.at(index), (number - sequences.first_chunk(index, kChunk)) * kChunk};
+    const Sequence sequence = sequences.at(index);
+    const int within = number - sequences.first_chunk(index, kChunk);
+    return {sequence, within < 0 ? sequence.length : within * kChunk};
   }
 
   __device__ bool unused() const { return first >= sequence.length; }

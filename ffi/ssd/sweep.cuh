@@ -88,7 +88,7 @@ struct Work {
     slot = whole ? -1 : first_slot(params, index) + piece;
     const bool needed = whole ? !pass.summarizes : pass.summarizes || params.outputs || params.checkpoints;
     const int left = sequence.length - piece * size;
-    chunks = needed && (left > 0 || piece == 0) ? ceil_div(min(left, size), kChunk) : -1;
+    chunks = needed && (piece == 0 || (piece > 0 && left > 0)) ? ceil_div(min(left, size), kChunk) : -1;
     start = piece * (size / kChunk) + (params.backwards ? chunks - 1 : 0);
     step = params.backwards ? -1 : 1;
     number_of_chunk_zero = sequences.first_chunk(index, kChunk);

@@ -12,10 +12,10 @@ from tests.support.accuracy import LIMITS, assert_close, normal
 
 
 def arguments(
-    past, t, c, *, h=4, g=2, p=16, dtype="float32", cells=None, ring=False, page=None, cross=False, **options
+    past, t, c, *, h=4, g=2, p=16, dtype="float32", cells=None, ring=False, page=None, cross=False, seed=0, **options
 ):
     """One row for each of `past`. Unused cells and padding hold NaN. An option may be a function of a generator."""
-    rng, b, cells = np.random.default_rng(0), len(past), jnp.dtype(cells or dtype)
+    rng, b, cells = np.random.default_rng(seed), len(past), jnp.dtype(cells or dtype)
     past = np.array(past, np.int32)
     options = {name: x(rng) if type(x).__name__ == "function" else x for name, x in options.items()}
 
@@ -50,7 +50,7 @@ def split(arguments):
 
 def call(arguments, implementation):
     traced, static = split(arguments)
-    return jax.jit(functools.partial(jax_ssm.decode_attention, **static, implementation=implementation))(**traced)
+    return _compiled(jax_ssm.decode_attention, **static, implementation=implementation)(**traced)
 
 
 def expected(arguments):
@@ -59,8 +59,12 @@ def expected(arguments):
     cache = traced.pop("cache")
     traced = jax.tree.map(lambda x: np.float64(x) if jnp.issubdtype(x.dtype, jnp.floating) else x, traced)
     with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
-        results = jax.jit(functools.partial(jax_ssm.reference.decode_attention, **static))(**traced, cache=cache)
-        return jax.tree.map(np.asarray, results)
+        return jax.tree.map(np.asarray, _compiled(jax_ssm.reference.decode_attention, **static)(**traced, cache=cache))
+
+
+@functools.lru_cache(2)
+def _compiled(op, **static):
+    return jax.jit(functools.partial(op, **static))
 
 
 def assert_agrees(arguments, implementation):

@@ -11,7 +11,7 @@ import pytest
 import jax_ssm
 from jax_ssm import Affine, KVCache, Rope
 from tests.attention.calls import arguments, call
-from tests.support.accuracy import LIMITS, assert_close, assert_matches, normal
+from tests.support.accuracy import LIMITS, assert_close, assert_matches, normal, stacked
 
 
 @pytest.mark.anywhere
@@ -63,9 +63,9 @@ def test_append_stores_what_attending_does_and_lengths_roll_back(implementation)
 def test_vmap(implementation, page):
     calls = [arguments(past, 2, 16, page=page) for past in ([9, 2], [0, 13], [5, 5])]
     mapped = jax.vmap(functools.partial(jax_ssm.decode_attention, rope=Rope(8), implementation=implementation))
-    got = jax.jit(mapped)(**jax.tree.map(lambda *xs: np.stack(xs), *calls))
+    got = jax.jit(mapped)(**stacked(calls))
     want = [call(each | {"rope": Rope(8)}, implementation) for each in calls]
-    assert_close(got, jax.tree.map(lambda *xs: np.stack(xs), *want), 1e-5)
+    assert_close(got, stacked(want), 1e-5)
 
 
 @pytest.mark.parametrize("layout", [{}, {"page": 16}, {"cells": "int8"}], ids=["plain", "paged", "int8"])

@@ -62,6 +62,12 @@ def test_offsets(subject, implementation, t, dtype, reverse):
     subject.check(operands, offsets=offsets, reset=reset, reverse=reverse, implementation=implementation)
 
 
+@both_ways
+def test_offsets_that_start_past_whole_chunks_and_pieces(subject, cuda, reverse):
+    operands = subject.operands(1, 700, states=2, real=[np.arange(700) >= 600])
+    subject.check(operands, offsets=ints([600, 695, 700]), reverse=reverse, implementation=cuda)
+
+
 @short_and_long
 def test_wild_offsets_without_a_state(subject, implementation, t):
     offsets = ints([-INT_MAX, 2, 1, -5, t - 1, INT_MAX, 0])

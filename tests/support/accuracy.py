@@ -6,8 +6,9 @@ import numpy as np
 
 DTYPES = ["float32", "bfloat16", "float16"]
 
-# Relative L2 errors of (results, gradients), by the narrowest dtype in the call. docs/accuracy.md derives them.
-LIMITS = {"float32": (1e-5, 1e-4), "bfloat16": (5e-3, 8e-3), "float16": (6.5e-4, 1e-3)}
+# Relative L2 errors by the narrowest dtype in the call: of results, of gradients, and of the gradients that are one sum
+# for each head. docs/accuracy.md derives them.
+LIMITS = {"float32": (1e-5, 1e-4, 1e-4), "bfloat16": (4.4e-3, 4.7e-3, 8e-3), "float16": (5.5e-4, 5.9e-4, 1e-3)}
 
 
 def normal(rng, shape, dtype="float32", scale=1.0):
@@ -56,27 +57,43 @@ def assert_matches(op, reference, operands, *, implementation, gradients=True, *
 
     Array options are traced, and the others static.
     """
-    traced = {k: v for k, v in options.items() if any(isinstance(x, np.ndarray) for x in jax.tree.leaves(v))}
-    static = {k: v for k, v in options.items() if k not in traced}
+    return assert_all_match(op, reference, [(operands, options)], implementation=implementation, gradients=gradients)[0]
+
+
+def assert_all_match(op, reference, calls, *, implementation, gradients=True):
+    """The same for several (operands, options) that differ only in their arrays' values. Their errors are pooled."""
+
+    def is_traced(option):
+        return any(isinstance(x, np.ndarray) for x in jax.tree.leaves(option))
+
+    static = {name: x for name, x in calls[0][1].items() if not is_traced(x)}
+    arguments = [(operands, {k: x for k, x in options.items() if k not in static}) for operands, options in calls]
 
     def served(f, **extra):
         def call(operands, traced, cotangents):
             def results(operands):
                 return f(**operands, **traced, **static, **extra)
 
-            return with_gradients(results)(operands, cotangents) if gradients else (results(operands), None)
+            return with_gradients(results)(operands, cotangents) if gradients else (results(operands), {})
 
         return call
 
     rng = np.random.default_rng(1)
-    types = jax.eval_shape(lambda xs, traced: reference(**xs, **traced, **static), operands, traced)
-    cotangents = jax.tree.map(lambda y: normal(rng, y.shape, y.dtype), types)
-    got = jax.jit(served(op, implementation=implementation))(operands, traced, cotangents)
-    want = in_float64(served(reference), operands, traced, cotangents)
+    types = jax.eval_shape(lambda xs, traced: reference(**xs, **traced, **static), *arguments[0])
+    arguments = [(*each, jax.tree.map(lambda y: normal(rng, y.shape, y.dtype), types)) for each in arguments]
+    ours, exact = jax.jit(served(op, implementation=implementation)), served(reference)
+    each_got = [ours(*each) for each in arguments]
+    got, want = stacked(each_got), stacked([in_float64(exact, *each) for each in arguments])
 
     assert jax.tree.map(lambda y: y.dtype, got[0]) == jax.tree.map(lambda y: y.dtype, types)
     assert all(np.isfinite(gradient).all() for gradient in jax.tree.leaves(want[1]))
-    limits = max(LIMITS[x.dtype.name] for x in jax.tree.leaves(operands))
-    assert_close(got[0], want[0], limits[0])
-    assert_close(got[1], want[1], limits[1])
-    return got[0]
+    of_results, of_gradients, of_sums = max(LIMITS[x.dtype.name] for x in jax.tree.leaves(calls[0][0]))
+    assert_close(got[0], want[0], of_results)
+    for name, operand in calls[0][0].items() if gradients else ():
+        is_sum = all(np.ndim(x) <= 1 for x in jax.tree.leaves(operand))
+        assert_close({name: got[1][name]}, {name: want[1][name]}, of_sums if is_sum else of_gradients)
+    return [results for results, _ in each_got]
+
+
+def stacked(trees):
+    return jax.tree.map(lambda *xs: np.stack(xs), *trees)

@@ -20,9 +20,9 @@ class Subject:
     state_shape: tuple  # of one sequence
     state_dtype: str | None = "float32"  # None: as x
 
-    def operands(self, b, t, dtype="float32", *, states=None, real=None):
+    def operands(self, b, t, dtype="float32", *, states=None, real=None, seed=0):
         """Random operands, with a state of `states` rows if that is given, and NaN wherever `real` is false."""
-        rng = np.random.default_rng(0)
+        rng = np.random.default_rng(seed)
         tokens = self.tokens(rng, b, t, dtype)
         if real is not None:
             for x in tokens.values():

@@ -1,0 +1,149 @@
+"""Seeded random calls against the reference. `--programs` sets how many of each op are compiled.
+
+A program fixes the sizes, dtypes and options. Each of its cases draws new data, lengths, ids, slots or pages.
+"""
+
+import numpy as np
+import pytest
+
+import jax_ssm
+from jax_ssm import Rope
+from tests.attention.calls import arguments, assert_agrees
+from tests.conv.subject import subject as conv_subject
+from tests.scan.subject import subject as scan_subject
+from tests.ssd.subject import subject as ssd_subject
+from tests.support.accuracy import DTYPES, assert_all_match, normal
+
+CASES = 10  # of a program
+
+
+class Dice:
+    def __init__(self, *seed):
+        self.rng = np.random.default_rng(seed)
+
+    def pick(self, *choices):
+        return choices[self.rng.integers(len(choices))]
+
+    def size(self, most):
+        """Small sizes are as likely as large ones."""
+        return int(np.exp(self.rng.uniform(0, np.log(most + 1))))
+
+    def coin(self, chance=0.5):
+        return bool(self.rng.random() < chance)
+
+    def ints(self, low, high, *shape):
+        return self.rng.integers(low, high, shape, np.int32, endpoint=True)
+
+
+def draw_layout(dice, kind, b, t, sequences):
+    """A sequence option, and which tokens it leaves real."""
+    token = np.arange(t)
+    if kind == "lengths":
+        lengths = dice.ints(-1, t + 1, b)
+        return {kind: lengths}, token < lengths[:, None]
+    if kind == "segment_ids":
+        borders, gaps = (dice.rng.random((b, t)) < dice.pick(0, 0.02, 0.3) for _ in range(2))
+        ids = np.where(gaps, -1, borders.cumsum(1) % 3).astype(np.int32)
+        return {kind: ids}, ids >= 0
+    if kind == "offsets":
+        offsets = np.sort(dice.ints(0, t, sequences + 1))
+        return {kind: offsets}, [(token >= offsets[0]) & (token < offsets[-1])]
+    return {}, None
+
+
+def check_recurrent(dice, subject, optional, cuda, *, per_token=(), **static):
+    kind, dtype = dice.pick(None, "lengths", "segment_ids", "offsets"), dice.pick(*DTYPES)
+    sequences, t = dice.size(4), dice.pick(dice.size(20), 1 + dice.size(150), int(dice.ints(60, 300)))
+    per_token = per_token if t > 16 else ()  # a handful of numbers has no typical error
+    b, start = 1 if kind == "offsets" else sequences, dice.pick("zero", "state", "reset", "slots")
+    dropped = [name for name in optional if dice.coin(0.3)]
+    static = subject.options | static | {"reverse": dice.coin(0.3)}
+
+    def draw(seed):
+        options, real = draw_layout(dice, kind, b, t, sequences)
+        states = {"zero": None, "slots": 2 * sequences}.get(start, sequences)
+        operands = subject.operands(b, t, dtype, states=states, real=real, seed=seed)
+        operands |= {name: np.broadcast_to(operands[name], operands["dt"].shape).copy() for name in per_token}
+        if start == "reset":
+            options["reset"] = dice.rng.random(sequences) < 0.5
+        if start == "slots":
+            rows = dice.rng.permutation(states).astype(np.int32).reshape(2, -1)
+            options["slots"] = tuple(np.where(dice.rng.random(rows.shape) < 0.2, -1, rows))
+        return {name: x for name, x in operands.items() if name not in dropped}, options | static
+
+    calls = [draw(seed) for seed in range(CASES)]
+    assert_all_match(subject.op, subject.reference, calls, implementation=cuda, gradients=start != "slots")
+
+
+def test_causal_conv1d(cuda, program):
+    dice = Dice(0, program)
+    subject = conv_subject(d=dice.pick(dice.size(300), 8 * dice.size(40)), k=dice.pick(4, dice.size(8)))
+    check_recurrent(dice, subject, ["bias"], cuda, activation=dice.pick("silu", None))
+
+
+@pytest.mark.hopper
+def test_ssd(cuda, program):
+    dice = Dice(1, program)
+    g, (p, n) = dice.size(2), (dice.pick(64, 8 * dice.size(32), dice.size(100)) for _ in range(2))
+    subject, limit = ssd_subject(g * dice.size(4), p, g, n), dice.pick(None, None, (0.02, 0.5))
+    check_recurrent(dice, subject, ["D", "z"], cuda, per_token=["A"] * dice.coin(0.3), dt_limit=limit)
+
+
+def test_selective_scan(cuda, program):
+    dice = Dice(2, program)
+    g, (B, C) = dice.size(3), (dice.pick("token", "token", "group", "channel") for _ in range(2))
+    subject = scan_subject(g * dice.pick(dice.size(70), 8 * dice.size(10)), dice.pick(16, dice.size(50)), B, C, g)
+    check_recurrent(dice, subject, ["D", "z", "dt_bias"], cuda, dt_limit=dice.pick(None, None, (0.02, 0.5)))
+
+
+@pytest.mark.hopper
+def test_decode_attention(cuda, program):
+    dice = Dice(3, program)
+    b, g, p = dice.size(4), dice.size(2), 8 * dice.pick(8, 16, dice.size(32))
+    h, t, layout = g * dice.size(8), dice.pick(1, 1, dice.size(8), dice.size(100)), dice.pick("plain", "ring", "paged")
+    page = dice.pick(16, dice.size(40))
+    c = page * (1 + int(dice.ints(t, 400)) // page)
+    static = {"h": h, "g": g, "p": p, "dtype": dice.pick(*DTYPES, "bfloat16"), "ring": layout == "ring"}
+    static |= {"page": page if layout == "paged" else None, "cells": dice.pick(None, None, "int8", "float8_e4m3fn")}
+    # A rotated key may round to either of two 8-bit neighbours, which the reference cannot foresee.
+    rope = None if static["cells"] else Rope(dice.pick(p, 2 * dice.size(p // 2)), interleaved=dice.coin())
+    usual = {
+        "rope": rope,
+        "window": dice.size(c),
+        "lengths": lambda rng: rng.integers(0, t + 1, b, np.int32),
+        "softcap": 5.0,
+        "sinks": lambda rng: normal(rng, h),
+        "alibi_slopes": lambda rng: np.abs(normal(rng, h, scale=0.02)),
+    }
+    rare = {
+        "mask": lambda rng: rng.random((b, 1, t, c)) < 0.8,
+        "bias": lambda rng: normal(rng, (h, t, c)),
+        "head_mask": lambda rng: rng.random((b, h)) < 0.8,
+        "return_weights": True,
+    }
+    options = {name: x for name, x in usual.items() if dice.coin(0.4) and x is not None}
+    options |= {name: x for name, x in rare.items() if dice.coin(0.1)}
+    for seed in range(CASES):
+        past = dice.ints(0, 3 * c if layout == "ring" else c - t + 1, b)
+        assert_agrees(arguments(past, t, c, seed=seed, **static, **options), cuda)
+
+
+def test_softmax(cuda, program):
+    dice = Dice(4, program)
+    dtype = dice.pick(*DTYPES)
+    width = 1 + dice.size(200 if dtype == "float16" else 20_000)  # a wider row's gradients are subnormal in float16
+    shape = (dice.size(3), dice.size(3), dice.size(5), width)
+    mask_shape, kind = tuple(size if dice.coin(0.7) else 1 for size in shape), dice.pick(None, "boolean", *DTYPES)
+    scale, sloped = dice.pick(1.0, 0.125, -0.5), dice.coin()
+
+    def draw():
+        options = {"scale": scale}
+        if kind:
+            kept = dice.rng.random(mask_shape) < 0.8
+            added = np.where(kept, normal(dice.rng, mask_shape), -np.inf)
+            options["mask"] = kept if kind == "boolean" else added.astype(normal(dice.rng, 1, kind).dtype)
+        if sloped and kind in DTYPES:
+            options["slopes"] = np.abs(normal(dice.rng, shape[1]))
+        return {"x": normal(dice.rng, shape, dtype, scale=2)}, options
+
+    assert_all_match(jax_ssm.softmax, jax_ssm.reference.softmax, [draw() for _ in range(CASES)], implementation=cuda)
