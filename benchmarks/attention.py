@@ -51,7 +51,7 @@ def row(
     held = np.maximum(1, c * np.arange(1, b + 1) ** 3 // b**3) if ragged else np.full(b, c)
 
     def ours(q: Array, k: Array, v: Array, state: Any, past: Array, held: Array, layout: Any, **options: Any) -> Any:
-        cache = KVCache(*state, past, **layout)
+        cache = KVCache(state[0], state[1], past, **layout)
         out, cache = jax_ssm.decode_attention(q, k, v, cache, rope=Rope(p) if rope else None, **options)
         return out, (cache.keys, cache.values)
 

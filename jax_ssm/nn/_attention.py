@@ -104,7 +104,7 @@ class Attention(nnx.Module):
         self.rope_arrays = nnx.Dict(given) if given else None
         self.rope_form = None if rope is None else (int(rope.dim), float(rope.base), bool(rope.interleaved))
 
-        self.in_proj = nnx.Dict()
+        self.in_proj: nnx.Dict[Projection] = nnx.Dict()
         for name, heads in (("q", h), ("k", g), ("v", g)):
             split: Any = "outputs" if split_if_even(mesh_axes, heads) else None
             self.in_proj[name] = Projection(in_features, heads * p, settings, split=split, use_bias=use_bias, rngs=rngs)
@@ -122,7 +122,7 @@ class Attention(nnx.Module):
         if self.rope_form is None:
             return None
         dim, base, interleaved = self.rope_form
-        arrays = {name: x[...] for name, x in (self.rope_arrays or {}).items()}
+        arrays: dict[str, Any] = {name: x[...] for name, x in (self.rope_arrays or {}).items()}
         return dataclasses.replace(Rope(dim, base=base, interleaved=interleaved), **arrays)
 
     def __call__(

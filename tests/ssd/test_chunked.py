@@ -60,6 +60,8 @@ def test_mixed_dtypes(cuda, dtype, other):
     ssd = subject()
     operands = ssd.operands(1, 70, other, states=1)
     operands |= {"x": operands["x"].astype(dtype), "state": operands["state"].astype(other)}
+    if dtype == "bfloat16":  # the call casts these, so the reference must get the same values
+        operands |= {name: operands[name].astype(dtype).astype(other) for name in "BCz"}
     ssd.check(operands, implementation=cuda)
 
 

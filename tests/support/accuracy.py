@@ -6,8 +6,8 @@ import numpy as np
 
 DTYPES = ["float32", "bfloat16", "float16"]
 
-# Relative L2 errors by the narrowest dtype in the call: of results, of gradients, and of the gradients that are one sum
-# for each head. docs/accuracy.md derives them.
+# Relative L2 errors by the narrowest dtype in the call: of results, of gradients, and of the gradients whose terms
+# cancel: those of A, and of whatever has one number a head. docs/accuracy.md derives them.
 LIMITS = {"float32": (1e-5, 1e-4, 1e-4), "bfloat16": (4.4e-3, 4.7e-3, 8e-3), "float16": (5.5e-4, 5.9e-4, 1e-3)}
 
 
@@ -90,7 +90,7 @@ def assert_all_match(op, reference, calls, *, implementation, gradients=True):
     of_results, of_gradients, of_sums = max(LIMITS[x.dtype.name] for x in jax.tree.leaves(calls[0][0]))
     assert_close(got[0], want[0], of_results)
     for name, operand in calls[0][0].items() if gradients else ():
-        is_sum = all(np.ndim(x) <= 1 for x in jax.tree.leaves(operand))
+        is_sum = name == "A" or all(np.ndim(x) <= 1 for x in jax.tree.leaves(operand))
         assert_close({name: got[1][name]}, {name: want[1][name]}, of_sums if is_sum else of_gradients)
     return [results for results, _ in each_got]
 

@@ -133,7 +133,7 @@ class Operands:
 
     def _total(self, counted: Array) -> Array:
         """The new lengths. In a `shard_map` that splits heads, the op's own count is typed as differing among them."""
-        counts = {name: self.arrays[name][0] for name in ("past", "lengths") if name in self.arrays}
+        counts: Arrays = {name: self.arrays[name][0] for name in ("past", "lengths") if name in self.arrays}
         if varying([jax.typeof(counted)]) == varying(map(jax.typeof, counts.values())):
             return counted
         past, count = xla.count_tokens(counts, self.check.sizes["t"])

@@ -1,7 +1,8 @@
 """`decode_attention` and `KVCache.append` in `jax.numpy`."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,14 +13,16 @@ from jax_ssm._ops.attention.rope import rotate
 from jax_ssm._ops.attention.settings import Settings
 
 
-class _Tokens(NamedTuple):
+@dataclass(frozen=True)
+class _Tokens:
     past: Array  # (b, 1): the tokens that a row held before the call
     total: Array  # (b, 1): and after it
     index: Array  # (b, t)
     real: Array  # (b, t)
 
 
-class _Memory(NamedTuple):
+@dataclass(frozen=True)
+class _Memory:
     """What a row's queries may see, as columns: its cells, and in a ring the new tokens after them."""
 
     keys: Array  # (b, columns, g, p)

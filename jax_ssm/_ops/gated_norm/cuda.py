@@ -1,5 +1,7 @@
 """The operands and scratch of the kernels in `ffi/gated_norm`."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -15,14 +17,14 @@ def obstacle(width: int) -> str | None:
     return f"a group has {width} features, past the kernels' limit of {_MAX_WIDTH}" if width > _MAX_WIDTH else None
 
 
-def forward(wanted: Types, *, x: Array, z: Array, scale: Array, **attributes: bool | float) -> Arrays:
+def forward(wanted: Types, *, x: Array, z: Array, scale: Array, **attributes: Any) -> Arrays:
     rows = _as_rows(x=x, z=z)
     like_x = jax.ShapeDtypeStruct(rows["x"].shape, rows["x"].dtype)
     parts = _parts(like_x, most_rows=4)
     return call_handler("gated_norm_forward", rows | {"scale": scale}, {"y": like_x}, parts=parts, **attributes)
 
 
-def backward(wanted: Types, *, x: Array, z: Array, scale: Array, d_y: Array, **attributes: bool | float) -> Arrays:
+def backward(wanted: Types, *, x: Array, z: Array, scale: Array, d_y: Array, **attributes: Any) -> Arrays:
     rows = _as_rows(x=x, z=z, d_y=d_y)
     like_x = jax.ShapeDtypeStruct(rows["x"].shape, rows["x"].dtype)
     partial_sums = jax.ShapeDtypeStruct(

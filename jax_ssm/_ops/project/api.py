@@ -75,7 +75,7 @@ def project(
         check.fail(f"got a residual for {len(kernels)} kernels. Pass it with one kernel only.")
     for i, kernel in enumerate(matrices):
         add(f"kernel{i}", kernel, k, kernel.shape[-1])
-        add(f"bias{i}", biases and biases[i], kernel.shape[-1])
+        add(f"bias{i}", None if biases is None else biases[i], kernel.shape[-1])
     add("gate", gate, *rows, k)
     add("scale", norm and norm.scale, k)
     add("residual", residual, *rows, matrices[0].shape[-1])
