@@ -132,7 +132,7 @@ def test_softmax(cuda, program):
     dice = Dice(4, program)
     dtype = dice.pick(*DTYPES)
     width = 1 + dice.size(200 if dtype == "float16" else 20_000)  # a wider row's gradients are subnormal in float16
-    shape = (dice.size(3), dice.size(3), dice.size(5), width)
+    shape = (dice.size(3), dice.size(3), 7 + dice.size(5), width)
     mask_shape, kind = tuple(size if dice.coin(0.7) else 1 for size in shape), dice.pick(None, "boolean", *DTYPES)
     scale, sloped = dice.pick(1.0, 0.125, -0.5), dice.coin()
 
