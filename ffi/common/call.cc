@@ -65,6 +65,17 @@ Buffer buffer_of(const ffi::AnyBuffer& buffer) {
           .dims = {dims.begin(), dims.size()}};
 }
 
+// A result that aliases an operand starts as that operand. But where XLA fuses a call with the update of a slice, as
+// for the outputs of a scan, it gives the result memory of its own and does not fill it.
+void fill_in_place_results(const Call& call, std::string_view names) {
+  for (size_t end; (end = names.find(' ')) != names.npos; names.remove_prefix(end + 1)) {
+    const Buffer from = call.operand(names.substr(0, end)), to = call.result(names.substr(0, end));
+    if (from.data == to.data) continue;
+    check(cudaMemcpyAsync(to.data, from.data, from.size() * size_of(from.dtype), cudaMemcpyDeviceToDevice,
+                          call.device.stream));
+  }
+}
+
 }  // namespace
 
 int Buffer::dim(int axis) const {
@@ -106,7 +117,9 @@ Binding::Binding(Handler handler) {
                                ffi::Dictionary attributes) {
     try {
       const Call::Frame frame{operands, results, attributes};
-      handler(Call(frame, current_device(stream, frame.attribute<bool>("portable"))));
+      const Call call(frame, current_device(stream, frame.attribute<bool>("portable")));
+      fill_in_place_results(call, frame.attribute<std::string_view>("in_place"));
+      handler(call);
       return ffi::Error::Success();
     } catch (const std::exception& error) {
       return ffi::Error::Internal(std::string("jax_ssm: ") + error.what());

@@ -31,12 +31,6 @@ __device__ __forceinline__ float reciprocal(float x) {
   return x;
 }
 
-// Keeps NaN.
-__device__ __forceinline__ float clamp(float x, float low, float high) {
-  asm("max.NaN.f32 %0, %0, %1; min.NaN.f32 %0, %0, %2;" : "+f"(x) : "f"(low), "f"(high));
-  return x;
-}
-
 // Waits for `threads` threads, a multiple of 32, at barrier `id`. Barrier 0 is __syncthreads().
 __device__ __forceinline__ void barrier(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");

@@ -8,8 +8,8 @@
 namespace jax_ssm {
 
 struct Relay {
-  int* ready;  // [leg], or null
-  int64_t legs;
+  int* ready;  // or null
+  int64_t flags;
 
   __host__ __device__ explicit operator bool() const { return ready != nullptr; }
 };

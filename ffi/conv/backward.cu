@@ -1,5 +1,4 @@
 #include "common/launch.cuh"
-#include "common/prefetch.cuh"
 #include "conv/chunk.cuh"
 
 namespace jax_ssm::conv {
@@ -118,16 +117,6 @@ __device__ __forceinline__ void store_filter_gradient(const BackwardParams& para
   }
 }
 
-// Starts to bring a warp's tile of 16 positions into L2. A lane asks for one half of one.
-template <typename S>
-__device__ __forceinline__ void prefetch(const BackwardParams& params, const Sequence& sequence, int first,
-                                         int channel) {
-  const int position = first + threadIdx.x % kChunk, half = __shfl_sync(~0u, channel, threadIdx.x & kChunk);
-  if (position >= sequence.length) return;
-  ptx::prefetch(&Column<S>(params.in.x, params.in.stride, half)[sequence.token(position)]);
-  ptx::prefetch(&Column<S>(params.d_y, params.in.channels, half)[sequence.token(position)]);
-}
-
 // A block serves one tile of one part of a row. Its warps take neighbouring chunks, whose shared edges stay in cache.
 template <typename S>
 __global__ void __launch_bounds__(32 * kWarps, kBlocks) conv_backward(const BackwardParams params) {
@@ -142,7 +131,6 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) conv_backward(const Back
   for (int number = part % params.parts * kWarps + warp_index(); number < chunks; number += params.parts * kWarps) {
     const Chunk chunk(in.sequences, part / params.parts, number);
     if (!chunk.has_work() || (!params.d_x && chunk.first > 0)) continue;
-    prefetch<S>(params, chunk.sequence, chunk.first + params.parts * kWarps * kChunk, lane.channel);
     pull_back_outputs(params, chunk, lane, filter, d_filter);
     if (params.d_final && lane.stores) pull_back_final_state<S>(params, chunk, lane.channel);
   }

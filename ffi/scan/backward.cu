@@ -267,11 +267,14 @@ __global__ void __launch_bounds__(kThreads, 2) backward_kernel(const BackwardPar
   Token next(work, position);
   if (position >= work.begin) fetch(next);
 
+  const auto flag_of = [&](int64_t segment) {
+    return (segment * plan.tiles + work.tile) * (kThreads / 32) + cell.pair;
+  };
   Walker<T> walker = {shared, cell};
   view.load_rates(walker.rates);
   if (kIsAny<T>) view.load_constant(in.B, walker.B), view.load_constant(in.C, walker.C);
   if (work.exists() && params.carry.starts && !(params.relay && work.last())) {
-    if (params.relay) await(params.relay, own_leg(params));
+    if (params.relay) await(params.relay, flag_of(work.segment));
     view.load_slice(params.carry.starts, walker.gradient);
   } else if (params.carry.from) {
     view.load(params.carry.from, work.index, walker.gradient);
@@ -303,7 +306,7 @@ __global__ void __launch_bounds__(kThreads, 2) backward_kernel(const BackwardPar
 
   if (params.relay && work.exists() && !work.first()) {
     view.store_slice(params.carry.starts, walker.gradient, 1);
-    hand_on(params.relay, int64_t{work.segment - 1} * plan.tiles + work.tile);
+    hand_on(params.relay, flag_of(work.segment - 1));
   }
   if (work.first() && params.carry.to) {
     if (work.sequence.read < 0) view.fill(0.f, walker.gradient);

@@ -15,20 +15,8 @@ struct Shared {
   float4 outputs[kChunk][4][2][8];  // [token][pair][half][octet ^ 4 * half]: two quads' shares of two channels' S·C
 };
 
-// exp2 on the units that multiply, for when the special one is the busiest. As exact as ptx::exp2.
-__device__ __forceinline__ float exp2_by_products(float x) {
-  constexpr float kRounder = 0x1.8p23f + 127.f;  // leaves a whole number, as a biased exponent, in the low bits
-  constexpr float kMinimax[] = {0.00132647273f, 0.00967151299f, 0.0555073358f, 0.240222424f, 0.693147004f, 1.f};
-  x = ptx::clamp(x, -127.f, 128.f);
-  const float rounded = x + kRounder, fraction = x - (rounded - kRounder);
-  float sum = kMinimax[0];
-#pragma unroll
-  for (int i = 1; i < 6; ++i) sum = fmaf(sum, fraction, kMinimax[i]);
-  return sum * __uint_as_float(__float_as_uint(rounded) << 23);
-}
-
 // Takes the state through a chunk.
-template <typename T, int kKnob>
+template <typename T>
 __device__ __forceinline__ void advance(Shared<T>& shared, const Cell& cell, const Values& rates, const Values& B,
                                         const Values& C, Values& state) {
   const ChunkTables& chunk = shared.chunk;
@@ -44,9 +32,7 @@ __device__ __forceinline__ void advance(Shared<T>& shared, const Cell& cell, con
     }
     float sums[2] = {};
     for_cell([&](int c, int s) {
-      const float exponent = fmaf(part(steps, 2 * c), rates[c][s], part(wipes, t % 4));
-      const bool products = s == 3 && (kKnob == 1 ? c == 1 && t % 2 : kKnob == 2 ? c == 1 : kKnob == 3);
-      const float decay = products ? exp2_by_products(exponent) : ptx::exp2(exponent);
+      const float decay = ptx::exp2(fmaf(part(steps, 2 * c), rates[c][s], part(wipes, t % 4)));
       const float write = part(token_B, s) * (kIsAny<T> ? B[c][s] : 1.f);
       const float read = part(token_C, s) * (kIsAny<T> ? C[c][s] : 1.f);
       state[c][s] = fmaf(decay, state[c][s], part(steps, 2 * c + 1) * write);
@@ -67,7 +53,7 @@ __device__ __forceinline__ void collect_outputs(const Shared<T>& shared, Octet& 
   });
 }
 
-template <typename T, int kKnob = 0>
+template <typename T>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 5 : 4) forward_kernel(const ForwardParams params) {
   __shared__ Shared<T> shared;
   const Inputs& in = params.in;
@@ -128,7 +114,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 5 : 4) forward_kern
     __syncthreads();
 
     // 2. The recurrence.
-    advance<T, kKnob>(shared, cell, rates, B, C, state);
+    advance<T>(shared, cell, rates, B, C, state);
     __syncthreads();
 
     // 3. Finish y.
@@ -155,11 +141,6 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 5 : 4) forward_kern
 
 void forward(const ForwardParams& params, const Device& device) {
   const int64_t blocks = int64_t{params.plan.segments(params.in.sequences)} * params.plan.tiles;
-  if (const int knob = getenv("KNOB") ? atoi(getenv("KNOB")) : 0)
-    return launch(knob == 1   ? forward_kernel<bfloat16, 1>
-                  : knob == 2 ? forward_kernel<bfloat16, 2>
-                              : forward_kernel<bfloat16, 3>,
-                  {blocks, kThreads}, device, params);
   dispatch_tokens(params.in, params.plan,
                   [&]<typename T>(T) { launch(forward_kernel<T>, {blocks, kThreads}, device, params); });
 }

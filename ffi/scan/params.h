@@ -70,7 +70,7 @@ struct BackwardParams {
   Inputs in;
   Plan plan;
   Carry carry;
-  Relay relay;  // [segment, tile]; given this, each segment writes carry.starts for the one before it
+  Relay relay;  // [segment, tile, warp]; given this, each segment writes carry.starts for the one before it
   Checkpoints checkpoints;
   Floats d_y;             // [token, d], or absent
   Floats d_x, d_dt, d_z;  // [token, d], or absent

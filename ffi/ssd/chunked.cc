@@ -29,6 +29,7 @@ DecayParams decay_params(const Call& call) {
 // A forward sweep that starts from the call's state and writes nothing.
 SweepParams sweep_params(const Call& call, const DecayParams& decay) {
   const Buffer x = call.operand("x"), keys = call.operand("B"), skip = call.operand("D"), kept = call.result("kept");
+  const Buffer flags = call.result("flags");
   if (x.dim(2) >= 1 << 21) throw std::length_error("x has 2^21 heads or more");
   return {.sequences = decay.sequences,
           .extents = {.heads = x.dim(2),
@@ -41,6 +42,9 @@ SweepParams sweep_params(const Call& call, const DecayParams& decay) {
                      .slots_per_row = kept ? kept.dim(1) : 0,
                      .states = call.result("pieces").as<float>(),
                      .kept = kept.as<float>()},
+          .halves = {.most = flags ? flags.dim(0) : 0,
+                     .states = static_cast<float4*>(vectors(call.result("halves"))),
+                     .flags = flags.as<int>()},
           .dtype = x.dtype,
           .decays = decay.decays,
           .inputs = vectors(x),

@@ -66,12 +66,21 @@ struct Pieces {
   float* kept;    // [b, slot, h], the share of the incoming state that outlasts the piece
 };
 
+// If a sweep's last wave of blocks would be half empty, it is run as twice as many blocks of half the length: first
+// halves before all other blocks, and second halves after them.
+struct Halves {
+  int most;        // of blocks that the scratch has room for
+  float4* states;  // [block, warp, register / 4, lane]
+  int* flags;      // [block, warp]
+};
+
 // Walks the chunks with the state in registers. Run backwards, on d_y with B and C swapped, it carries the state's
 // gradient and puts out d_x. Whatever is null is not computed.
 struct SweepParams {
   Sequences sequences;
   Extents extents;
   Pieces pieces;
+  Halves halves;
   DType dtype;  // of every void*
   bool backwards;
   const Decays* decays;  // [chunk, h]

@@ -101,9 +101,15 @@ void run_slices(Pass pass, const Device& device) {
   const auto memory = plan_memory<T, kSlices>(params.extents.units_per_group(), device);
   pass.carriers = memory.carriers, pass.stages = memory.stages;
   const int64_t pieces = int64_t{params.sequences.rows} * params.sequences.chunks_per_row(params.pieces.size);
+  const int64_t jobs = pieces * params.extents.groups * pass.blocks_per_group(),
+                last_wave = jobs % device.multiprocessors;
+  const bool halves = !pass.summarizes && jobs > last_wave && 2 * last_wave <= device.multiprocessors &&
+                      last_wave <= params.halves.most && !(getenv("KNOB") && atoi(getenv("KNOB")) & 8);
+  pass.knob = getenv("KNOB") ? atoi(getenv("KNOB")) : 0;
+  pass.jobs = jobs, pass.halved = halves ? last_wave : 0;
+  clear({params.halves.flags, pass.halved * kMaxCarriers * 4}, device);
   const auto grid = [&](int others) -> Grid {
-    return {pieces * params.extents.groups * pass.blocks_per_group(), (others + pass.carriers) * kWarpgroup,
-            memory.bytes()};
+    return {jobs + pass.halved, (others + pass.carriers) * kWarpgroup, memory.bytes()};
   };
   if constexpr (sizeof(T) == 2) {
     if (device.hopper && memory.stages == kMaxStages)

@@ -6,6 +6,7 @@
 
 #include "common/launch.cuh"
 #include "common/mbarrier.cuh"
+#include "common/relay.h"
 #include "ssd/chunk.cuh"
 #include "ssd/pieces.cuh"
 
@@ -21,6 +22,8 @@ struct Pass {
   bool last;
   int carriers;
   int stages;
+  int knob;
+  int jobs, halved;  // the blocks before any is halved, and how many are
 
   __host__ __device__ int blocks_per_group() const { return ceil_div(params.extents.units_per_group(), carriers); }
 };
@@ -62,7 +65,11 @@ __device__ __forceinline__ int stage_ready(int stage, int carrier) { return stag
 __device__ __forceinline__ int stage_free(int stage) { return kMaxStages * kMaxCarriers + stage; }
 __device__ __forceinline__ int own_warpgroup(int warpgroup) { return kMaxStages * (kMaxCarriers + 1) + warpgroup; }
 
+enum class Half { kNeither, kFirst, kSecond };
+
 struct Work {
+  int job;
+  Half half;
   int index;  // of the sequence
   Sequence sequence;
   int slot;  // of the piece, or -1 if the sequence is swept whole
@@ -75,12 +82,14 @@ struct Work {
     const SweepParams& params = pass.params;
     const Sequences& sequences = params.sequences;
     const int blocks = pass.blocks_per_group(), per_group = params.extents.units_per_group();
-    const int before = blockIdx.x % blocks * pass.carriers;
-    group = blockIdx.x / blocks % params.extents.groups;
+    half = blockIdx.x < pass.halved ? Half::kFirst : blockIdx.x < pass.jobs ? Half::kNeither : Half::kSecond;
+    job = half == Half::kSecond ? blockIdx.x - pass.jobs : blockIdx.x;
+    const int before = uint32_t(job) % blocks * pass.carriers;
+    group = uint32_t(job) / blocks % params.extents.groups;
     first_unit = group * per_group + before;
     units = min(pass.carriers, per_group - before);
 
-    const int size = params.pieces.size, number = blockIdx.x / blocks / params.extents.groups;
+    const int size = params.pieces.size, number = uint32_t(job) / blocks / params.extents.groups;
     index = sequences.owner(number, size);
     sequence = sequences.at(index);
     const int piece = number - sequences.first_chunk(index, size);
@@ -91,6 +100,8 @@ struct Work {
     chunks = needed && (piece == 0 || (piece > 0 && left > 0)) ? ceil_div(min(left, size), kChunk) : -1;
     start = piece * (size / kChunk) + (params.backwards ? chunks - 1 : 0);
     step = params.backwards ? -1 : 1;
+    if (half == Half::kSecond) start += step * (chunks / 2);
+    if (half != Half::kNeither && chunks > 0) chunks = half == Half::kFirst ? chunks / 2 : chunks - chunks / 2;
     number_of_chunk_zero = sequences.first_chunk(index, kChunk);
   }
 

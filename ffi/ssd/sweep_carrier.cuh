@@ -73,7 +73,11 @@ __device__ __forceinline__ void carry(const Pass& pass, const Work& work, const 
   const int read = whole ? ends.read : pass.summarizes ? kNoRow : work.slot;
   Strip<float> state[kSlices];
   unit.each_element(state, [&](float& value) { value = whole ? ends.blank : 0.f; });
-  if (read >= 0) unit.load_state(state, whole ? params.initial : slots, read);
+  if (work.half == Half::kSecond) {
+    unit.relay(state, work.job, carrier, false);
+  } else if (read >= 0) {
+    unit.load_state(state, whole ? params.initial : slots, read);
+  }
   const float skip[2] = {unit.skip(0), unit.skip(1)};
 
 #pragma unroll 1
@@ -98,6 +102,7 @@ __device__ __forceinline__ void carry(const Pass& pass, const Work& work, const 
     phase += stage == 0;
   }
 
+  if (work.half == Half::kFirst) return unit.relay(state, work.job, carrier, true);
   const int write = whole ? ends.write : pass.summarizes ? work.slot : kNoRow;
   if (write < 0) return;
   if (whole && ends.erase) unit.each_element(state, [](float& value) { value = 0.f; });

@@ -65,6 +65,23 @@ class Loader {
       tokens[carrier].fetch_inputs(memory.tokens(stage, carrier), rows);
       if (prefetches) tokens[carrier].prefetch_for_store(rows);
     }
+    if (pass.knob & 1 && k + 3 < work.chunks) {
+      const int position = (work.start + (k + 3) * work.step) * kChunk + row;
+      if (position < work.sequence.length) {
+        const int64_t token = work.sequence.token(position);
+        ptx::prefetch(static_cast<const T*>(params.inputs) + token * extents.heads * extents.p + unit * 64);
+        if (pass.knob & 2) {
+          ptx::prefetch(static_cast<const T*>(params.keys) + (token * extents.groups + work.group) * extents.n +
+                        served * 64);
+          ptx::prefetch(static_cast<const T*>(params.queries) + (token * extents.groups + work.group) * extents.n +
+                        served * 64);
+        }
+      }
+      if (row < 6)
+        ptx::prefetch(
+            reinterpret_cast<const char*>(params.decays + uint32_t(work.number(k + 3)) * extents.heads + head) +
+            128 * row);
+    }
     rows = work.rows(min(k + 1, work.chunks - 1), moved_place);
   }
 

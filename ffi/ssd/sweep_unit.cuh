@@ -1,6 +1,7 @@
 // A unit's state in a sweep, and its ways to and from global memory.
 #pragma once
 
+#include "common/relay.cuh"
 #include "ssd/sweep.cuh"
 
 namespace jax_ssm::ssd {
@@ -74,6 +75,25 @@ struct Unit {
 #pragma unroll
     for (int s = 0; s < kSlices; ++s)
       for_each_pair([&](int j, int i) { f(state[s].pair(j, i).x), f(state[s].pair(j, i).y); });
+  }
+
+  // Passes the registers, as they are, from a job's first half to its second.
+  __device__ __forceinline__ void relay(Strip<float> (&state)[kSlices], int job, int carrier, bool gives) const {
+    const Halves& halves = pass.params.halves;
+    const int warp = (job * kMaxCarriers + carrier) * 4 + strip_row() / 16;
+    float4* quads = halves.states + warp * kSlices * 8 * 32 + lane_id();
+    if (!gives) await({halves.flags}, warp);
+#pragma unroll
+    for (int j = 0; j < 8 * kSlices; ++j) {
+      float2 &upper = state[j / 8].pair(j % 8, 0), &lower = state[j / 8].pair(j % 8, 1);
+      if (gives) {
+        quads[32 * j] = {upper.x, upper.y, lower.x, lower.y};
+      } else {
+        const float4 quad = __ldcg(quads + 32 * j);
+        upper = {quad.x, quad.y}, lower = {quad.z, quad.w};
+      }
+    }
+    if (gives) hand_on({halves.flags}, warp);
   }
 
   __device__ __forceinline__ void store_checkpoint(const Strip<T> (&state)[kSlices], int chunk) const {

@@ -62,6 +62,7 @@ def call_handler(
         *ins.values(),
         operands="".join(f"{name} " for name in ins),
         results="".join(f"{name} " for name in outs),
+        in_place="".join(f"{list(ins)[i]} " for i in aliases),
         portable=np.bool_(portable_only()),
         **{name: scalars[type(value)](value) for name, value in attributes.items()},
     )

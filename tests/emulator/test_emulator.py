@@ -30,7 +30,7 @@ def call(name, operands, results, *, aliases=None, portable=False, **attributes)
     shapes = [jax.ShapeDtypeStruct(*result) for result in results.values()]
     names = {"operands": " ".join(operands) + " ", "results": " ".join(results) + " "}
     run = jax.ffi.ffi_call(f"probe_{name}", shapes, input_output_aliases=aliases)
-    return [np.asarray(y) for y in run(*operands.values(), portable=portable, **names, **attributes)]
+    return [np.asarray(y) for y in run(*operands.values(), portable=portable, in_place="", **names, **attributes)]
 
 
 def swap_halves(bug="none", **options):

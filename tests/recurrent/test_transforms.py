@@ -75,6 +75,18 @@ def test_each_element_of_a_vmap_has_its_own_pool(subject, implementation):
     assert_close(jax.jit(program(op))(operands, pools), in_float64(program(reference), operands, pools), 1e-5)
 
 
+@pytest.mark.parametrize("t", [1, 40])
+def test_a_scan_over_layers_stacks_their_pools(subject, implementation, t):
+    operands = subject.operands(2, t, states=16)
+    pools = np.stack([operands["state"], -operands.pop("state")])
+
+    def program(f):
+        return lambda operands, pools: lax.map(lambda pool: f(operands, state=pool, slots=np.array([5, 2])), pools)
+
+    op, reference = both(subject, implementation)
+    assert_close(jax.jit(program(op))(operands, pools), in_float64(program(reference), operands, pools), 1e-5)
+
+
 def test_checkpoint_inside_scan(subject, implementation):
     def program(f):
         def layers(operands):

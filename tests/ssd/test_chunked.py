@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 
 import jax_ssm
+from jax_ssm._core import backend
 from jax_ssm._ops.ssd import chunked
 from tests.ssd.subject import subject
 from tests.support.accuracy import LIMITS, assert_close, assert_matches, normal
+from tests.support.meshes import training
 
 pytestmark = pytest.mark.hopper
 
@@ -74,6 +76,24 @@ def test_any_division_of_the_work(cuda, monkeypatch, piece_size, reverse):
     operands = ssd.operands(1, 470, "bfloat16", states=4, real=[(np.arange(470) >= 2) & (np.arange(470) < 460)])
     reset = np.array([False, False, True, False])
     ssd.check(operands, offsets=offsets, reset=reset, reverse=reverse, implementation=cuda)
+
+
+@pytest.mark.parametrize("n", [8, 136])
+def test_a_last_wave_of_halved_blocks(cuda, monkeypatch, n):
+    """Each row is a block, and there are two more than the card has multiprocessors, be it emulated or an H100."""
+    b = 134 if backend.gpus() else 6
+    monkeypatch.setattr(chunked, "_MULTIPROCESSORS", 4)
+    monkeypatch.setattr(chunked._Plan, "piece_size", 192)
+    ssd, lengths = subject(2, 8, 1, n), np.resize(np.int32([190, 30, 0, 129]), b)
+    operands = ssd.operands(b, 190, "bfloat16", states=b, real=np.arange(190) < lengths[:, None])
+
+    def run(shortest):
+        monkeypatch.setattr(chunked, "_SHORTEST_HALVED", shortest)
+        lowered = jax.jit(training(lambda xs: ssd(xs, lengths=lengths, implementation=cuda))).lower(operands)
+        assert ("halves " in lowered.as_text()) == (shortest == 1)
+        return lowered.compile()(operands)
+
+    assert_close(run(1), run(4), 0)
 
 
 def test_a_pool_is_updated_in_place_across_pieces(cuda, monkeypatch):

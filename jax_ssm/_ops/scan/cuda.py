@@ -14,6 +14,7 @@ from jax_ssm._ops.step_size import StepSize
 
 _MAX_STATE = 256
 _TILE, CHUNK, _SLICE = 64, 16, 16  # as in ffi/scan/params.h
+_WARPS = 4  # of a block
 _FEW_TOKENS = 4  # up to here, most of a chunk would be wasted
 
 # Splitting time costs a second pass, so it pays only while a large card would have fewer blocks than multiprocessors.
@@ -53,7 +54,7 @@ def backward(wanted: Types, *, step_size: StepSize, reverse: bool, **operands: A
     weights = {name: x for name, x in operands.items() if f"d_{name}" in wanted and name != "state" and x.ndim < 3}
     shares = {f"d_{name}": plan.by_segment(*x.shape) for name, x in weights.items()}
     scratch = plan.carry(only_state=only_state) | {
-        "relay": jax.ShapeDtypeStruct((plan.b, plan.segments, plan.tiles), jnp.int32) if relayed else None,
+        "relay": jax.ShapeDtypeStruct((plan.b, plan.segments, plan.tiles, _WARPS), jnp.int32) if relayed else None,
         "d_weights": plan.by_tile(2, _SLICE) if wanted.keys() & {"d_B", "d_C"} - shares.keys() else None,
         "sums": plan.by_tile(3, _TILE) if plan.n > _SLICE and not only_state else None,
     }

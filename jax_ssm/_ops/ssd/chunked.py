@@ -16,6 +16,7 @@ from jax_ssm._ops.step_size import StepSize
 _CHUNK = 64
 _VECTOR = 8  # the kernels take p and n in multiples of this
 _MULTIPROCESSORS = 132  # work is divided as for an H100 on every card, since lowering may see none
+_SHORTEST_HALVED = 16  # in chunks: below this, halving a block costs more than its share of a wave
 _SUMS_OVER_P = frozenset({"d_dt", "d_A", "d_B", "d_C", "d_D", "d_dt_bias"})
 
 Buffers = dict[str, jax.ShapeDtypeStruct | None]
@@ -117,6 +118,9 @@ class _Plan:
         if cuts := (self.t - 1) // self.piece_size:
             slots = (self.b, 2 * cuts if self.packed else cuts + 1, self.h)
             buffers |= {"pieces": _floats(*slots, self.p, self.n), "kept": _floats(*slots)}
+        elif not self.packed and self.b * self.g * self.units > _MULTIPROCESSORS and self.chunks >= _SHORTEST_HALVED:
+            warps = (_MULTIPROCESSORS // 2, 8)
+            buffers |= {"halves": _floats(*warps, 16 * 2 * _CHUNK), "flags": jax.ShapeDtypeStruct(warps, jnp.int32)}
         return buffers
 
 

@@ -18,7 +18,6 @@ inline float flush_subnormal(float x) { return fabsf(x) < FLT_MIN ? copysignf(0.
 inline float exp2(float x) { return flush_subnormal(exp2f(x)); }
 inline float log2(float x) { return log2f(flush_subnormal(x)); }
 inline float reciprocal(float x) { return flush_subnormal(1.f / flush_subnormal(x)); }
-inline float clamp(float x, float low, float high) { return x < low ? low : x > high ? high : x; }
 
 inline void barrier(int id, int threads) { emulator::wait_at_barrier(id, threads); }
 
