@@ -13,14 +13,16 @@ using FilterGradient = float[S::kWidth + 1][S::kSize];
 // Both values are computed, so this takes no branch, which would keep the channels' work from overlapping.
 __device__ __forceinline__ float select(bool condition, float yes, float no) { return condition ? yes : no; }
 
-// Writes d_x for a chunk, and d_state for a sequence's first one, as far as they come from d_y.
-template <typename S>
-__device__ __forceinline__ void pull_back_outputs(const BackwardParams& params, const Chunk& chunk, const Lane<S>& lane,
-                                                  const Filter<S>& filter, FilterGradient<S>& d_filter) {
+// Writes d_x for a chunk, and d_state for a sequence's first one, as far as they come from d_y. With `kUsual` the
+// chunk is not a first one, its places are plain, and there is a SiLU.
+template <bool kUsual, typename S>
+__device__ __forceinline__ void pull_back_outputs(const BackwardParams& params, const Chunk& chunk,
+                                                  const Places<S>& places, const Lane<S>& lane, const Filter<S>& filter,
+                                                  FilterGradient<S>& d_filter) {
   using Value = typename Column<S>::Value;
   constexpr int kEnd = S::kPast + kChunk;  // of the chunk's own places; its inputs reach kPast outputs further
   const Inputs& in = params.in;
-  const Places<S> places(in, chunk.sequence, chunk.first);
+  const auto sees = [&](int place, int back) { return kUsual || places.sees(place, back); };
   const Column<S> inputs(in.x, in.stride, lane.channel);
   const Column<S> d_outputs(params.d_y, in.channels, lane.channel), d_inputs(params.d_x, in.channels, lane.channel);
 
@@ -32,7 +34,7 @@ __device__ __forceinline__ void pull_back_outputs(const BackwardParams& params, 
     if (place >= S::kPast) d_y[place] = d_outputs[token];
   }
 
-  Window<S> window = window_before<S>(in, chunk, lane.channel, x);
+  Window<S> window = kUsual ? window_of<S>(x) : window_before<S>(in, chunk, lane.channel, x);
   const bool stores = lane.stores && params.d_x;
   float d_x[kEnd + S::kPast][S::kSize] = {};
 #pragma unroll
@@ -40,17 +42,16 @@ __device__ __forceinline__ void pull_back_outputs(const BackwardParams& params, 
     // The cotangent of the sum, before the activation.
     float sums[S::kSize], d_sums[S::kSize];
     window.push(x[place]);
-    window.convolve(filter, [&](int back) { return places.sees(place, back); }, sums);
+    window.convolve(filter, [&](int back) { return sees(place, back); }, sums);
     d_y[place].to(d_sums);
 #pragma unroll
-    for (int c = 0; c < S::kSize; ++c) d_sums[c] = select(in.silu, d_sums[c] * silu_slope(sums[c]), d_sums[c]);
+    for (int c = 0; c < S::kSize; ++c)
+      d_sums[c] = select(kUsual || in.silu, d_sums[c] * silu_slope(sums[c]), d_sums[c]);
 
     // Hand it to each input and tap that the sum saw.
 #pragma unroll
     for (int back = 0; back < S::kWidth; ++back) {
-      const auto add = [&](float& sum, float a, float b) {
-        sum = select(places.sees(place, back), fmaf(a, b, sum), sum);
-      };
+      const auto add = [&](float& sum, float a, float b) { sum = select(sees(place, back), fmaf(a, b, sum), sum); };
 #pragma unroll
       for (int c = 0; c < S::kSize; ++c) {
         add(d_x[place - back][c], filter.taps[back][c], d_sums[c]);
@@ -64,8 +65,9 @@ __device__ __forceinline__ void pull_back_outputs(const BackwardParams& params, 
     if (done >= S::kPast) {
       const int token = places.token(done);
       const Value value = Value::from(d_x[done]);
-      if (stores & places.real(done)) d_inputs[token] = value;
-    } else if (const int back = S::kPast - done; chunk.first == 0 && params.d_state && back < in.width && lane.stores) {
+      if (stores & sees(done, 0)) d_inputs[token] = value;
+    } else if (const int back = S::kPast - done;
+               !kUsual && chunk.first == 0 && params.d_state && back < in.width && lane.stores) {
 #pragma unroll
       for (float& value : d_x[done]) value = chunk.sequence.read >= 0 ? value : 0.f;
       AnyVector<S::kSize>::store(params.d_state, state_index(in, chunk.index, back, lane.channel), d_x[done]);
@@ -131,7 +133,12 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) conv_backward(const Back
   for (int number = part % params.parts * kWarps + warp_index(); number < chunks; number += params.parts * kWarps) {
     const Chunk chunk(in.sequences, part / params.parts, number);
     if (!chunk.has_work() || (!params.d_x && chunk.first > 0)) continue;
-    pull_back_outputs(params, chunk, lane, filter, d_filter);
+    const Places<S> places(in, chunk.sequence, chunk.first);
+    if (S::kSize > 1 && in.silu && chunk.first > 0 && places.plain()) {
+      pull_back_outputs<true>(params, chunk, places, lane, filter, d_filter);
+    } else {
+      pull_back_outputs<false>(params, chunk, places, lane, filter, d_filter);
+    }
     if (params.d_final && lane.stores) pull_back_final_state<S>(params, chunk, lane.channel);
   }
   if (params.d_weight) store_filter_gradient<S>(params, tile, part, d_filter);

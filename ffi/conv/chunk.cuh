@@ -35,6 +35,12 @@ class Places {
   __device__ __forceinline__ bool sees(int place, int back) const { return sees_[back] & 1u << place; }
   __device__ __forceinline__ bool real(int place) const { return sees(place, 0); }
 
+  // Whether the chunk's places, and those that its inputs reach, all see a whole window.
+  __device__ __forceinline__ bool plain() const {
+    constexpr uint32_t kAll = ((1u << (kChunk + S::kPast)) - 1) << S::kPast;
+    return (sees_[S::kWidth - 1] & kAll) == kAll;
+  }
+
  private:
   int token_;
   uint32_t sees_[S::kWidth];
@@ -75,15 +81,20 @@ struct Chunk {
   __device__ __forceinline__ bool has_work() const { return first == 0 || (first > 0 && first < sequence.length); }
 };
 
-// The window just before a chunk, given the inputs at its first kPast places.
+// The window of the inputs at a chunk's first kPast places.
 template <typename S>
-__device__ __forceinline__ Window<S> window_before(const Inputs& in, const Chunk& chunk, int channel,
-                                                   const typename Column<S>::Value* x) {
-  if (chunk.first == 0) return Window<S>(in, chunk.sequence, channel);
+__device__ __forceinline__ Window<S> window_of(const typename Column<S>::Value* x) {
   Window<S> window;
 #pragma unroll
   for (int place = 0; place < S::kPast; ++place) window.push(x[place]);
   return window;
+}
+
+// The same, or before a sequence's first chunk its state.
+template <typename S>
+__device__ __forceinline__ Window<S> window_before(const Inputs& in, const Chunk& chunk, int channel,
+                                                   const typename Column<S>::Value* x) {
+  return chunk.first == 0 ? Window<S>(in, chunk.sequence, channel) : window_of<S>(x);
 }
 
 }  // namespace jax_ssm::conv
