@@ -13,17 +13,13 @@ __global__ void __launch_bounds__((1 + kMaxCarriers) * kWarpgroup, 1)
   const Work work(pass);
   const int role = warpgroup_id(), ahead = max(pass.stages - 2, 0);
   if (work.chunks < 0) return;
-  const SweepMemory<T, kSlices> memory = {pass.carriers, pass.stages, hold(shared_memory())};
   if (role > 0) {
-    if (role <= work.units) carry<kOutputs, PortableProducts>(pass, work, memory, role - 1);
+    if (role <= work.units) carry<T, kSlices, PortableProducts, kOutputs>(pass, work, role - 1);
   } else if (work.chunks > 0) {
-    Loader<T, kSlices> loader(pass, work, memory);
+    const auto memory = SweepMemory<T, kSlices>::of(pass);
+    Loader<T, kSlices> loader(pass, work);
     for (int k = -ahead, filled = 0, stage = 0; k < work.chunks; ++k) {
-      if (k + ahead < work.chunks) {
-        loader.wait(k + ahead, filled);
-        loader.fetch_keys(filled);
-        loader.fetch_inputs(k + ahead, filled);
-      }
+      if (k + ahead < work.chunks) loader.fetch(k + ahead, filled);
       ptx::commit_copies();
       filled = next_in_ring(filled, pass.stages);
       if (k < 0) continue;
@@ -37,7 +33,7 @@ __global__ void __launch_bounds__((1 + kMaxCarriers) * kWarpgroup, 1)
   }
 }
 
-// Only the loader's warpgroup loads, because the others' fences would wait for their loads.
+// The loader has a warpgroup of its own, because the scorer's fences would wait for its loads.
 template <typename T, int kSlices, bool kOutputs>
 __global__ void __launch_bounds__((2 + kMaxCarriers) * kWarpgroup, 1) hopper_sweep(const __grid_constant__ Pass pass) {
   using Products = HopperProducts;
@@ -45,41 +41,35 @@ __global__ void __launch_bounds__((2 + kMaxCarriers) * kWarpgroup, 1) hopper_swe
     const Work work(pass);
     const int role = warpgroup_id();
     if (work.chunks < 0) return;
-    const SweepMemory<T, kSlices> memory = {pass.carriers, kMaxStages, hold(shared_memory())};
-    if (threadIdx.x < kMaxStages) {
-      memory.header(threadIdx.x).has_keys.init(2 * kWarpgroup);
-      memory.header(threadIdx.x).has_inputs.init(kWarpgroup);
-    }
+    const auto memory = SweepMemory<T, kSlices>::of(pass);
+    if (threadIdx.x < pass.stages) memory.loaded(threadIdx.x).init(2 * kWarpgroup);
     __syncthreads();
     if (role == 0) {
-      Products::keep_registers<72>();
+      Products::keep_registers<56>();
       if (work.chunks == 0) return;
-      Loader<T, kSlices> loader(pass, work, memory);
+      Loader<T, kSlices> loader(pass, work);
 #pragma unroll 1
-      for (int k = 0, stage = 0; k < work.chunks; ++k, stage = next_in_ring(stage, kMaxStages)) {
-        loader.wait(k, stage);
+      for (int k = 0, stage = 0; k < work.chunks; ++k, stage = next_in_ring(stage, pass.stages)) {
+        loader.fetch(k, stage);
+        memory.loaded(stage).arrive_after_copies();
         loader.weigh(k, stage);
-        loader.fetch_keys(stage);
-        memory.header(stage).has_keys.arrive_after_copies();
-        memory.header(stage).has_keys.arrive();
-        loader.fetch_inputs(k, stage);
-        memory.header(stage).has_inputs.arrive_after_copies();
+        memory.loaded(stage).arrive();
       }
       loader.finish();
       ptx::commit_copies();
       ptx::wait_copies<0>();
     } else if (role == 1) {
-      Products::keep_registers<72>();
+      Products::keep_registers<88>();
 #pragma unroll 1
       for (int k = 0, stage = 0, phase = 0; k < work.chunks; ++k) {
-        memory.header(stage).has_keys.wait(phase);
+        memory.loaded(stage).wait(phase);
         score<kOutputs, Products>(work, memory, stage);
-        stage = next_in_ring(stage, kMaxStages);
+        stage = next_in_ring(stage, pass.stages);
         phase += stage == 0;
       }
     } else {
       Products::take_registers<184>();
-      if (role - 2 < work.units) carry<kOutputs, Products>(pass, work, memory, role - 2);
+      if (role - 2 < work.units) carry<T, kSlices, Products, kOutputs>(pass, work, role - 2);
     }
   }
 }
@@ -87,7 +77,7 @@ __global__ void __launch_bounds__((2 + kMaxCarriers) * kWarpgroup, 1) hopper_swe
 // The deepest pipeline that fits the card's shared memory.
 template <typename T, int kSlices>
 SweepMemory<T, kSlices> plan_memory(int units, const Device& device) {
-  constexpr SweepMemory<T, kSlices> kPlans[] = {{2, kMaxStages}, {2, 2}, {2, 1}, {1, 1}};
+  constexpr SweepMemory<T, kSlices> kPlans[] = {{2, kMaxStages, kMaxDepth}, {2, 2, 3}, {2, 2, 2}, {2, 1, 2}, {1, 1, 2}};
   for (auto plan : kPlans) {
     plan.carriers = std::min(plan.carriers, units);
     if (plan.bytes() <= device.shared_bytes) return plan;
@@ -99,21 +89,20 @@ template <typename T, int kSlices, bool kOutputs>
 void run_slices(Pass pass, const Device& device) {
   const SweepParams& params = pass.params;
   const auto memory = plan_memory<T, kSlices>(params.extents.units_per_group(), device);
-  pass.carriers = memory.carriers, pass.stages = memory.stages;
-  const int64_t pieces = int64_t{params.sequences.rows} * params.sequences.chunks_per_row(params.pieces.size);
-  const int64_t jobs = pieces * params.extents.groups * pass.blocks_per_group(),
-                last_wave = jobs % device.multiprocessors;
-  const bool halves = !pass.summarizes && jobs > last_wave && 2 * last_wave <= device.multiprocessors &&
-                      last_wave <= params.halves.most && !(getenv("KNOB") && atoi(getenv("KNOB")) & 8);
-  pass.knob = getenv("KNOB") ? atoi(getenv("KNOB")) : 0;
+  pass.carriers = memory.carriers, pass.stages = memory.stages, pass.depth = memory.depth;
+  const int pieces =
+      pass.summarizes ? params.pieces.slots_per_row : params.sequences.chunks_per_row(params.pieces.size);
+  const int64_t jobs = int64_t{params.sequences.rows} * pieces * params.extents.groups * pass.blocks_per_group();
+  const int last_wave = jobs % device.multiprocessors;
+  const bool halves =
+      !pass.summarizes && jobs > last_wave && last_wave <= std::min(device.multiprocessors / 2, params.halves.most);
   pass.jobs = jobs, pass.halved = halves ? last_wave : 0;
   clear({params.halves.flags, pass.halved * kMaxCarriers * 4}, device);
   const auto grid = [&](int others) -> Grid {
     return {jobs + pass.halved, (others + pass.carriers) * kWarpgroup, memory.bytes()};
   };
   if constexpr (sizeof(T) == 2) {
-    if (device.hopper && memory.stages == kMaxStages)
-      return launch(hopper_sweep<T, kSlices, kOutputs>, grid(2), device, pass);
+    if (device.hopper) return launch(hopper_sweep<T, kSlices, kOutputs>, grid(2), device, pass);
   }
   launch(portable_sweep<T, kSlices, kOutputs>, grid(1), device, pass);
 }

@@ -12,7 +12,7 @@
 
 namespace jax_ssm::ssd {
 
-constexpr int kMaxCarriers = 2, kMaxStages = 3;
+constexpr int kMaxCarriers = 2, kMaxStages = 3, kMaxDepth = 4;
 
 // One launch of a sweep, over some slices of `n`. The outputs of several add up.
 struct Pass {
@@ -22,7 +22,7 @@ struct Pass {
   bool last;
   int carriers;
   int stages;
-  int knob;
+  int depth;         // tiles in each carrier's ring of inputs
   int jobs, halved;  // the blocks before any is halved, and how many are
 
   __host__ __device__ int blocks_per_group() const { return ceil_div(params.extents.units_per_group(), carriers); }
@@ -37,27 +37,32 @@ struct alignas(16) Weights {
   float kept;
 };
 
-// What a stage holds besides its tiles.
-struct Header {
-  Weights weights[kMaxCarriers];
-  Rows rows[kChunk / 4];               // by moved_row()
-  ptx::MBarrier has_keys, has_inputs;  // on Hopper. The first covers all but the inputs
-};
-
 template <typename T, int kSlices>
 struct SweepMemory {
-  int carriers, stages;
+  int carriers, stages, depth;
   char* base = nullptr;
 
-  __host__ __device__ int tiles_per_stage() const { return 2 * (kSlices + carriers); }
-  int bytes() const { return stages * (tiles_per_stage() * sizeof(Tile<T>) + sizeof(Header)); }
+  __device__ static SweepMemory of(const Pass& pass) {
+    return {pass.carriers, pass.stages, pass.depth, hold(shared_memory())};
+  }
 
-  __device__ Tile<T>* keys(int stage) const { return reinterpret_cast<Tile<T>*>(base) + stage * tiles_per_stage(); }
+  __host__ __device__ int tiles_per_stage() const { return 2 * kSlices + carriers; }
+  __host__ __device__ int tiles() const { return stages * tiles_per_stage() + carriers * depth; }
+  int bytes() const {
+    return tiles() * sizeof(Tile<T>) + stages * (carriers * sizeof(Weights) + sizeof(ptx::MBarrier));
+  }
+
+  __device__ Tile<T>* tile(int i) const { return reinterpret_cast<Tile<T>*>(base) + i; }
+  __device__ Tile<T>* keys(int stage) const { return tile(stage * tiles_per_stage()); }
   __device__ Tile<T>* queries(int stage) const { return keys(stage) + kSlices; }
-  __device__ Tile<T>& scores(int stage, int carrier) const { return keys(stage)[2 * (kSlices + carrier)]; }
-  __device__ Tile<T>& tokens(int stage, int carrier) const { return (&scores(stage, carrier))[1]; }  // in, and then out
-  __device__ Header& header(int stage) const { return reinterpret_cast<Header*>(keys(stages))[stage]; }
-  __device__ Weights& weights(int stage, int carrier) const { return header(stage).weights[carrier]; }
+  __device__ Tile<T>& scores(int stage, int carrier) const { return keys(stage)[2 * kSlices + carrier]; }
+  __device__ Tile<T>* ring(int carrier) const { return tile(stages * tiles_per_stage() + carrier * depth); }
+  __device__ Weights& weights(int stage, int carrier) const {
+    return reinterpret_cast<Weights*>(tile(tiles()))[stage * carriers + carrier];
+  }
+  __device__ ptx::MBarrier& loaded(int stage) const {
+    return reinterpret_cast<ptx::MBarrier*>(&weights(stages, 0))[stage];
+  }
 };
 
 // Barriers, by what they wait for.
@@ -78,6 +83,7 @@ struct Work {
   int start, step;  // the first of them, counted within the sequence, and the direction
   int number_of_chunk_zero;
 
+  // A block takes a slot if it summarizes, and otherwise a piece as Sequences numbers it.
   __device__ __forceinline__ explicit Work(const Pass& pass) {
     const SweepParams& params = pass.params;
     const Sequences& sequences = params.sequences;
@@ -90,9 +96,14 @@ struct Work {
     units = min(pass.carriers, per_group - before);
 
     const int size = params.pieces.size, number = uint32_t(job) / blocks / params.extents.groups;
-    index = sequences.owner(number, size);
+    const auto first_number = [&](int index) {
+      return pass.summarizes ? first_slot(params, index) : sequences.first_chunk(index, size);
+    };
+    index = last_at_most(sequences,
+                         number / (pass.summarizes ? params.pieces.slots_per_row : sequences.chunks_per_row(size)),
+                         number, first_number);
     sequence = sequences.at(index);
-    const int piece = number - sequences.first_chunk(index, size);
+    const int piece = number - first_number(index);
     const bool whole = sequence.length <= size;
     slot = whole ? -1 : first_slot(params, index) + piece;
     const bool needed = whole ? !pass.summarizes : pass.summarizes || params.outputs || params.checkpoints;

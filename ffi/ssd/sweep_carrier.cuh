@@ -2,7 +2,6 @@
 // registers, p x chunk, so that the state is a left operand and never leaves them.
 #pragma once
 
-#include "ssd/sweep_tokens.cuh"
 #include "ssd/sweep_unit.cuh"
 
 namespace jax_ssm::ssd {
@@ -18,21 +17,34 @@ __device__ __forceinline__ void advance(Strip<float> (&state)[kSlices], Strip<T>
                                         const float (&skip)[2]) {
   const Weights& weights = memory.weights(stage, carrier);
 
-  Unit<T, kSlices>::each_element(state, [kept = weights.kept](float& value) { value *= kept; });
-  Strip<T> stored = load_strip<kTransposed>(tile, strip_row());
-  for_each_pair([&](int j, int i) {
-    const float2 x = unpack<T>(stored.pair(j, i)), store = weights_at(weights.store, j);
-    stored.pair(j, i) = pack<T>({x.x * store.x, x.y * store.y});
-  });
-
-  // Read from the incoming state, and add the chunk to the decayed one.
+  // Read from the incoming state, and meanwhile decay it.
   Strip<float> outputs;
   if constexpr (kOutputs) {
-    Products::begin(rounded, state, stored);
+    Products::begin(rounded);
 #pragma unroll
     for (int s = 0; s < kSlices; ++s) {
       Products::template multiply<kAsStored>(outputs, rounded[s], memory.queries(stage)[s], s > 0);
     }
+    Products::commit();
+  }
+  Strip<T> inputs = load_strip<kTransposed>(tile, strip_row()), stored;
+  Unit<T, kSlices>::each_element(state, [kept = weights.kept](float& value) { value *= kept; });
+  if constexpr (kOutputs) Products::wait(outputs, state);
+
+  // Weigh the inputs and what was read.
+  for_each_pair([&](int j, int i) {
+    const float2 x = unpack<T>(inputs.pair(j, i)), store = weights_at(weights.store, j);
+    stored.pair(j, i) = pack<T>({x.x * store.x, x.y * store.y});
+    if constexpr (kOutputs) {
+      const float2 carry = weights_at(weights.carry, j), y = outputs.pair(j, i);
+      outputs.pair(j, i) = {y.x * carry.x + skip[i] * x.x, y.y * carry.y + skip[i] * x.y};
+    }
+  });
+
+  // Add what the chunk's own tokens give to the outputs, and then to the state.
+  if constexpr (kOutputs) {
+    Products::begin(outputs, inputs, state, stored);
+    Products::template multiply<kAsStored>(outputs, inputs, memory.scores(stage, carrier), true);
     Products::commit();
   } else {
     Products::begin(state, stored);
@@ -41,31 +53,26 @@ __device__ __forceinline__ void advance(Strip<float> (&state)[kSlices], Strip<T>
   for (int s = 0; s < kSlices; ++s)
     Products::template multiply<kTransposed>(state[s], stored, memory.keys(stage)[s], true);
   Products::commit();
-
-  // Weigh what was read, and add what the chunk's own tokens give.
   if constexpr (kOutputs) {
     Products::template wait<1>(outputs);
-    Strip<T> inputs = load_strip<kTransposed>(tile, strip_row());
-    for_each_pair([&](int j, int i) {
-      const float2 x = unpack<T>(inputs.pair(j, i)), carry = weights_at(weights.carry, j), y = outputs.pair(j, i);
-      outputs.pair(j, i) = {y.x * carry.x + skip[i] * x.x, y.y * carry.y + skip[i] * x.y};
-    });
-    Products::begin(outputs, inputs);
-    Products::template multiply<kAsStored>(outputs, inputs, memory.scores(stage, carrier), true);
-    Products::commit();
-    Products::wait(outputs, state);
     store_strip<kTransposed>(round_to<T>(outputs), tile, strip_row());
-  } else {
-    Products::wait(state);
   }
+  Products::wait(state);
 }
 
-template <bool kOutputs, typename Products, typename T, int kSlices>
-__device__ __forceinline__ void carry(const Pass& pass, const Work& work, const SweepMemory<T, kSlices>& memory,
-                                      int carrier) {
+template <typename T, int kSlices, typename Products, bool kOutputs>
+__device__ __forceinline__ void carry(const Pass& pass, const Work& work, int carrier) {
   const SweepParams& params = pass.params;
+  const auto memory = SweepMemory<T, kSlices>::of(pass);
   const Unit<T, kSlices> unit(pass, work.first_unit + carrier);
-  const auto tokens = Tokens<T>::of(pass, moved_offset<T>(), work.first_unit + carrier);
+  Tile<T>* const ring = memory.ring(carrier);
+  const int moved_place = work.moved_place();
+  const auto fetch = [&](int k, int place) {
+    if (k < work.chunks) unit.fetch_inputs(ring[place], work.rows(k, moved_place));
+    ptx::commit_copies();
+  };
+#pragma unroll 1
+  for (int k = 0; k < pass.depth - 1; ++k) fetch(k, k);
 
   const bool whole = work.slot < 0;
   const Floats slots = {params.pieces.states, DType::kFloat32};
@@ -78,28 +85,29 @@ __device__ __forceinline__ void carry(const Pass& pass, const Work& work, const 
   } else if (read >= 0) {
     unit.load_state(state, whole ? params.initial : slots, read);
   }
+
   const float skip[2] = {unit.skip(0), unit.skip(1)};
 
-#pragma unroll 1
-  for (int k = 0, stage = 0, phase = 0; k < work.chunks; ++k) {
+  for (int k = 0, stage = 0, place = 0, previous = pass.depth - 1;; ++k) {
+    // Past this barrier all four warps have this chunk's inputs, and have staged the last one's outputs.
+    wait_copies(pass.depth - 2);
+    const bool done = k == work.chunks;
+    ptx::barrier(done ? own_warpgroup(1 + carrier) : stage_ready(stage, carrier), done ? kWarpgroup : 2 * kWarpgroup);
+    if (kOutputs && k > 0) unit.store_outputs(ring[previous], work.rows(k - 1, moved_place));
+    if (done) break;
+    fetch(k + pass.depth - 1, previous);
+    if (kOutputs && unit.reads_to_store()) unit.prefetch_for_store(work.rows(k, moved_place));
+
     Strip<T> rounded[kSlices];
 #pragma unroll
     for (int s = 0; s < kSlices; ++s) rounded[s] = round_to<T>(state[s]);
     if (params.checkpoints) unit.store_checkpoint(rounded, work.number(k));
+    advance<kOutputs, Products>(state, rounded, ring[place], memory, stage, carrier, skip);
 
-    ptx::barrier(stage_ready(stage, carrier), 2 * kWarpgroup);
-    if constexpr (std::is_same_v<Products, HopperProducts>) memory.header(stage).has_inputs.wait(phase);
-    Tile<T>& tile = memory.tokens(stage, carrier);
-    advance<kOutputs, Products>(state, rounded, tile, memory, stage, carrier, skip);
-    if constexpr (kOutputs) {
-      const Rows rows = memory.header(stage).rows[moved_row()];
-      ptx::barrier(own_warpgroup(1 + carrier), kWarpgroup);
-      tokens.reads_to_store() ? tokens.finish_outputs(tile, rows) : tokens.copy_outputs(tile, rows);
-    }
-
-    if (k + memory.stages < work.chunks) ptx::arrive(stage_free(stage), (1 + work.units) * kWarpgroup);
-    stage = next_in_ring(stage, memory.stages);
-    phase += stage == 0;
+    if (k + pass.stages < work.chunks) ptx::arrive(stage_free(stage), (1 + work.units) * kWarpgroup);
+    stage = next_in_ring(stage, pass.stages);
+    previous = place;
+    place = next_in_ring(place, pass.depth);
   }
 
   if (work.half == Half::kFirst) return unit.relay(state, work.job, carrier, true);

@@ -1,6 +1,8 @@
-// A unit's state in a sweep, and its ways to and from global memory.
+// A unit's traffic with global memory in a sweep: its state, its checkpoints and its outputs.
 #pragma once
 
+#include "common/math.cuh"
+#include "common/prefetch.cuh"
 #include "common/relay.cuh"
 #include "ssd/sweep.cuh"
 
@@ -10,13 +12,23 @@ template <typename T, int kSlices>
 struct Unit {
   const Pass& pass;
   int head, first_row;  // rows of the state are columns of the inputs and outputs
+  int offset, column;   // of what this thread moves: in a tile, and in a token's row or -1
   int in_checkpoint;    // of this lane's first octet, in a slice of a head
 
-  __device__ __forceinline__ Unit(const Pass& pass, int unit) : pass(pass) {
+  __device__ __forceinline__ Unit(const Pass& pass, int unit) : pass(pass), offset(moved_offset<T>()) {
     const Extents& extents = pass.params.extents;
     head = unit / extents.p_slices();
     first_row = unit % extents.p_slices() * kTile;
+    column = hold(first_row + moved_column() < extents.p ? head * extents.p + first_row + moved_column() : -1);
     in_checkpoint = hold((first_row + strip_row() + block_row(0)) * kTile + octet_column(0));
+  }
+
+  __device__ __forceinline__ uint32_t stride_bytes() const {
+    return pass.params.extents.heads * pass.params.extents.p * sizeof(T);
+  }
+
+  __device__ __forceinline__ void fetch_inputs(Tile<T>& tile, const Rows& rows) const {
+    rows.fetch(tile.elements + offset, static_cast<const T*>(pass.params.inputs) + column, stride_bytes(), column >= 0);
   }
 
   // D for one of this lane's two rows of the state. Only the first pass adds it.
@@ -108,6 +120,69 @@ struct Unit {
 #pragma unroll
         for (int half = 0; half < 2; ++half) store_whole(octet(state[s], half, i), rows + 8 * i * kTile + 32 * half);
       }
+    }
+  }
+
+  __device__ __forceinline__ bool adds() const { return pass.first_slice > 0; }
+  __device__ __forceinline__ bool gates() const { return pass.params.gate && pass.last; }
+  __device__ __forceinline__ bool reads_to_store() const { return adds() || gates(); }
+
+  // This thread's columns of its row `r`, in an array like the inputs.
+  __device__ __forceinline__ T* find(const void* array, const Rows& rows, int r) const {
+    return rows.find(r, static_cast<T*>(const_cast<void*>(array)) + column, stride_bytes());
+  }
+
+  __device__ __forceinline__ void prefetch_for_store(const Rows& rows) const {
+    const SweepParams& params = pass.params;
+#pragma unroll
+    for (int r = 0; r < 4; ++r) {
+      if (column < 0 || rows.indices[r] < 0) continue;
+      if (adds()) ptx::prefetch(find(params.outputs, rows, r));
+      if (gates()) ptx::prefetch(find(params.gate, rows, r));
+      if (gates() && params.d_gated) ptx::prefetch(find(params.d_gated, rows, r));
+    }
+  }
+
+  __device__ __forceinline__ void store_outputs(Tile<T>& tile, const Rows& rows) const {
+    using Octet = Vector<T, 8>;
+    const SweepParams& params = pass.params;
+    if (column < 0) return;
+    const auto at = [&](const void* array, int r) { return find(array, rows, r); };
+    const auto staged = [&](int r) { return Octet::load(tile.elements + offset + 16 * r * kTile); };
+    if (!reads_to_store()) {
+      const Octet outputs[4] = {staged(0), staged(1), staged(2), staged(3)};
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        if (T* target = at(params.outputs, r); rows.indices[r] >= 0) store_whole(outputs[r], target);
+      }
+      return;
+    }
+
+    Octet earlier[4] = {}, gate[4] = {}, d_gated[4] = {};
+#pragma unroll
+    for (int r = 0; r < 4; ++r) {
+      if (rows.indices[r] < 0) continue;
+      if (adds()) earlier[r] = Octet::load(at(params.outputs, r));
+      if (gates()) gate[r] = Octet::load(at(params.gate, r));
+      if (gates() && params.d_gated) d_gated[r] = Octet::load(at(params.d_gated, r));
+    }
+#pragma unroll
+    for (int r = 0; r < 4; ++r) {
+      if (rows.indices[r] < 0) continue;
+      float y[8], before[8], z[8], d[8];
+      staged(r).to(y), earlier[r].to(before), gate[r].to(z), d_gated[r].to(d);
+#pragma unroll
+      for (int e = 0; e < 8; ++e) y[e] += before[e];
+      if (gates()) {
+#pragma unroll
+        for (int e = 0; e < 8; ++e) {
+          const float slope = d[e] * silu_slope(z[e]), value = silu(z[e]);
+          y[e] *= params.d_gated ? slope : value;
+          d[e] *= value;
+        }
+      }
+      store_whole(Octet::from(y), at(params.outputs, r));
+      if (gates() && params.d_gated) store_whole(Octet::from(d), at(params.d_ungated, r));
     }
   }
 };

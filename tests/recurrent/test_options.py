@@ -68,6 +68,11 @@ def test_offsets_that_start_past_whole_chunks_and_pieces(subject, cuda, reverse)
     subject.check(operands, offsets=ints([600, 695, 700]), reverse=reverse, implementation=cuda)
 
 
+def test_many_offsets(subject, cuda):
+    offsets = ints([0, *np.sort(np.random.default_rng(0).integers(200, 400, 40)), 700])
+    subject.check(subject.operands(1, 700, states=41), offsets=offsets, implementation=cuda)
+
+
 @short_and_long
 def test_wild_offsets_without_a_state(subject, implementation, t):
     offsets = ints([-INT_MAX, 2, 1, -5, t - 1, INT_MAX, 0])
