@@ -50,9 +50,8 @@ int count_teams(const Params& p, Kernel kernel, Tiling tile, const Device& devic
 void forward(Params p, const Device& device) {
   if (!p.out) return store(p, false, device);
   const Kernel kernel = choose(p, device);
-  const Attender attender = (kernel == kDecode    ? decode_kernel
-                             : kernel == kGeneral ? general_kernel
-                                                  : warpgroup_kernel)(p);
+  constexpr Attender (*kAttenders[])(const Params&) = {decode_kernel, warpgroup_kernel, general_kernel};
+  const Attender attender = kAttenders[kernel](p);
   p.partials.teams = kernel == kWarpgroups ? 0 : count_teams(p, kernel, attender.tile, device);
   p.by_groups = p.groups, p.by_heads_per_group = p.heads_per_group, p.by_teams = std::max(p.partials.teams, 1);
 

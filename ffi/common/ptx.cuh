@@ -15,14 +15,9 @@ __device__ __forceinline__ char* shared_pointer(uint32_t address) {
   return static_cast<char*>(__cvta_shared_to_generic(address));
 }
 
-// Approximations within 2 units in the last place (log2: 2^-22 absolute near 1), which flush subnormals to zero.
+// Approximations within 2 units in the last place, which flush subnormals to zero.
 __device__ __forceinline__ float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-__device__ __forceinline__ float log2(float x) {
-  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 

@@ -96,12 +96,11 @@ struct Work {
     units = min(pass.carriers, per_group - before);
 
     const int size = params.pieces.size, number = uint32_t(job) / blocks / params.extents.groups;
+    const int row = number / (pass.summarizes ? params.pieces.slots_per_row : sequences.chunks_per_row(size));
     const auto first_number = [&](int index) {
       return pass.summarizes ? first_slot(params, index) : sequences.first_chunk(index, size);
     };
-    index = last_at_most(sequences,
-                         number / (pass.summarizes ? params.pieces.slots_per_row : sequences.chunks_per_row(size)),
-                         number, first_number);
+    index = last_at_most(sequences, row, number, first_number);
     sequence = sequences.at(index);
     const int piece = number - first_number(index);
     const bool whole = sequence.length <= size;

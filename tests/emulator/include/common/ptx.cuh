@@ -16,7 +16,6 @@ inline char* shared_pointer(uint32_t address) { return emulator::from_shared_add
 
 inline float flush_subnormal(float x) { return fabsf(x) < FLT_MIN ? copysignf(0.f, x) : x; }
 inline float exp2(float x) { return flush_subnormal(exp2f(x)); }
-inline float log2(float x) { return log2f(flush_subnormal(x)); }
 inline float reciprocal(float x) { return flush_subnormal(1.f / flush_subnormal(x)); }
 
 inline void barrier(int id, int threads) { emulator::wait_at_barrier(id, threads); }
