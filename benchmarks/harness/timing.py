@@ -14,6 +14,8 @@ from benchmarks.harness.data import normal
 from benchmarks.harness.kernel_times import kernel_times
 from benchmarks.harness.row import Row
 
+_SECONDS, _MOST_TURNS = 0.15, 50  # for measuring wall time
+
 
 def on_gpu() -> bool:
     return jax.default_backend() == "gpu"
@@ -50,12 +52,11 @@ def measure(row: Row, compiled: Compiled, repeats: int) -> dict[str, Any]:
     """
     run = Runner(row, compiled)
     run()
-    run()
-    started = time.perf_counter()
-    run(repeats)
-    wall = 1e6 * (time.perf_counter() - started) / repeats
+    # Short calls need many turns to hide the first one's launch, and the longest would take minutes over `repeats`.
+    turns = max(1, min(int(_SECONDS / _wall_seconds(run, 1)), _MOST_TURNS))
+    wall = 1e6 * _wall_seconds(run, turns)
 
-    kernels = _median_call(run, repeats) if on_gpu() else {}
+    kernels = _median_call(run, min(repeats, 2 * turns + 1)) if on_gpu() else {}
     memory: Any = compiled.memory_analysis()
     return {
         "us": round(wall if row.wall or not on_gpu() else sum(kernels.values()), 2),
@@ -63,6 +64,12 @@ def measure(row: Row, compiled: Compiled, repeats: int) -> dict[str, Any]:
         "scratch_mib": round(memory.temp_size_in_bytes / 2**20, 1),
         "kernels": {name: round(us, 2) for name, us in kernels.items()},
     }
+
+
+def _wall_seconds(run: Runner, turns: int) -> float:
+    started = time.perf_counter()
+    run(turns)
+    return (time.perf_counter() - started) / turns
 
 
 def _median_call(run: Runner, repeats: int) -> dict[str, float]:

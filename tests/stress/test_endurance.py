@@ -43,7 +43,7 @@ def test_decoding_neither_leaks_nor_drifts(cuda, kind):
     for tokens in x[0].reshape(-1, STEPS_OF_A_CALL, 64):
         state, y = jax.block_until_ready(decode(state, tokens))
         used.append(jax.devices()[0].memory_stats()["bytes_in_use"])
-    assert max(used[-100:]) <= max(used[:100])
+    assert min(used[-100:]) <= min(used[:100])  # a reading may include a buffer that is about to be freed
     assert_close((y[:, 0, 0], state), (want_y[0, -STEPS_OF_A_CALL:], want_state), 1e-4)
 
 
