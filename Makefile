@@ -9,7 +9,7 @@ WITH_KERNELS := $(VENV)/with-kernels
 WITHOUT_KERNELS := $(VENV)/without-kernels
 KERNEL_SOURCES := $(shell find ffi -type f)
 
-.PHONY: train test lint setup
+.PHONY: train test lint docs setup
 
 # Without a GPU, training does not wait for the kernels to compile.
 train: $(if $(GPU)$(wildcard $(WITH_KERNELS)),$(WITH_KERNELS),$(WITHOUT_KERNELS))
@@ -28,6 +28,10 @@ lint: $(WITH_KERNELS)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	find ffi tests -name '*.cc' -o -name '*.cu' -o -name '*.cuh' -o -name '*.h' | xargs $(BIN)/clang-format --dry-run --Werror
+
+# The manual as a site, in build/site.
+docs: $(WITH_KERNELS)
+	$(BIN)/mkdocs build
 
 setup: $(WITH_KERNELS)
 

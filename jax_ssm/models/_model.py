@@ -44,7 +44,7 @@ class CausalLM(nnx.Module):
       implementation: As for the ops.
       rngs: For the initialisation.
 
-    Example:
+    Examples:
       >>> import jax, jax.numpy as jnp
       >>> from flax import nnx
       >>> config = {"model_type": "mamba", "vocab_size": 256, "hidden_size": 16, "num_hidden_layers": 2}

@@ -53,7 +53,7 @@ class Attention(nnx.Module):
       implementation: As for the ops.
       rngs: For the initialisation.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, jax_ssm.nn
       >>> from flax import nnx
       >>> layer = jax_ssm.nn.Attention(16, num_heads=2, num_kv_heads=1, rope=jax_ssm.Rope(8), rngs=nnx.Rngs(0))

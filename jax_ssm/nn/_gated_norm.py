@@ -29,7 +29,7 @@ class GatedRMSNorm(nnx.Module):
       implementation: As for the ops.
       rngs: Unused, since `scale` starts at one.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, jax_ssm.nn
       >>> norm = jax_ssm.nn.GatedRMSNorm(2, epsilon=0.0)
       >>> [round(value, 4) for value in norm(jnp.array([3.0, -3.0]), jnp.ones(2)).tolist()]

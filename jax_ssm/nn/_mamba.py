@@ -50,7 +50,7 @@ class Mamba(RecurrentLayer):
       implementation: As for the ops.
       rngs: For the initialisation.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, jax_ssm.nn
       >>> from flax import nnx
       >>> layer = jax_ssm.nn.Mamba(8, rngs=nnx.Rngs(0))

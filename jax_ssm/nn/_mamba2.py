@@ -65,7 +65,7 @@ class Mamba2(RecurrentLayer):
       implementation: As for the ops.
       rngs: For the initialisation.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, jax_ssm.nn
       >>> from flax import nnx
       >>> layer = jax_ssm.nn.Mamba2(8, state_size=4, head_dim=8, rngs=nnx.Rngs(0))

@@ -73,7 +73,7 @@ def decode_attention(
     Returns:
       `(out, cache)`, or `(out, cache, weights)`. `out` has the shape and dtype of `q`.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, jax_ssm
       >>> q, v = jnp.zeros((1, 3, 1, 8)), jnp.arange(3.0).reshape(1, 3, 1, 1).repeat(8, axis=3)
       >>> out, cache = jax_ssm.decode_attention(q, q, v, jax_ssm.KVCache.zeros(1, 16, 1, 8))

@@ -35,7 +35,7 @@ class KVCache:
       key_scale: In an 8-bit cache, a cell holds `k / key_scale`, rounded and saturated. Broadcasts to `(g,)`.
       value_scale: The same for `v`.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, jax_ssm
       >>> k = jnp.ones((2, 3, 1, 8))
       >>> jax_ssm.KVCache.zeros(2, 16, 1, 8).append(k, k, lengths=jnp.array([3, 1])).lengths.tolist()

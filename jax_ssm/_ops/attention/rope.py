@@ -25,7 +25,7 @@ class Rope:
       cos: With `sin`, a table `(max_positions, dim / 2)` in place of frequencies. A position outside it gives NaN.
       sin: See `cos`.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, jax_ssm
       >>> x = jnp.array([1.0, 0.0]).reshape(1, 1, 1, 2)
       >>> [round(value, 4) for value in jax_ssm.Rope(2)(x, jnp.array([[1]])).ravel().tolist()]

@@ -59,7 +59,7 @@ def causal_conv1d(
     Returns:
       `y` in the dtype of `x`, and the last `k − 1` inputs (or the whole pool) in the dtype of `state`, or else of `x`.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, jax_ssm
       >>> x, weight = jnp.array([1.0, 2.0, 3.0]).reshape(1, 3, 1), jnp.array([[10.0], [1.0]])
       >>> y, state = jax_ssm.causal_conv1d(x, weight)

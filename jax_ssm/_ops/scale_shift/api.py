@@ -29,7 +29,7 @@ def scale_shift(
       shift: Likewise.
       implementation: "cuda", or "xla" or None for XLA, which can fuse the op into its neighbours.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, jax_ssm
       >>> jax_ssm.scale_shift(jnp.arange(3.0), 2, 0.5).tolist()
       [0.5, 2.5, 4.5]

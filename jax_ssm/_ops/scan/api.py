@@ -71,7 +71,7 @@ def selective_scan(
     Returns:
       `y` in the dtype of `x`, and the final state (or the whole pool) in the dtype of `state`, by default float32.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, jax_ssm
       >>> ones, halve = jnp.ones((1, 3, 1)), jnp.log(jnp.array([[0.5]]))
       >>> y, state = jax_ssm.selective_scan(ones, ones, halve, ones, ones)

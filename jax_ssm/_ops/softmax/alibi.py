@@ -18,7 +18,7 @@ def alibi_slopes(heads: int, *, max_bias: float = 8.0) -> Float[Array, " heads"]
       heads: Static, and at least 1.
       max_bias: Static. The smallest slope is `2 ** −max_bias`.
 
-    Example:
+    Examples:
       >>> import jax_ssm
       >>> jax_ssm.alibi_slopes(3).tolist()
       [0.0625, 0.00390625, 0.25]

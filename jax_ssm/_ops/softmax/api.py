@@ -40,7 +40,7 @@ def softmax(
     Returns:
       `y` in the dtype of `x`. A row with nothing kept is all zeros.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, jax_ssm
       >>> mask = jnp.array([[True, True, False], [False, False, False]])
       >>> jax_ssm.softmax(jnp.ones((2, 3)), mask=mask).tolist()

@@ -70,7 +70,7 @@ def ssd(
     Returns:
       `y` in the dtype of `x`, and the final state (or the whole pool) in the dtype of `state`, by default float32.
 
-    Example:
+    Examples:
       >>> import jax.numpy as jnp, jax_ssm
       >>> ones, halve = jnp.ones((1, 3, 1, 1)), jnp.log(jnp.array([0.5]))
       >>> y, state = jax_ssm.ssd(ones, ones[..., 0], halve, ones, ones)

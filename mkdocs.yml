@@ -1,0 +1,50 @@
+site_name: jax_ssm
+site_dir: build/site
+strict: true
+theme: readthedocs
+validation:
+  anchors: warn
+  omitted_files: warn
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            allow_inspection: false
+            inherited_members: true
+            merge_init_into_class: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+
+nav:
+  - index.md
+  - Ops:
+      - ops/ssd.md
+      - ops/selective_scan.md
+      - ops/causal_conv1d.md
+      - sequences.md
+      - ops/decode_attention.md
+      - ops/softmax.md
+  - Layers and models:
+      - layers.md
+      - models.md
+      - serving.md
+      - sharding.md
+  - Reference:
+      - api.md
+      - performance.md
+      - accuracy.md
+      - migrating.md
+  - Inside:
+      - architecture.md
+      - adding-an-op.md
+      - kernels/ssd.md
+      - kernels/scan.md
+      - kernels/conv.md
+      - kernels/decode.md
+      - kernels/attention.md
+      - kernels/softmax.md
+      - kernels/gated_norm.md
