@@ -169,7 +169,8 @@ def _transpose(cotangents: Sequence[Any], *xs: Any, call: Call, devices: Any) ->
     return [sharding.like(gradients[port], x.aval) if port in gradients else None for port, x in operands.items()]
 
 
-def _drop_unused(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused(used: list[bool], *others: Any) -> tuple[list[bool], JaxprEqn | None]:
+    eqn = others[-1]  # JAX 0.12 passes the live inputs before it
     if not any(used):
         return [False] * len(eqn.invars), None
     call = eqn.params["call"]
