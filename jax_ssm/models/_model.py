@@ -14,6 +14,7 @@ from jaxtyping import Bool, Float, Int
 from jax_ssm._core.backend import check_request
 from jax_ssm._core.call import Implementation
 from jax_ssm._core.checks import Arguments
+from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._core.sequences.options import Slots, check_time_axis
 from jax_ssm.models import _families
 from jax_ssm.models._config import Config, parse_json
@@ -231,7 +232,7 @@ class CausalLM(nnx.Module):
         check_time_axis(check, time_axis_name)
         real = real_tokens(check, lengths=layout.lengths, segment_ids=layout.segment_ids, time_axis_name=time_axis_name)
         x = self.embed(tokens if real is None else jnp.where(real, tokens, 0))
-        x = x.astype(jnp.promote_types(self.dtype, jnp.float32)) * self.embedding_multiplier
+        x = x.astype(at_least_float32(self.dtype)) * self.embedding_multiplier
         run = _recompute_layer if self.remat and states is None else _run_layer
         finals = []
         for layer, state in zip(self.layers, states or [None] * len(self.layers), strict=True):

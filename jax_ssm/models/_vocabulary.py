@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._ops.project.products import precision
 from jax_ssm.nn._mesh import explicit_sharding, parameter, place, split_if_even
 from jax_ssm.nn._projection import Settings
@@ -32,6 +33,6 @@ class Embedding(nnx.Module):
             x,
             place(self.embedding[...].astype(x.dtype), self.mesh_axes, self.role, None),
             precision=precision(x.dtype),
-            preferred_element_type=jnp.promote_types(x.dtype, jnp.float32),
+            preferred_element_type=at_least_float32(x.dtype),
             out_sharding=explicit_sharding(x, self.mesh_axes, *[...] * (x.ndim - 1), None),
         )

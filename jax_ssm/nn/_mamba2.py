@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jax_ssm._core.call import Implementation
 from jax_ssm._core.checks import Arguments
+from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._core.sequences.options import Sequences
 from jax_ssm._ops.conv.api import causal_conv1d
 from jax_ssm._ops.mixer.api import MAX_TOKENS, mixer_step
@@ -25,7 +26,6 @@ from jax_ssm.nn._recurrent import (
     MambaState,
     Options,
     RecurrentLayer,
-    at_least_float32,
     expanded,
     initial_dt_bias,
 )

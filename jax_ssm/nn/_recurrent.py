@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Bool, Float, Int
 
 from jax_ssm._core.checks import Arguments
+from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._core.sequences.options import Sequences, Slots, check_sequences, check_time_axis
 from jax_ssm.nn._mesh import Role, parameter, zeros
 from jax_ssm.nn._padding import mask_of, zero_padding
@@ -144,10 +145,6 @@ def initial_dt_bias(key: Array, size: int, dtype: DTypeLike) -> Array:
     """Biases whose softplus is log-uniform between 0.001 and 0.1."""
     step = jnp.exp(jax.random.uniform(key, (size,), dtype, math.log(1e-3), math.log(1e-1)))
     return jnp.log(jnp.expm1(step))
-
-
-def at_least_float32(dtype: DTypeLike) -> jnp.dtype:
-    return jnp.promote_types(dtype, jnp.float32)
 
 
 def expanded(check: Arguments, in_features: int, expand: float) -> int:

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
 from jax_ssm._core.call import Implementation, Op
+from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._ops.attention import cuda, xla
 from jax_ssm._ops.attention.affine import Affine
 from jax_ssm._ops.attention.cache import KVCache
@@ -120,7 +121,7 @@ def decode_attention(
     dtype = operands.static["q_dtype"]
     results = {"out": (dtype if out_scale is None else jnp.int8, "bthp")}
     if return_weights:
-        results["weights"] = (jnp.promote_types(dtype, jnp.float32), "bhtc")
+        results["weights"] = (at_least_float32(dtype), "bhtc")
     ys, cache = operands.bind(cache, results, "h", implementation)
     return (ys["out"], cache, ys["weights"]) if return_weights else (ys["out"], cache)
 

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
 from jax_ssm._core.checks import Arguments
+from jax_ssm._core.dtypes import at_least_float32
 
 
 @jax.tree_util.register_dataclass
@@ -82,7 +83,7 @@ def rotate(
     sin: Array | None = None,
 ) -> Array:
     """Rotates `x`, `(b, t, heads, p)`, by what `check_rope` returned."""
-    wide = jnp.promote_types(x.dtype, jnp.float32)
+    wide = at_least_float32(x.dtype)
     if cos is None or sin is None:
         assert frequencies is not None
         angles = (positions.astype(jnp.float32)[..., None] * frequencies).astype(wide)

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec
 
 from jax_ssm._core import backend, sharding
 from jax_ssm._core.call import Arrays, Implementation, Op
+from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._core.primitive import run
 from jax_ssm._ops.attention.blockwise import attend, over_blocks, precision_for
 
@@ -56,7 +57,7 @@ def _seen(index: Array, first: Array, last: Array) -> Array:
 
 
 def _blockwise(*, q: Array, k: Array, v: Array, index: Array, first: Array, last: Array, scale: float) -> Arrays:
-    queries, keys, values = (x.astype(jnp.promote_types(q.dtype, jnp.float32)) for x in (q, k, v))
+    queries, keys, values = (x.astype(at_least_float32(q.dtype)) for x in (q, k, v))
 
     def block(cut: Callable[..., Array]) -> Array:
         seen = _seen(index, cut(first), cut(last))[:, :, None]

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_ssm._core.call import Arrays
+from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._ops.attention.blockwise import attend, over_blocks, precision_for
 from jax_ssm._ops.attention.rope import rotate
 from jax_ssm._ops.attention.settings import Settings
@@ -73,7 +74,7 @@ def _ring_index(total: Array, c: int) -> Array:
 def _input(name: str, operands: Arrays, settings: Settings, tokens: _Tokens) -> Array:
     """`q`, `k` or `v` after its `Affine` and RoPE."""
     dtype = getattr(settings, f"{name}_dtype")
-    x = jnp.where(tokens.real[..., None, None], operands[name], 0).astype(jnp.promote_types(dtype, jnp.float32))
+    x = jnp.where(tokens.real[..., None, None], operands[name], 0).astype(at_least_float32(dtype))
     x = (x * operands.get(f"{name}_scale", 1) + operands.get(f"{name}_bias", 0)) * operands.get(f"{name}_gain", 1)
     angles = {key: operands[key] for key in ("frequencies", "cos", "sin") if key in operands}
     if name == "v" or not angles:
@@ -85,7 +86,7 @@ def _input(name: str, operands: Arrays, settings: Settings, tokens: _Tokens) -> 
 def _quantize(x: Array, dtype: Any, scale: Array | None) -> Array:
     if dtype.itemsize > 1:
         return x.astype(dtype)
-    x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    x = x.astype(at_least_float32(x.dtype))
     x = x if scale is None else x / scale[:, None]
     if dtype == jnp.int8:
         return jnp.round(x).clip(-128, 127).astype(dtype)
@@ -124,7 +125,7 @@ def _dequantize(cells: Array, scale: Array | None, own_group: Array | None, dtyp
 
 def _attend(memory: _Memory, operands: Arrays, settings: Settings, tokens: _Tokens) -> Arrays:
     q = _input("q", operands, settings, tokens)
-    (b, t), c, wide = q.shape[:2], _capacity(operands), jnp.promote_types(q.dtype, jnp.float32)
+    (b, t), c, wide = q.shape[:2], _capacity(operands), at_least_float32(q.dtype)
     keys = _dequantize(memory.keys, operands.get("key_scale"), operands.get("own_group"), wide)
     values = _dequantize(memory.values, operands.get("value_scale"), operands.get("own_group"), wide)
     queries, column, appends = q.astype(wide), memory.index[:, None, None], "k" in operands

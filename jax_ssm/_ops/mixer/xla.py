@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_ssm._core.call import Arrays
+from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._ops.conv import xla as conv
 from jax_ssm._ops.ssd import xla as ssd
 
@@ -26,6 +27,6 @@ def forward(*, x: Array, B: Array, C: Array, A_log: Array, conv_state: Array, **
     window = conv_state.reshape(*conv_state.shape[:-2], d)
     convolved = conv.forward(x=joined(x, B, C), weight=weight, bias=bias, silu=True, start=0, state=window, **options)
     x, B, C = jnp.split(convolved["y"].reshape(b, t, h, p + 2 * n), [p, p + n], axis=-1)
-    A = -jnp.exp(A_log.astype(jnp.promote_types(A_log.dtype, jnp.float32)))
+    A = -jnp.exp(A_log.astype(at_least_float32(A_log.dtype)))
     scanned = ssd.forward(x=x, A=A, B=B, C=C, **scan_only, **options)
     return scanned | {"conv_state": convolved["state"].reshape(conv_state.shape)}

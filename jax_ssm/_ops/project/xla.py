@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_ssm._core.call import Arrays
+from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._ops.project.products import products
 
 
@@ -28,7 +29,7 @@ def forward(
 ) -> Arrays:
     """`weights` are "kernel0", "bias0", "kernel1" and so on, and the results "y0", "y1" and so on."""
     kernels = matrices(weights)
-    wide = jnp.promote_types(kernels[0].dtype, jnp.float32)
+    wide = at_least_float32(kernels[0].dtype)
     if gate is not None:
         x = x.astype(wide) * jax.nn.silu(gate.astype(wide))
     if scale is not None:

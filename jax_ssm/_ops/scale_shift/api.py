@@ -7,6 +7,7 @@ from jaxtyping import Float, Real
 
 from jax_ssm._core.call import Implementation, Op
 from jax_ssm._core.checks import Arguments
+from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._core.primitive import run
 from jax_ssm._core.signature import leading_letters
 from jax_ssm._ops.scale_shift import cuda, xla
@@ -41,7 +42,7 @@ def scale_shift(
         number = check.shaped(name, check.array(name, value), "")
         if not jnp.isdtype(number.dtype, ("integral", "real floating")):
             check.fail(f"{name} has dtype {number.dtype}, but must be a real number.", TypeError)
-        return number.astype(jnp.promote_types(inputs.dtype, jnp.float32)), ""
+        return number.astype(at_least_float32(inputs.dtype)), ""
 
     letters = leading_letters(inputs.ndim)
     results = run(

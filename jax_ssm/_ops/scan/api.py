@@ -7,6 +7,7 @@ from jaxtyping import Bool, Float, Int
 
 from jax_ssm._core.call import Implementation, Op
 from jax_ssm._core.checks import Arguments
+from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._core.sequences.context import AxisName
 from jax_ssm._core.sequences.options import Recurrence, Slots, check_sequences
 from jax_ssm._ops.scan import cuda, xla
@@ -112,7 +113,7 @@ def selective_scan(
         SCAN,
         {name: (value, check.letters[name].replace("d", "h")) for name, value in arrays.items() if value is not None},
         y="bth",
-        state=(jnp.promote_types(inputs.dtype, jnp.float32), "hn"),
+        state=(at_least_float32(inputs.dtype), "hn"),
         implementation=implementation,
         attributes={"step_size": step_size},
         sizes={"w": check.sizes["n"] + -check.sizes["n"] % 4},  # whole vectors

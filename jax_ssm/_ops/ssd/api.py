@@ -1,12 +1,12 @@
 """The signature and checks of `ssd`."""
 
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
 from jax_ssm._core.call import Implementation, Op
 from jax_ssm._core.checks import Arguments
+from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._core.sequences.context import AxisName
 from jax_ssm._core.sequences.options import Recurrence, Slots, check_sequences
 from jax_ssm._ops.ssd import cuda, xla
@@ -97,7 +97,7 @@ def ssd(
         SSD,
         {name: (value, check.letters[name]) for name, value in arrays.items() if value is not None},
         y="bthp",
-        state=(jnp.promote_types(inputs.dtype, jnp.float32), "hpn"),
+        state=(at_least_float32(inputs.dtype), "hpn"),
         implementation=implementation,
         attributes={"step_size": step_size},
         obstacle=cuda.obstacle(check.sizes),
