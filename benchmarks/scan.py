@@ -63,7 +63,8 @@ def neighbours() -> list[Row]:
     """What users run beside the main shapes. None should cost much more for each element of state."""
     b, t, d, n = MAMBA_2_8B
     return [
-        *sequence_rows((2, t, d, 64)),
+        *sequence_rows((b, t // 4, d, 64)),
+        *sequence_rows((2, t, d, n)),
         *sequence_rows((1, 327680, 1536, n)),
         *sequence_rows(MAMBA_2_8B, "segment_ids", extra=lambda: {"segment_ids": packed_segment_ids(b, t, 500)}),
         *sequence_rows((1, b * t, d, n), "offsets", extra=lambda: {"offsets": packed_offsets(b * t, 500)}),

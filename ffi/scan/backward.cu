@@ -228,22 +228,13 @@ __device__ __forceinline__ void store_channel_sums(const BackwardParams& params,
     target[int64_t{work.segment} * params.in.channels + work.channel + channel] = sum;
 }
 
-// The number of this block's work. In a relay all rows' last segments come first.
-__device__ __forceinline__ uint32_t own_leg(const BackwardParams& params) {
-  if (!params.relay) return blockIdx.x;
-  const Sequences& sequences = params.in.sequences;
-  const uint32_t tiles = params.plan.tiles, segments = sequences.chunks_per_row(params.plan.segment);
-  const uint32_t turn = blockIdx.x / tiles / sequences.rows, row = blockIdx.x / tiles % sequences.rows;
-  return (row * segments + segments - 1 - turn) * tiles + blockIdx.x % tiles;
-}
-
 // A block whose segment does not exist walks no chunk, and so writes zeros for its shares of the weights' gradients.
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 2) backward_kernel(const BackwardParams params) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const Inputs& in = params.in;
   const Plan& plan = params.plan;
-  const Work work(in, plan, own_leg(params));
+  const Work work(in, plan, own_leg<true>(in, plan, params.relay));
   const Columns<T> columns(in, plan, work);
   const WeightColumns<T> weights(in, plan, work);
   const Cell cell(true);
@@ -267,14 +258,11 @@ __global__ void __launch_bounds__(kThreads, 2) backward_kernel(const BackwardPar
   Token next(work, position);
   if (position >= work.begin) fetch(next);
 
-  const auto flag_of = [&](int64_t segment) {
-    return (segment * plan.tiles + work.tile) * (kThreads / 32) + cell.pair;
-  };
   Walker<T> walker = {shared, cell};
   view.load_rates(walker.rates);
   if (kIsAny<T>) view.load_constant(in.B, walker.B), view.load_constant(in.C, walker.C);
   if (work.exists() && params.carry.starts && !(params.relay && work.last())) {
-    if (params.relay) await(params.relay, flag_of(work.segment));
+    if (params.relay) await(params.relay, view.flag());
     view.load_slice(params.carry.starts, walker.gradient);
   } else if (params.carry.from) {
     view.load(params.carry.from, work.index, walker.gradient);
@@ -305,8 +293,8 @@ __global__ void __launch_bounds__(kThreads, 2) backward_kernel(const BackwardPar
   }
 
   if (params.relay && work.exists() && !work.first()) {
-    view.store_slice(params.carry.starts, walker.gradient, 1);
-    hand_on(params.relay, flag_of(work.segment - 1));
+    view.store_slice(params.carry.starts, walker.gradient, -1);
+    hand_on(params.relay, view.flag(-1));
   }
   if (work.first() && params.carry.to) {
     if (work.sequence.read < 0) view.fill(0.f, walker.gradient);

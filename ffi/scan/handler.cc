@@ -70,16 +70,17 @@ void serve_step(const Call& call) {
 
 void serve_forward(const Call& call) {
   const Inputs in = inputs_of(call);
-  const Buffer y = call.result("y"), checkpoints = call.result("checkpoints");
+  const Buffer y = call.result("y"), checkpoints = call.result("checkpoints"), relay = call.result("relay");
   ForwardParams params = {.in = in,
                           .plan = plan_of(call, in, y.floats()),
                           .carry = carry_of(call, "state"),
+                          .relay = {relay.as<int>(), relay.size()},
                           .checkpoints = checkpoints_of(checkpoints),
                           .y = y.floats(),
                           .sums = call.result("sums").as<float>()};
   const bool only_state = !y && !checkpoints;
   for (; params.plan.column < in.state_size; params.plan.column += kSlice) {
-    if (params.carry.starts) carry_forward({in, params.plan, params.carry, {}, only_state}, call.device);
+    if (params.carry.starts && !relay) carry_forward({in, params.plan, params.carry, {}, only_state}, call.device);
     if (!only_state) forward(params, call.device);
   }
   clear_padding(in.sequences, y, call.device);

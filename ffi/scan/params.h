@@ -61,6 +61,7 @@ struct ForwardParams {
   Inputs in;
   Plan plan;
   Carry carry;
+  Relay relay;  // [segment, tile, warp]; given this, each segment writes carry.starts for the one after it
   Checkpoints checkpoints;
   Floats y;     // [token, d], or absent
   float* sums;  // [token, tile, kTile], over the slices so far; null if there is one slice
@@ -70,7 +71,7 @@ struct BackwardParams {
   Inputs in;
   Plan plan;
   Carry carry;
-  Relay relay;  // [segment, tile, warp]; given this, each segment writes carry.starts for the one before it
+  Relay relay;  // as above, but for the segment before
   Checkpoints checkpoints;
   Floats d_y;             // [token, d], or absent
   Floats d_x, d_dt, d_z;  // [token, d], or absent

@@ -80,6 +80,15 @@ struct Work {
   __device__ __forceinline__ int last_chunk() const { return begin + ((end - begin - 1) & -kChunk); }
 };
 
+// The number of this block's work. In a relay all rows' first legs come first or, backwards, their last.
+template <bool kBackward>
+__device__ __forceinline__ uint32_t own_leg(const Inputs& in, const Plan& plan, const Relay& relay) {
+  if (!relay) return blockIdx.x;
+  const uint32_t tiles = plan.tiles, segments = in.sequences.chunks_per_row(plan.segment);
+  const uint32_t turn = blockIdx.x / tiles / in.sequences.rows, row = blockIdx.x / tiles % in.sequences.rows;
+  return (row * segments + (kBackward ? segments - 1 - turn : turn)) * tiles + blockIdx.x % tiles;
+}
+
 // The token of this thread's row, in the chunk that starts at a position.
 struct Token {
   int code = -1;  // 2 * index + fresh in one register, or negative outside the segment
@@ -94,8 +103,10 @@ struct Token {
   __device__ __forceinline__ bool real() const { return code >= 0; }
   __device__ __forceinline__ uint32_t index() const { return max(code, 0) / 2; }  // safe to address, real or not
 
+  __device__ __forceinline__ bool fresh() const { return real() && code % 2; }
+
   // Added to the exponent of the token's decay, so that clearing the state takes no instruction of its own.
-  __device__ __forceinline__ float wipe() const { return real() && code % 2 ? -INFINITY : 0.f; }
+  __device__ __forceinline__ float wipe() const { return fresh() ? -INFINITY : 0.f; }
 };
 
 // Warp w has channels 2w and 2w + 1 of each octet. Lanes that differ in bit 0 read the same B and C, and lanes that
@@ -191,9 +202,13 @@ struct CellView {
     visit(array, work.segment, kSlice, 0, [&](int c, int s, float element) { values[c][s] = element; });
   }
 
-  __device__ __forceinline__ void store_slice(float* array, const Values& values, int segments_back = 0) const {
-    visit(array, work.segment - segments_back, kSlice, 0,
-          [&](int c, int s, float& element) { element = values[c][s]; });
+  __device__ __forceinline__ void store_slice(float* array, const Values& values, int segments_on = 0) const {
+    visit(array, work.segment + segments_on, kSlice, 0, [&](int c, int s, float& element) { element = values[c][s]; });
+  }
+
+  // The relay's flag that says whether this warp's part of such a slice is there.
+  __device__ __forceinline__ int64_t flag(int segments_on = 0) const {
+    return (int64_t{work.segment + segments_on} * plan.tiles + work.tile) * (kThreads / 32) + cell.pair;
   }
 
   // A, scaled for exp2.

@@ -20,7 +20,8 @@ def regime(request, monkeypatch):
     if request.param != "split":
         monkeypatch.setattr(kernels, "_ENOUGH_BLOCKS", 0)
     if request.param == "relayed":
-        monkeypatch.setattr(kernels._Plan, "legs", 3)
+        monkeypatch.setattr(kernels._Plan, "forward_legs", 4)
+        monkeypatch.setattr(kernels._Plan, "backward_legs", 3)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -22,9 +22,10 @@ _ENOUGH_BLOCKS = 128
 _SPLIT_BLOCKS = 1320
 _SHORTEST_SEGMENT = 64
 
-# A relay cuts time at no cost in work, but its legs run one after another. It evens out the backward pass's last wave.
-_WAVE = 264  # blocks
-_MOST_LEGS = 4
+# A relay cuts time at no cost in work, but its legs run one after another. It keeps the card full to a pass's end.
+_WAVE = 264  # blocks of the backward pass
+_MOST_BACKWARD_LEGS, _MOST_FORWARD_LEGS = 4, 8
+_SHORTEST_LEG, _MOST_FORWARD_BLOCKS = 512, 20 * _WAVE
 
 
 def obstacle(sizes: Mapping[str, int]) -> str | None:
@@ -37,8 +38,10 @@ def forward(wanted: Types, *, step_size: StepSize, reverse: bool, **operands: Ar
     if "write_each" in operands or (operands["x"].shape[1] <= _FEW_TOKENS and "checkpoints" not in wanted):
         return call_handler("scan_step", arguments, results, in_place=("state",), **options)
 
-    plan = _Plan.of(operands)
-    results |= plan.carry(only_state=wanted.keys() == {"state"})
+    plan, only_state = _Plan.of(operands), wanted.keys() == {"state"}
+    if not only_state and "offsets" not in operands:
+        plan = plan.relay(plan.forward_legs)
+    results |= plan.carry(only_state=only_state)
     results["sums"] = plan.by_tile(_TILE) if "y" in wanted and plan.n > _SLICE else None
     return call_handler("scan_forward", arguments, results, in_place=("state",), segment=plan.segment, **options)
 
@@ -47,14 +50,12 @@ def backward(wanted: Types, *, step_size: StepSize, reverse: bool, **operands: A
     plan, only_state = _Plan.of(operands), wanted.keys() == {"d_state"}
     if only_state:
         del operands["checkpoints"]
-    relayed = not only_state and "offsets" not in operands and plan.legs > 1
-    if relayed:
-        plan = plan.cut(plan.legs)
+    elif "offsets" not in operands:
+        plan = plan.relay(plan.backward_legs)
     # The weights that do not vary by token get a partial sum from each segment.
     weights = {name: x for name, x in operands.items() if f"d_{name}" in wanted and name != "state" and x.ndim < 3}
     shares = {f"d_{name}": plan.by_segment(*x.shape) for name, x in weights.items()}
     scratch = plan.carry(only_state=only_state) | {
-        "relay": jax.ShapeDtypeStruct((plan.b, plan.segments, plan.tiles, _WARPS), jnp.int32) if relayed else None,
         "d_weights": plan.by_tile(2, _SLICE) if wanted.keys() & {"d_B", "d_C"} - shares.keys() else None,
         "sums": plan.by_tile(3, _TILE) if plan.n > _SLICE and not only_state else None,
     }
@@ -80,6 +81,7 @@ class _Plan:
     tiles: int
     segment: int  # tokens
     segments: int  # of a row
+    relayed: bool = False  # whether the segments are legs
 
     @classmethod
     def of(cls, operands: Arrays) -> "_Plan":
@@ -92,18 +94,25 @@ class _Plan:
         return cls(b, t, d, n, tiles, segment, chunks_per_row(t, operands.get("offsets"), segment))
 
     @property
-    def legs(self) -> int:
-        """Of a relay, for rows that are not yet cut."""
+    def forward_legs(self) -> int:
+        blocks = self.b * self.tiles
+        return min(_MOST_FORWARD_LEGS, self.t // _SHORTEST_LEG, _MOST_FORWARD_BLOCKS // blocks) if blocks > _WAVE else 1
+
+    @property
+    def backward_legs(self) -> int:
         blocks, chunks = self.b * self.tiles, -(-self.t // CHUNK)
 
         def cost(legs: int) -> int:  # in the time of one chunk
             return -(-blocks * legs // _WAVE) * (-(-chunks // legs) + 2)
 
-        return 1 if self.segments > 1 else min(range(1, _MOST_LEGS + 1), key=cost)
+        return min(range(1, _MOST_BACKWARD_LEGS + 1), key=cost)
 
-    def cut(self, parts: int) -> "_Plan":
-        segment = -(-self.t // (parts * CHUNK)) * CHUNK
-        return replace(self, segment=segment, segments=-(-self.t // segment))
+    def relay(self, legs: int) -> "_Plan":
+        """Cuts rows into legs, unless they are cut already."""
+        if legs < 2 or self.segments > 1:
+            return self
+        segment = -(-self.t // (legs * CHUNK)) * CHUNK
+        return replace(self, segment=segment, segments=-(-self.t // segment), relayed=True)
 
     def by_segment(self, *shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((self.b, self.segments, *shape), jnp.float32)
@@ -112,6 +121,7 @@ class _Plan:
         return jax.ShapeDtypeStruct((self.b, self.t, self.tiles, *shape), jnp.float32)
 
     def carry(self, *, only_state: bool) -> dict[str, jax.ShapeDtypeStruct | None]:
-        """The scratch of the cheap pass that takes a state, or its gradient, from segment to segment."""
-        needed = only_state or self.segment < self.t
-        return dict.fromkeys(("starts", "decays"), self.by_segment(self.d, _SLICE) if needed else None)
+        """The scratch that takes a state, or its gradient, from segment to segment."""
+        slices = self.by_segment(self.d, _SLICE) if only_state or self.segment < self.t else None
+        flags = jax.ShapeDtypeStruct((self.b, self.segments, self.tiles, _WARPS), jnp.int32)
+        return {"starts": slices, "decays": None if self.relayed else slices, "relay": flags if self.relayed else None}
