@@ -10,7 +10,7 @@ import pytest
 import jax_ssm
 from jax_ssm import KVCache, Rope
 from tests.attention.calls import arguments, assert_agrees, call
-from tests.support.accuracy import LIMITS, assert_close
+from tests.support.accuracy import DTYPES, LIMITS, assert_close
 
 INT_MAX = 2**31 - 1
 
@@ -115,6 +115,16 @@ def test_eight_bits_round_to_even_and_saturate(implementation, cells):
     for each in (attended, cache.append(k, k, implementation=implementation)):
         assert np.float32(each.keys[0, 0, 0, :8]).tolist() == stored
     assert np.float32(4 * out[0, 0, 0, :8]).tolist() == stored
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_float8_is_read_exactly(implementation, dtype):
+    cells = np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn).reshape(1, 1, 2, 128)
+    cache = KVCache.zeros(1, 1, 2, 128, cells.dtype)
+    cache = dataclasses.replace(cache, values=jnp.asarray(cells), lengths=jnp.ones(1, jnp.int32))
+    q = jnp.zeros(cells.shape, dtype)
+    out, _ = jax_ssm.decode_attention(q, None, None, cache, implementation=implementation)
+    np.testing.assert_array_equal(np.float32(out), np.float32(cells))
 
 
 @pytest.mark.parametrize(("b", "t"), [(0, 1), (2, 0)])
