@@ -111,16 +111,32 @@ __device__ __forceinline__ void walk_units(int units, int stages, Fetch fetch, S
 }
 
 // For this warp's 16 rows of two tiles or their transposes, the product of each row of one with the same row of the
-// other. Row block_row(i) gives element i in one lane of its four, and zero in the others.
+// other. That of row block_row(i) is the sum of element i over the row's four lanes.
 template <Layout kLayout, typename T>
 __device__ __forceinline__ float2 row_products(const Tile<T>& a, const Tile<T>& b) {
   Block<float> all = {};
-#pragma unroll(sizeof(T) == 2 ? 4 : 1)
+#pragma unroll
   for (int k = 0; k < kTile; k += 16)
     mma(all, load_block<kLayout>(a, strip_row(), k), load_block<kLayout>(b, strip_row(), k));
   const int offset = block_row(0) - block_column(0);
   const auto pick = [&](float2 pair) { return offset == 0 ? pair.x : offset == 1 ? pair.y : 0.f; };
   return {pick(all.pairs[0][0]), pick(all.pairs[1][1])};
+}
+
+// The tensor cores would double the error in float32.
+template <Layout kLayout>
+__device__ __forceinline__ float2 row_products(const Tile<float>& a, const Tile<float>& b) {
+  float sums[2] = {};
+#pragma unroll 1
+  for (int k = 0; k < kTile; k += 16) {
+    const Block<float> x = load_block<kLayout>(a, strip_row(), k), y = load_block<kLayout>(b, strip_row(), k);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const auto dot = [&](int j) { return x.pairs[j][i].x * y.pairs[j][i].x + x.pairs[j][i].y * y.pairs[j][i].y; };
+      sums[i] += dot(0) + dot(1);
+    }
+  }
+  return {sums[0], sums[1]};
 }
 
 }  // namespace jax_ssm::ssd
