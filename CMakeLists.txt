@@ -1,5 +1,5 @@
 # Builds the extension jax_ssm._kernels from everything in ffi/. pip runs this, and so does tools/build.py.
-cmake_minimum_required(VERSION 3.26...4.1)
+cmake_minimum_required(VERSION 3.31...4.1)
 project(jax_ssm LANGUAGES CXX)
 
 set(JAX_SSM_ARCHITECTURES "$ENV{JAX_SSM_ARCHITECTURES}" CACHE STRING
@@ -66,10 +66,17 @@ foreach(architecture IN LISTS architectures)
 endforeach()
 
 list(TRANSFORM JAX_SSM_FAMILIES PREPEND ffi/ OUTPUT_VARIABLE folders)
-set(sources "")
-foreach(folder ffi/common ${folders})
-  file(GLOB found CONFIGURE_DEPENDS ${folder}/*.cu ${folder}/*.cc)
-  list(APPEND sources ${found})
+list(TRANSFORM folders PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/")
+list(TRANSFORM folders APPEND /*.c[cu])
+file(GLOB sources CONFIGURE_DEPENDS ffi/common/*.c[cu] ${folders})
+list(REMOVE_DUPLICATES sources)
+
+# nvcc spends seconds on any file's headers, so the n-th files of all folders are compiled as one. Two of one folder
+# cannot be, since they may give their private things the same names.
+foreach(source IN LISTS sources)
+  string(REGEX REPLACE "^.*/([^/]+)/[^/]+\\.(c[cu])$" "\\1_\\2" kind "${source}")
+  math(EXPR seen_${kind} "${seen_${kind}} + 1")
+  set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${seen_${kind}})
 endforeach()
 
 set(CMAKE_CXX_STANDARD 20)
@@ -77,12 +84,12 @@ set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
 add_library(handlers OBJECT ${sources})
-set_target_properties(handlers PROPERTIES
+set_target_properties(handlers PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP
                       POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)
 target_include_directories(handlers PUBLIC ffi)
 target_include_directories(handlers SYSTEM PUBLIC "${xla_headers}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-target_compile_options(handlers PRIVATE
-                       "$<$<COMPILE_LANGUAGE:CUDA>:${targets};-lineinfo;--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
+set(nvcc_options ${targets} --threads=2 -lineinfo --expt-relaxed-constexpr -Xfatbin=-compress-all)
+target_compile_options(handlers PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_options}>")
 
 nanobind_add_module(_kernels STABLE_ABI NB_STATIC ffi/module.cc)
 target_link_libraries(_kernels PRIVATE handlers)
