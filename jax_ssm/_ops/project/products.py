@@ -1,8 +1,8 @@
 """The products of one input with several matrices, arranged so that XLA moves few bytes."""
 
 import itertools
+import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +18,15 @@ _NARROW = 8  # with this many times more rows than columns, a matrix's product c
 def products(x: Array, kernels: Sequence[Array], dtype: np.dtype) -> list[Array]:
     """`[x @ kernel for kernel in kernels]`, in `dtype`."""
     narrow = [i for i, kernel in enumerate(kernels) if kernel.shape[1] * _NARROW <= kernel.shape[0]]
-    if len(narrow) < 2 or spans_devices([x, *kernels]):
+    ends = list(itertools.accumulate(kernels[i].shape[1] for i in narrow))
+    if len(narrow) < 2 or math.prod(x.shape[:-1]) < ends[-1] or spans_devices([x, *kernels]):
         return _apart(x, kernels, dtype)
-    shared, *copies = lax.optimization_barrier([x] * (1 + len(kernels) - len(narrow)))
-    found = dict(zip(narrow, _with_joint_derivative(shared, [kernels[i] for i in narrow], dtype), strict=True))
-    return [found[i] if i in found else _product(copies.pop(), kernel, dtype) for i, kernel in enumerate(kernels)]
+    # Joining these costs less than reading `x`, and writing its gradient, once for each.
+    wide = [i for i in range(len(kernels)) if i not in narrow]
+    joined = jnp.concatenate([kernels[i] for i in narrow], 1)
+    *results, rest = _apart(x, [*(kernels[i] for i in wide), joined], dtype)
+    found = dict(zip(wide + narrow, results + jnp.split(rest, ends[:-1], axis=-1), strict=True))
+    return [found[i] for i in range(len(kernels))]
 
 
 def spans_devices(arrays: Sequence[Array]) -> bool:
@@ -40,18 +44,6 @@ def _apart(x: Array, kernels: Sequence[Array], dtype: np.dtype) -> list[Array]:
     # XLA merges products that share an operand by joining their weights, on every call. The barrier hides the sharing.
     copies = lax.optimization_barrier([x] * len(kernels)) if len(kernels) > 1 else [x]
     return [_product(copy, kernel, dtype) for copy, kernel in zip(copies, kernels, strict=True)]
-
-
-_with_joint_derivative = jax.custom_jvp(_apart, nondiff_argnums=(2,))
-
-
-@_with_joint_derivative.defjvp
-def _joint_derivative(dtype: np.dtype, primals: Any, tangents: Any) -> tuple[list[Array], list[Array]]:
-    """Through the joined matrices, so that the backward pass reads `x` once and writes one gradient of it."""
-    (x, kernels), (d_x, d_kernels) = primals, tangents
-    joined = _product(d_x, jnp.concatenate(kernels, 1), dtype) + _product(x, jnp.concatenate(d_kernels, 1), dtype)
-    borders = list(itertools.accumulate(kernel.shape[1] for kernel in kernels[:-1]))
-    return _apart(x, kernels, dtype), jnp.split(joined, borders, axis=-1)
 
 
 def _product(x: Array, kernel: Array, dtype: np.dtype) -> Array:
