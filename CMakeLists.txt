@@ -83,6 +83,11 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
+# Ninja would start more compilers than there are cores, which is slower.
+cmake_host_system_information(RESULT cores QUERY NUMBER_OF_LOGICAL_CORES)
+set_property(GLOBAL PROPERTY JOB_POOLS cores=${cores})
+set(CMAKE_JOB_POOL_COMPILE cores)
+
 add_library(handlers OBJECT ${sources})
 set_target_properties(handlers PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP
                       POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)
@@ -91,7 +96,8 @@ target_include_directories(handlers SYSTEM PUBLIC "${xla_headers}" ${CMAKE_CUDA_
 set(nvcc_options ${targets} --threads=2 -lineinfo --expt-relaxed-constexpr -Xfatbin=-compress-all)
 target_compile_options(handlers PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_options}>")
 
-nanobind_add_module(_kernels STABLE_ABI NB_STATIC ffi/module.cc)
+add_compile_options(-O0)  # what follows only runs at import
+nanobind_add_module(_kernels STABLE_ABI NB_STATIC NOMINSIZE ffi/module.cc)
 target_link_libraries(_kernels PRIVATE handlers)
 target_link_options(_kernels PRIVATE LINKER:--exclude-libs,ALL)  # keeps our CUDA runtime apart from JAX's
 install(TARGETS _kernels LIBRARY DESTINATION jax_ssm)
