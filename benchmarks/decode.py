@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from benchmarks.harness import Row, case_name, implementations, normal
-from jax_ssm._ops.mixer.api import mixer_step
+from jax_ssm._ops.mamba2_step.api import mixer_step
 from jax_ssm._ops.project.api import Norm, project
 
 WIDTH, HEADS, HEAD_SIZE, STATE_SIZE, TAPS = 2560, 80, 64, 128, 4

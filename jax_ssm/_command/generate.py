@@ -12,7 +12,7 @@ from tokenizers.decoders import DecodeStream
 from jax_ssm._command import text
 from jax_ssm._core.checks import Arguments
 from jax_ssm.models import load
-from jax_ssm.models._folder import find_folder
+from jax_ssm.models._checkpoint.folder import find_folder
 from jax_ssm.models._generate import new_tokens
 
 

@@ -11,7 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 from jax_ssm._core.checks import Arguments
-from jax_ssm.models._config import parse_json
+from jax_ssm.models._checkpoint.config import parse_json
 
 FILES = ("chat_template.jinja", "special_tokens_map.json", "tokenizer.json", "tokenizer_config.json")
 

@@ -16,9 +16,9 @@ from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._core.sequences.options import Slots, check_time_axis
 from jax_ssm.models import _families
-from jax_ssm.models._config import Config, parse_json
+from jax_ssm.models._checkpoint.config import Config, parse_json
+from jax_ssm.models._checkpoint.source import Source
 from jax_ssm.models._layer import Layer, Layout, RMSNorm
-from jax_ssm.models._source import Source
 from jax_ssm.models._state import LayerState, Pool, State
 from jax_ssm.models._vocabulary import Embedding
 from jax_ssm.nn._mesh import MeshAxes, zeros

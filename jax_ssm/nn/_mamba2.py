@@ -14,8 +14,7 @@ from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._core.sequences.options import Sequences
 from jax_ssm._ops.conv.api import causal_conv1d
-from jax_ssm._ops.layer_step.api import Matrices, layer_step
-from jax_ssm._ops.mixer.api import MAX_TOKENS, mixer_step
+from jax_ssm._ops.mamba2_step.api import MAX_TOKENS, Matrices, layer_step, mixer_step
 from jax_ssm._ops.project.api import Norm
 from jax_ssm._ops.ssd.api import ssd
 from jax_ssm._ops.step_size import check_step_size

@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jax_ssm import models
-from jax_ssm.models import _save
+from jax_ssm.models._checkpoint import save as _save
 from tests.models.families import random_model
 from tests.support.accuracy import assert_close
 

@@ -82,14 +82,14 @@ def test_float32_weights_with_bfloat16_compute(want):
     assert_close(logits, want, 2e-2)
 
 
-@pytest.mark.parametrize(("rows", "handler"), [(1, "layer_step"), (9, "mixer_step")])
+@pytest.mark.parametrize(("rows", "handler"), [(1, "layer"), (9, "mixer")])
 def test_a_decoded_token_takes_one_call_in_each_layer(cuda_calls, rows, handler):
     model = random_model("mamba2")
     state = jax.eval_shape(lambda: model.init_state(rows, 0))
     calls = cuda_calls(models.CausalLM.extend, model, random_tokens(rows, 1), state)
     of_layers = [line for line in calls if "@jax_ssm_project" not in line]
     assert len(of_layers) == 1  # the layers share one function
-    assert f"@jax_ssm_{handler}" in of_layers[0]
+    assert f"@jax_ssm_mamba2_step_{handler}" in of_layers[0]
 
 
 @pytest.mark.parametrize(

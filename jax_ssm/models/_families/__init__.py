@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from jax_ssm.models._architecture import Architecture
-from jax_ssm.models._config import Config
+from jax_ssm.models._checkpoint.config import Config
 from jax_ssm.models._families import bamba, falcon_h1, granite, llama, mamba, mamba2, nemotron_h
 
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {

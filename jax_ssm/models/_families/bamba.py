@@ -1,7 +1,7 @@
 """Bamba: Mamba-2 with attention in a few layers, and an MLP in each."""
 
 from jax_ssm.models._architecture import Architecture, Branch, LayerPlan, Names
-from jax_ssm.models._config import Config
+from jax_ssm.models._checkpoint.config import Config
 from jax_ssm.models._families import parts
 
 NAMES = Names(

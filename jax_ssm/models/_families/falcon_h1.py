@@ -1,7 +1,7 @@
 """Falcon-H1: Mamba-2 and attention side by side in each layer, with a multiplier on nearly every edge."""
 
 from jax_ssm.models._architecture import Architecture, Branch, LayerPlan
-from jax_ssm.models._config import Config
+from jax_ssm.models._checkpoint.config import Config
 from jax_ssm.models._families import parts
 from jax_ssm.models._families.bamba import NAMES
 

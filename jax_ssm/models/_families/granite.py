@@ -1,7 +1,7 @@
 """Granite-4.0-H without experts: Mamba-2 or attention, and then an MLP."""
 
 from jax_ssm.models._architecture import Architecture, Branch, LayerPlan, Names
-from jax_ssm.models._config import Config
+from jax_ssm.models._checkpoint.config import Config
 from jax_ssm.models._families import parts
 
 NAMES = Names(gate="shared_mlp.input_linear", up="shared_mlp.input_linear", down="shared_mlp.output_linear")

@@ -1,7 +1,7 @@
 """Llama, and the models that share its layout, such as SmolLM."""
 
 from jax_ssm.models._architecture import Architecture, Branch, LayerPlan, Names
-from jax_ssm.models._config import Config
+from jax_ssm.models._checkpoint.config import Config
 from jax_ssm.models._families import parts
 
 

@@ -4,7 +4,7 @@ from functools import partial
 
 from jax_ssm import nn
 from jax_ssm.models._architecture import Architecture, Branch, LayerPlan
-from jax_ssm.models._config import Config
+from jax_ssm.models._checkpoint.config import Config
 from jax_ssm.models._families import parts
 from jax_ssm.models._families.mamba import NAMES
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from jax_ssm import nn
 from jax_ssm.models._architecture import Architecture, Branch, LayerPlan
-from jax_ssm.models._config import Config
+from jax_ssm.models._checkpoint.config import Config
 from jax_ssm.models._families import mamba, parts
 from jax_ssm.models._mlp import MLP
 

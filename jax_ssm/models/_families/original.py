@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from jax_ssm.models._config import Config
+from jax_ssm.models._checkpoint.config import Config
 
 _ONLY_INITIALISATION = ("A_init_range", "conv_init", "dt_init", "dt_init_floor", "dt_max", "dt_min", "dt_scale")
 _ONLY_SPEED = ("chunk_size", "use_fast_path", "use_mem_eff_path")

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from jax_ssm import nn
-from jax_ssm.models._config import Config
+from jax_ssm.models._checkpoint.config import Config
 from jax_ssm.models._families.rope import read_rope
 from jax_ssm.models._mlp import MLP
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from jax_ssm import Rope
-from jax_ssm.models._config import Config
+from jax_ssm.models._checkpoint.config import Config
 
 
 def read_rope(config: Config, head_dim: int, rotated: float) -> Rope:

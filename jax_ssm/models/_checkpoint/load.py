@@ -19,12 +19,12 @@ from jax_ssm._core.call import Implementation
 from jax_ssm._core.checks import Arguments
 from jax_ssm.models import _families
 from jax_ssm.models._architecture import Architecture
-from jax_ssm.models._config import Config, parse_json
+from jax_ssm.models._checkpoint.config import Config, parse_json
+from jax_ssm.models._checkpoint.folder import CONFIG, INDEX, SHARDS, WEIGHTS, Stored, find_folder, list_tensors
+from jax_ssm.models._checkpoint.source import COMPANIONS
+from jax_ssm.models._checkpoint.tensors import HEAD, Tensor, tensors_of
 from jax_ssm.models._families.original import modernize
-from jax_ssm.models._folder import CONFIG, INDEX, SHARDS, WEIGHTS, Stored, find_folder, list_tensors
 from jax_ssm.models._model import CausalLM
-from jax_ssm.models._source import COMPANIONS
-from jax_ssm.models._tensors import HEAD, Tensor, tensors_of
 from jax_ssm.nn import MeshAxes
 from jax_ssm.nn._projection import Settings
 

@@ -1,6 +1,6 @@
 // The convolution and the scan of a Mamba-2 layer, token by token. A block has one head of one sequence. Each thread
 // convolves one of the head's p + 2n channels into shared memory, and then advances its part of the state.
-#include "mixer/step.h"
+#include "mamba2_step/mixer.h"
 
 #include <string>
 
@@ -243,7 +243,7 @@ namespace {
 
 void step(const Call& call) { serve(call, {}); }
 
-const Register<step> kStep("mixer_step");
+const Register<step> kStep("mamba2_step_mixer");
 
 }  // namespace
 }  // namespace jax_ssm::mixer

@@ -35,12 +35,12 @@ def inputs(layer, b, t, rows, dtype="float32"):
     return normal(rng, (b, t, layer.in_features), dtype), state
 
 
-def check(f, cuda, shape, *, dtype="float32", calls="layer_step", **settings):
+def check(f, cuda, shape, *, dtype="float32", calls="layer", **settings):
     """`f(layer, x, state)` agrees with XLA, and of our handlers calls only that one."""
     ours, theirs = build(cuda, **settings), build("xla", **settings)
     arguments = inputs(ours, *shape, dtype)
     lowered = jax.jit(f).lower(ours, *arguments)
-    assert lowered.as_text().count("@jax_ssm_") == lowered.as_text().count(f"@jax_ssm_{calls}") > 0
+    assert lowered.as_text().count("@jax_ssm_") == lowered.as_text().count(f"@jax_ssm_mamba2_step_{calls}") > 0
     got, want = lowered.compile()(ours, *arguments), jax.jit(f)(theirs, *arguments)
     assert jax.tree.map(lambda y: y.dtype, got) == jax.tree.map(lambda y: y.dtype, want)
     assert_close(got, want, ROUNDINGS * LIMITS[settings.get("param_dtype", "float32")][0])
@@ -82,7 +82,7 @@ def test_sequence_options(cuda, shape, options):
     check(lambda layer, x, state: layer.extend(x, state, **options), cuda, shape)
 
 
-@pytest.mark.parametrize(("count", "calls"), [(2, "layer_step"), (5, "mixer_step")])
+@pytest.mark.parametrize(("count", "calls"), [(2, "layer"), (5, "mixer")])
 def test_vmap(cuda, count, calls):
     def f(layer, x, state):
         return jax.vmap(lambda scale: layer.extend(scale * x, state))(jnp.linspace(0.5, 1.5, count))

@@ -1,5 +1,5 @@
 // A Mamba-2 layer's three decoding kernels in one call, where each can start before the previous one has ended.
-#include "mixer/step.h"
+#include "mamba2_step/mixer.h"
 
 #include "common/call.h"
 #include "project/params.h"
@@ -17,7 +17,7 @@ void step(const Call& call) {
   project::serve(call.part("out_", {{"x", mixed}, {"gate", z}, {"y0", call.result("y")}}), {.early = overlaps});
 }
 
-const Register<step> kStep("layer_step");
+const Register<step> kStep("mamba2_step_layer");
 
 }  // namespace
 }  // namespace jax_ssm

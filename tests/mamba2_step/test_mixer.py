@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jax_ssm import reference
-from jax_ssm._ops.mixer.api import mixer_step
+from jax_ssm._ops.mamba2_step.api import mixer_step
 from tests.support.accuracy import assert_matches, normal
 
 INT_MAX = 2**31 - 1

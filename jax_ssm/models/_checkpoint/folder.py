@@ -11,7 +11,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntry
 from safetensors import SafetensorError, safe_open
 
 from jax_ssm._core.checks import Arguments
-from jax_ssm.models._config import parse_json
+from jax_ssm.models._checkpoint.config import parse_json
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"

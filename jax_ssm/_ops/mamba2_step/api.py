@@ -1,18 +1,23 @@
-"""The signature and checks of `mixer_step`."""
+"""The signatures and checks of `mixer_step` and `layer_step`."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
 from jax_ssm._core.call import Implementation, Op
 from jax_ssm._core.checks import Arguments
-from jax_ssm._core.sequences.options import Recurrence, Slots, check_sequences
-from jax_ssm._ops.mixer import cuda, xla
+from jax_ssm._core.sequences.options import Recurrence, Sequences, Slots, check_sequences
+from jax_ssm._ops.mamba2_step import cuda, xla
+from jax_ssm._ops.project.api import Norm, check_settings
+from jax_ssm._ops.project.products import spans_devices
 from jax_ssm._ops.step_size import check_step_size
 
-MIXER_STEP = Op("mixer_step", xla.forward, cuda.forward)
+MIXER_STEP = Op("mixer_step", xla.mixer, cuda.mixer)
+LAYER_STEP = Op("layer_step", xla.layer, cuda.layer)
 
 MAX_TOKENS = 16  # past this, the chunked kernels of the two ops are faster
 
@@ -64,7 +69,7 @@ def mixer_step(
         "dt": check.floating("dt", dt, "bth"),
         "B": check.floating("B", B, "btgn").astype(inputs.dtype),
         "C": check.floating("C", C, "btgn").astype(inputs.dtype),
-        **check_weights(check, A_log, conv_kernels, conv_biases, D, dt_bias),
+        **_check_weights(check, A_log, conv_kernels, conv_biases, D, dt_bias),
     }
     check.nonempty("x", "hp")
     check.nonempty("B", "n")
@@ -81,7 +86,7 @@ def mixer_step(
         slots=slots,
         reverse=reverse,
     )
-    window = check_window(check, conv_state, check.letters["state"][0])
+    window = _check_window(check, conv_state, check.letters["state"][0])
     recurrence = Recurrence(
         MIXER_STEP,
         {name: (value, check.letters[name]) for name, value in arrays.items()},
@@ -95,7 +100,64 @@ def mixer_step(
     return results["y"], results["conv_state"], results["state"]
 
 
-def check_weights(
+class Matrices(NamedTuple):
+    """The weights of one call of `project`."""
+
+    kernels: Sequence[Array]
+    biases: Sequence[Array | None]
+    norm: Norm | None
+
+
+def layer_step(
+    x: Float[Array, "b t d"],
+    inward: Matrices,
+    outward: Matrices,
+    *,
+    residual: Float[Array, "b t d"] | None,
+    conv_state: Float[Array, "m k-1 h p+2*n"],
+    sequences: Sequences,
+    dt_limit: tuple[float, float] | None,
+    implementation: Implementation,
+    **mixer_weights: Any,
+) -> tuple[Float[Array, "b t d"], Float[Array, "m k-1 h p+2*n"], Float[Array, "m h p n"]] | None:
+    """`project`, `mixer_step` and `project` in one custom call, so that their kernels can overlap.
+
+    `inward` gives the gate and the mixer's `x`, `B`, `C` and `dt`. `sequences` holds the scan's state. Returns `y` and
+    the two states, or None if the call is not one for all three kernels.
+    """
+    check = Arguments("layer_step")
+    arrays = {"x": check.floating("x", x, "btd"), **_check_weights(check, **mixer_weights)}
+    sizes = check.sizes
+    check.sizes |= {"e": sizes["h"] * sizes["p"], "f": sizes["g"] * sizes["n"]}
+    check.groups("B_kernel", of="x_kernel")
+    window = _check_window(check, conv_state, "m")
+    given = {"out_residual": (residual, "btd")}
+    for prefix, (kernels, biases, norm), rows, columns in (("in_", inward, "d", "eeffh"), ("out_", outward, "e", "d")):
+        given[f"{prefix}scale"] = (None if norm is None else jnp.asarray(norm.scale), rows)
+        for i, (kernel, bias, column) in enumerate(zip(kernels, biases, columns, strict=True)):
+            given |= {f"{prefix}kernel{i}": (kernel, rows + column), f"{prefix}bias{i}": (bias, column)}
+    arrays |= {name: check.floating(name, *each) for name, each in given.items() if each[0] is not None}
+
+    dtype = outward.kernels[0].dtype
+    first, last = (check_settings(check, each.norm, dtype) for each in (inward, outward))
+    apart = implementation == "xla" or cuda.obstacle(sizes) or spans_devices([*arrays.values(), window])
+    if apart or not cuda.serves(arrays, first, last):
+        return None
+    recurrence = Recurrence(
+        LAYER_STEP,
+        {name: (value, check.letters[name]) for name, value in arrays.items()},
+        y="btd",
+        y_dtype=jnp.result_type(dtype, arrays.get("out_residual", dtype)),
+        state=(dtype, "hpn"),
+        implementation=implementation,
+        split="b",
+        attributes={"inward": first, "outward": last, "step_size": check_step_size(check, True, dt_limit)},
+    )
+    results = recurrence.with_states(sequences, {"conv_state": (window, "jhw")})
+    return results["y"], results["conv_state"], results["state"]
+
+
+def _check_weights(
     check: Arguments,
     A_log: ArrayLike,
     conv_kernels: Sequence[ArrayLike],
@@ -114,7 +176,7 @@ def check_weights(
     return {name: value for name, value in weights.items() if value is not None}
 
 
-def check_window(check: Arguments, conv_state: ArrayLike, rows: str) -> Array:
+def _check_window(check: Arguments, conv_state: ArrayLike, rows: str) -> Array:
     check.sizes |= {"j": check.sizes["k"] - 1, "w": check.sizes["p"] + 2 * check.sizes["n"]}
     return check.floating("conv_state", conv_state, rows + "jhw")
 

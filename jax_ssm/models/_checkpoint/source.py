@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jax_ssm._core.checks import Arguments
-from jax_ssm.models._config import Config, parse_json
+from jax_ssm.models._checkpoint.config import Config, parse_json
 
 COMPANIONS = (
     "added_tokens.json",

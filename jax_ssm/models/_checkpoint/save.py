@@ -13,10 +13,10 @@ from safetensors.numpy import save_file
 
 from jax_ssm._core.checks import Arguments
 from jax_ssm.models import _families
-from jax_ssm.models._config import Config
-from jax_ssm.models._folder import CONFIG, INDEX, SHARDS, WEIGHTS
+from jax_ssm.models._checkpoint.config import Config
+from jax_ssm.models._checkpoint.folder import CONFIG, INDEX, SHARDS, WEIGHTS
+from jax_ssm.models._checkpoint.tensors import Tensor, tensors_of
 from jax_ssm.models._model import CausalLM
-from jax_ssm.models._tensors import Tensor, tensors_of
 
 _SHARD_BYTES = 4 << 30
 

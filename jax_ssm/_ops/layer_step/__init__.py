@@ -1,1 +1,0 @@
-"""Private: a Mamba-2 layer's decoding step as one op."""
