@@ -98,7 +98,9 @@ class Attention(nnx.Module):
         arrays = {} if rope is None else check_rope(check, rope)
         given = {name: RopeArray(jnp.array(x)) for name, x in arrays.items() if getattr(rope, name) is not None}
         self.rope_arrays = nnx.Dict(given) if given else None
-        self.rope_form = None if rope is None else (int(rope.dim), float(rope.base), bool(rope.interleaved))
+        self.rope_form = (
+            None if rope is None else (int(rope.dim), float(rope.base), bool(rope.interleaved), float(rope.scale))
+        )
 
         self.in_proj: nnx.Dict[Projection] = nnx.Dict()
         for name, heads in (("q", h), ("k", g), ("v", g)):
@@ -117,9 +119,9 @@ class Attention(nnx.Module):
     def rope(self) -> Rope | None:
         if self.rope_form is None:
             return None
-        dim, base, interleaved = self.rope_form
+        dim, base, interleaved, scale = self.rope_form
         arrays: dict[str, Any] = {name: x[...] for name, x in (self.rope_arrays or {}).items()}
-        return dataclasses.replace(Rope(dim, base=base, interleaved=interleaved), **arrays)
+        return dataclasses.replace(Rope(dim, base=base, interleaved=interleaved, scale=scale), **arrays)
 
     def __call__(
         self,

@@ -111,7 +111,7 @@ def _rotate(rope: Any, x: Array, positions: Array) -> Array:
         inside = ((positions >= 0) & (positions < len(rope.cos)))[..., None]
         cos, sin = (jnp.where(inside, jnp.asarray(table, wide)[positions], jnp.nan) for table in (rope.cos, rope.sin))
     i, j = (2 * pair, 2 * pair + 1) if rope.interleaved else (pair, pair + len(pair))
-    y, cos, sin = x.astype(wide), cos[:, :, None], sin[:, :, None]
+    y, cos, sin = x.astype(wide), rope.scale * cos[:, :, None], rope.scale * sin[:, :, None]
     y = y.at[..., i].set(y[..., i] * cos - y[..., j] * sin).at[..., j].set(y[..., j] * cos + y[..., i] * sin)
     return y.astype(x.dtype)
 

@@ -35,6 +35,7 @@ def zeros(*shape, dtype="float32"):
         ({"cache": dataclasses.replace(KVCache.paged(zeros(2, 2, dtype="int32"), 4, 4, 2, 16), ring=True)}, "ring"),
         ({"lengths": zeros(2)}, "lengths has dtype float32"),
         ({"rope": Rope(32)}, "rope.dim is 32"),
+        ({"rope": Rope(8, scale=0)}, "rope.scale is 0"),
         ({"positions": zeros(2, 2, dtype="int32")}, "only rope uses it"),
         ({"window": 0}, "window is 0"),
         ({"softcap": -1.0}, "softcap is -1.0"),

@@ -71,14 +71,20 @@ CASES = {
     "lone finished row": lambda: arguments([300], 1, 320, p=128, **BF16, lengths=ints(0)),
     "lone overrun": lambda: arguments([319], 2, 320, p=128, **BF16),
     "finished rows": lambda: arguments([90, 5, 130], 1, 160, h=2, p=160, **BF16, lengths=ints(1, 0, 1)),
-    "draft": lambda: arguments([62, 126, 3], 4, 140, h=8, p=80, **BF16, lengths=ints(4, 3, 0), rope=tables(32, 140)),
+    "draft": lambda: arguments(
+        [62, 126, 3], 4, 140, h=8, p=80, **BF16, lengths=ints(4, 3, 0), rope=tables(32, 140, scale=0.8)
+    ),
     "many heads a group": lambda: arguments([300, 17], 1, 320, h=24, g=1, p=64, **BF16, rope=Rope(64)),
-    "float32 step": lambda: arguments([100, 31], 1, 128, p=40, rope=Rope(20, interleaved=True)),
+    "float32 step": lambda: arguments([100, 31], 1, 128, p=40, rope=Rope(20, interleaved=True, scale=1.3)),
     "float32 wide": lambda: arguments([40, 0], 20, 64, p=256, lengths=ints(20, 9), rope=Rope(20)),
     "float32 prefill": lambda: arguments([0, 50], 150, 200, p=64, lengths=ints(150, 133), rope=Rope(64, base=5e5)),
     "wide prefill": lambda: arguments([10], 70, 96, h=2, g=1, p=224, **F16, window=50),
     "far positions": lambda: arguments([3], 2, 8, rope=Rope(16), positions=ints([100_003, 2**24 + 6])),
     "frequencies": lambda: arguments([9, 2], 3, 16, rope=Rope(8, frequencies=np.float32([1, 0.3, 0.02, 0]))),
+    "scaled rope step": lambda: arguments([90, 3], 2, 96, p=64, **BF16, rope=Rope(32, scale=1.3), sinks=noise(4)),
+    "proportional rope step": lambda: arguments(
+        [90, 3], 1, 96, **BF16, rope=Rope(16, frequencies=np.float32([1, 0.3, 0, 0, 0, 0, 0, 0]))
+    ),
     "window step": lambda: arguments([300, 20], 1, 320, p=64, **BF16, window=100),
     "ring step": lambda: arguments(
         [1000, 20, 150], 1, 150, p=64, **BF16, ring=True, rope=Rope(64), return_weights=True
@@ -134,7 +140,7 @@ CASES = {
 PREFILL = {
     "empty cache": lambda: arguments([0], 300, 300, h=4, g=1, p=128, **BF16),
     "continued": lambda: arguments(
-        [130, 0, 7], 100, 256, h=7, g=1, p=64, **F16, lengths=ints(100, 41, 0), rope=Rope(64)
+        [130, 0, 7], 100, 256, h=7, g=1, p=64, **F16, lengths=ints(100, 41, 0), rope=Rope(48, scale=1.2)
     ),
     "paged, window": lambda: arguments([200, 5], 90, 320, p=96, **BF16, page=16, window=150, sinks=noise(4)),
     "ring": lambda: arguments([500, 0], 200, 140, h=2, g=1, p=64, **BF16, ring=True),

@@ -24,7 +24,7 @@ def test_gradients(implementation, layout):
     def flat(op):
         def attend(q, k, v, keys, values, gain, **options):
             old = jax.tree.map(jnp.asarray, dataclasses.replace(cache, keys=keys, values=values))
-            out, new = op(q, Affine(k, gain=gain), v, old, rope=Rope(8), softcap=4.0, **options)
+            out, new = op(q, Affine(k, gain=gain), v, old, rope=Rope(8, scale=1.2), softcap=4.0, **options)
             return out, new.keys, new.values
 
         return attend
@@ -51,7 +51,7 @@ def test_tokens_in_a_scan_equal_one_call(implementation, dtype, ring):
 
 
 def test_append_stores_what_attending_does_and_lengths_roll_back(implementation):
-    given = arguments([4, 0], 6, 16, dtype="bfloat16", page=4, rope=Rope(8), lengths=np.int32([6, 3]))
+    given = arguments([4, 0], 6, 16, dtype="bfloat16", page=4, rope=Rope(8, scale=1.2), lengths=np.int32([6, 3]))
     out, cache = call(given, implementation)
     options = {"lengths": given["lengths"], "rope": given["rope"], "implementation": implementation}
     assert_close(given["cache"].append(given["k"], given["v"], **options), cache, 0)

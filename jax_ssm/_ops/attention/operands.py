@@ -99,7 +99,7 @@ class Operands:
         if rope is not None:
             for name, x in check_rope(check, rope).items():
                 self.add(name, x, "mr"[-x.ndim :])
-            self.static["interleaved"] = bool(rope.interleaved)
+            self.static |= {"interleaved": bool(rope.interleaved), "rope_scale": float(rope.scale)}
         if positions is not None:
             if rope is None:
                 check.fail("positions is given, but only rope uses it. Pass rope too, or drop positions.")

@@ -1,5 +1,6 @@
 """Rotary position embeddings."""
 
+import math
 from dataclasses import KW_ONLY, dataclass, field
 
 import jax
@@ -22,9 +23,10 @@ class Rope:
       dim: How many features turn; even, and static.
       base: Gives the default frequencies, `base ** (-2i / dim)`; static.
       interleaved: Whether pairs are `(2i, 2i + 1)` and not `(i, i + dim / 2)`; static.
-      frequencies: `(dim / 2,)`. The angle is their float32 product with the position.
+      frequencies: `(dim / 2,)`. The angle is their float32 product with the position, so 0 leaves a pair unturned.
       cos: With `sin`, a table `(max_positions, dim / 2)` in place of frequencies. A position outside it gives NaN.
       sin: See `cos`.
+      scale: Multiplies the first `dim` features, as YaRN's attention factor does; static.
 
     Examples:
       >>> import jax.numpy as jnp, jax_ssm
@@ -40,6 +42,7 @@ class Rope:
     frequencies: Float[ArrayLike, " f"] | None = None
     cos: Float[ArrayLike, "m f"] | None = None
     sin: Float[ArrayLike, "m f"] | None = None
+    scale: float = field(default=1.0, metadata={"static": True})
 
     def __call__(self, x: Float[ArrayLike, "b t h p"], positions: Int[ArrayLike, "b t"]) -> Float[Array, "b t h p"]:
         """Rotates `x`, in its dtype. `positions` may also be `(t,)` or `(1, t)`."""
@@ -47,7 +50,8 @@ class Rope:
         check.sizes["1"] = 1
         inputs = check.floating("x", x, "bthp")
         places = jnp.atleast_2d(check.indices("positions", positions, "bt", "1t", "t"))
-        return rotate(inputs, places, interleaved=self.interleaved, **check_rope(check, self))
+        angles = check_rope(check, self)
+        return rotate(inputs, places, interleaved=self.interleaved, scale=float(self.scale), **angles)
 
 
 def check_rope(check: Arguments, rope: Rope) -> dict[str, Array]:
@@ -58,6 +62,8 @@ def check_rope(check: Arguments, rope: Rope) -> dict[str, Array]:
     if dim % 2 or dim > check.sizes["p"]:
         check.fail(f"rope.dim is {dim}, but must be even and at most the head size, {check.sizes['p']}.")
     check.flag("rope.interleaved", rope.interleaved)
+    if not 0 < (scale := check.real("rope.scale", rope.scale)) < math.inf:
+        check.fail(f"rope.scale is {scale}, but must be positive and finite.")
     check.sizes["r"] = dim // 2
     check.names |= {"r": "dim/2", "m": "max_positions"}
     if rope.cos is not None or rope.sin is not None:
@@ -78,6 +84,7 @@ def rotate(
     positions: Array,
     *,
     interleaved: bool,
+    scale: float,
     frequencies: Array | None = None,
     cos: Array | None = None,
     sin: Array | None = None,
@@ -86,11 +93,11 @@ def rotate(
     wide = at_least_float32(x.dtype)
     if cos is None or sin is None:
         assert frequencies is not None
-        angles = (positions.astype(jnp.float32)[..., None] * frequencies).astype(wide)
+        angles = (positions.astype(jnp.float32)[..., None] * frequencies[None, None]).astype(wide)
         cos, sin = jnp.cos(angles), jnp.sin(angles)
     else:
         cos, sin = _look_up(cos, positions).astype(wide), _look_up(sin, positions).astype(wide)
-    cos, sin, half = cos[:, :, None], sin[:, :, None], cos.shape[-1]
+    cos, sin, half = scale * cos[:, :, None], scale * sin[:, :, None], cos.shape[-1]
     turning = x[..., : 2 * half].astype(wide)
     first, second = (turning[..., ::2], turning[..., 1::2]) if interleaved else jnp.split(turning, 2, axis=-1)
     pairs = jnp.stack([first * cos - second * sin, second * cos + first * sin], axis=-1 if interleaved else -2)

@@ -14,6 +14,7 @@ class Settings:
     v_dtype: np.dtype | None = None
     ring: bool = False
     interleaved: bool = False
+    rope_scale: float = 1.0
     scale: float = 1.0
     window: int | None = None
     softcap: float | None = None

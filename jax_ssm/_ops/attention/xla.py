@@ -34,10 +34,8 @@ class _Memory:
 
 def forward(*, settings: Settings, **operands: Array) -> Arrays:
     """Appends if there is a `k`, and attends if there is a `q`."""
-    t = operands["q" if "q" in operands else "k"].shape[1]
-    past, count = (x[:, None] for x in count_tokens(operands, t))
-    token = jnp.arange(t, dtype=jnp.int32)
-    tokens = _Tokens(past, past + count if "k" in operands else past, past + token, token < count)
+    tokens = _tokens(operands)
+    past, t = tokens.past, tokens.index.shape[1]
 
     results, fresh = {}, {}
     if "k" in operands:
@@ -54,6 +52,20 @@ def forward(*, settings: Settings, **operands: Array) -> Arrays:
     else:
         memory = _read(operands | results, settings, tokens)
     return results | _attend(memory, operands, settings, tokens)
+
+
+def _tokens(operands: Arrays) -> _Tokens:
+    t = operands["q" if "q" in operands else "k"].shape[1]
+    past, count = (x[:, None] for x in count_tokens(operands, t))
+    token = jnp.arange(t, dtype=jnp.int32)[None]
+    return _Tokens(past, past + count if "k" in operands else past, past + token, token < count)
+
+
+def rotated(operands: Arrays, settings: Settings) -> Arrays:
+    """The operands of the same call with `q` and `k` already rotated."""
+    inputs = {name: _input(name, operands, settings, _tokens(operands)) for name in "qk" if name in operands}
+    used = ("q_", "k_", "frequencies", "cos", "sin", "positions")
+    return {name: x for name, x in operands.items() if name == "sinks" or not name.startswith(used)} | inputs
 
 
 def count_tokens(operands: Arrays, t: int) -> tuple[Array, Array]:
@@ -80,7 +92,7 @@ def _input(name: str, operands: Arrays, settings: Settings, tokens: _Tokens) -> 
     if name == "v" or not angles:
         return x.astype(dtype)
     positions = jnp.where(tokens.real, operands.get("positions", tokens.index), 0)
-    return rotate(x.astype(dtype), positions, interleaved=settings.interleaved, **angles)
+    return rotate(x.astype(dtype), positions, interleaved=settings.interleaved, scale=settings.rope_scale, **angles)
 
 
 def _quantize(x: Array, dtype: Any, scale: Array | None) -> Array:
