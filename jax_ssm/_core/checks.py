@@ -1,13 +1,14 @@
 """Checks a call's arguments while tracing, with messages that name the op, the argument and what would do."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 _FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
 
@@ -25,12 +26,31 @@ class Arguments:
         raise error(f"{self.op}: {message}")
 
     def array(self, name: str, value: Any) -> Array:
+        """`value` as a JAX array. Integers that the conversion would wrap to 32 bits are refused."""
         try:
-            return jnp.asarray(value)
-        except (TypeError, ValueError, OverflowError):
+            x = jnp.asarray(value)
+        except (TypeError, ValueError, OverflowError) as error:
+            if isinstance(error, OverflowError):
+                self.fits(name, value, jax.dtypes.canonicalize_dtype(int))
             self.fail(
                 f"{name} is of type {type(value).__name__} and holds no array of numbers. Pass an array.", TypeError
             )
+        if jnp.issubdtype(x.dtype, jnp.integer):
+            self.fits(name, value, x.dtype)
+        return x
+
+    def fits(self, name: str, value: Any, dtype: DTypeLike = np.int32) -> None:
+        """Checks that `dtype` holds the integers of `value` that are on the host, in NumPy arrays or in Python.
+
+        `array` and `indices` do this. Call it yourself on a value that goes into `jax.jit` first, which would wrap it.
+        """
+        limits = jnp.iinfo(dtype)
+        for number in _extremes(value):
+            if not limits.min <= number <= limits.max:
+                self.fail(
+                    f"{name} holds {number}, which does not fit in {limits.dtype}. "
+                    f"Use values from {limits.min} to {limits.max}."
+                )
 
     def shaped(self, name: str, x: Array, *shapes: str) -> Array:
         """Checks that `x` has one of `shapes`, if any are given."""
@@ -60,14 +80,30 @@ class Arguments:
         return self.shaped(name, x, *shapes)
 
     def indices(self, name: str, value: Any, *shapes: str) -> Array:
-        """An integer array, as int32. Values that do not fit saturate, so that they stay out of range."""
-        x = value if isinstance(value, np.ndarray) else self.array(name, value)
+        """An integer array, as int32.
+
+        A value that does not fit is refused if it is on the host. In a JAX array, which may be traced, it saturates,
+        and so stays out of range.
+        """
+        self.fits(name, value)
+        x = self.array(name, value)
         if not jnp.issubdtype(x.dtype, jnp.integer):
             self.fail(f"{name} has dtype {x.dtype}. Cast it to int32.", TypeError)
         if not np.can_cast(x.dtype, np.int32):
             limits = np.iinfo(np.int32)
             x = x.clip(x.dtype.type(max(limits.min, np.iinfo(x.dtype).min)), x.dtype.type(limits.max))
-        return self.shaped(name, jnp.asarray(x.astype(np.int32)), *shapes)
+        return self.shaped(name, x.astype(np.int32), *shapes)
+
+    def segment_ids(self, value: Any, *shapes: str) -> Array:
+        """Signed integers. They keep their width, because saturating would join segments."""
+        ids = self.array("segment_ids", value)
+        if not jnp.issubdtype(ids.dtype, jnp.signedinteger):
+            self.fail(
+                f"segment_ids has dtype {ids.dtype}, but must be signed integers, negative for padding. "
+                "For a mask of the real tokens, pass mask.astype(jnp.int32) - 1.",
+                TypeError,
+            )
+        return self.shaped("segment_ids", ids, *shapes)
 
     def flag(self, name: str, value: Any) -> bool:
         return bool(self._static(name, value, (bool, np.bool_), "True or False"))
@@ -111,3 +147,12 @@ class Arguments:
         names = [self.names.get(c, c) for c in letters]
         known = join(str(self.sizes.get(c, name)) for c, name in zip(letters, names, strict=True))
         return known if known == join(names) else f"{join(names)} = {known}"
+
+
+def _extremes(value: Any) -> Iterator[int]:
+    """The Python integers in `value`, and the least and greatest of each array of integers that is not JAX's."""
+    for leaf in jax.tree.leaves(value):
+        if isinstance(leaf, int):
+            yield leaf
+        elif not isinstance(leaf, Array) and (x := np.asarray(leaf)).dtype.kind in "iu" and x.size:
+            yield from (int(x.min()), int(x.max()))

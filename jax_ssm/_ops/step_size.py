@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jax_ssm._core.call import Arrays
 from jax_ssm._core.checks import Arguments
+from jax_ssm._core.dtypes import widest
 from jax_ssm._core.sequences.context import Memory
 from jax_ssm._core.sequences.xla import select
 
@@ -21,7 +22,7 @@ class StepSize(NamedTuple):
     dt_high: float
 
     def __call__(self, dt: Array, dt_bias: Array | None) -> Array:
-        delta = dt if dt_bias is None else dt + dt_bias.astype(dt.dtype)
+        delta = dt if dt_bias is None else dt + lax.broadcast_to_rank(dt_bias.astype(dt.dtype), dt.ndim)
         delta = jax.nn.softplus(delta) if self.dt_softplus else delta
         # Unlike jnp.clip, this gives a value on a limit its whole gradient, as the kernels do.
         return jnp.where(delta < self.dt_low, self.dt_low, jnp.where(delta > self.dt_high, self.dt_high, delta))
@@ -31,16 +32,17 @@ def decaying_memory(step_size: StepSize) -> Memory:
     """Over a run of tokens, a scan's state decays by exp(Σ Δ·A)."""
 
     def log_decay(operands: Arrays, real: Array) -> Array:
-        dtype = jnp.result_type(jnp.float32, operands["dt"], operands["A"])
+        dtype = widest(jnp.float32, operands["dt"], operands["A"])
         dt, A = select(real, operands["dt"], 0).astype(dtype), operands["A"].astype(dtype)
         delta = select(real, step_size(dt, operands.get("dt_bias")), 0)
         if A.ndim == 3:  # a rate for each token
             return (delta * select(real, A, 0)).sum(axis=1)
         total = delta.sum(axis=1)
-        return select(real.any(axis=1), (total if A.ndim == 1 else total[..., None]) * A, 0)
+        return select(real.any(axis=1), (total if A.ndim == 1 else total[..., None]) * A[None], 0)
 
     def fade(log_decay: Array, state: Array) -> Array:
-        return state * jnp.expand_dims(jnp.exp(log_decay), range(log_decay.ndim, state.ndim))
+        dtype, decay = widest(state, log_decay), jnp.exp(log_decay)
+        return state.astype(dtype) * jnp.expand_dims(decay, range(decay.ndim, state.ndim)).astype(dtype)
 
     return Memory(log_decay, fade)
 

@@ -7,6 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_ssm._core.checks import Arguments
+from jax_ssm._core.dtypes import widest
+
 
 def recur(
     step: Callable[[Array, Any], tuple[Array, Array]],
@@ -23,21 +26,21 @@ def recur(
 ) -> tuple[Array, Array]:
     """Runs `step(state, token) -> (state, y)` over a tree of `tokens`, each (b, t, ...). `zero` is one empty state."""
     b, t = jax.tree.leaves(tokens)[0].shape[:2]
-    time = jnp.arange(t)
+    check, time = Arguments("reference"), jnp.arange(t, dtype=jnp.int32)[None]
 
     # Every sequence becomes a row with segment ids. With offsets, each sees the whole row and most of it as padding.
-    ids = jnp.zeros((b, t), int) if segment_ids is None else jnp.asarray(segment_ids)
+    ids = jnp.zeros((b, t), int) if segment_ids is None else check.array("segment_ids", segment_ids)
     if lengths is not None:
-        ids = jnp.where(time < jnp.asarray(lengths)[:, None], 0, -1)
+        ids = jnp.where(time < check.indices("lengths", lengths)[:, None], 0, -1)
     if offsets is not None:
-        bounds = lax.cummax(jnp.asarray(offsets))[:, None]
+        bounds = lax.cummax(check.indices("offsets", offsets))[:, None]
         ids = jnp.where((bounds[:-1] <= time) & (time < bounds[1:]), 0, -1)
         tokens = jax.tree.map(lambda x: x.repeat(len(ids), axis=0), tokens)
 
     start = jnp.broadcast_to(zero, (len(ids), *zero.shape)) if state is None else jnp.asarray(state)
     pool, dtype = start, start.dtype
     if slots is not None:
-        read, write = map(jnp.asarray, slots if isinstance(slots, tuple) else (slots, slots))
+        read, write = (check.indices("slots", each) for each in (slots if isinstance(slots, tuple) else (slots, slots)))
         start = jax.vmap(lambda i: jnp.where(i < 0, 0, jnp.where(i < len(pool), pool[i], jnp.nan)))(read)
     if reset is not None:
         start = jax.vmap(lambda clear, state: jnp.where(clear, 0, state))(jnp.asarray(reset), start)
@@ -65,12 +68,12 @@ def recur(
 def step_size(dt: Array, bias: Any, softplus: bool, limit: tuple[float, float] | None) -> Array:
     delta = dt if bias is None else dt + bias
     delta = jax.nn.softplus(delta) if softplus else delta
-    low, high = limit or (-jnp.inf, jnp.inf)
+    low, high = (jnp.asarray(bound, delta.dtype) for bound in limit or (-jnp.inf, jnp.inf))
     return jnp.where(delta < low, low, jnp.where(delta > high, high, delta))
 
 
 def widen(*arrays: Any) -> list[Any]:
     """Casts arrays to their common dtype, and at least float32. None stays None."""
     arrays = tuple(None if x is None else jnp.asarray(x) for x in arrays)
-    dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(arrays))
+    dtype = widest(jnp.float32, *arrays)
     return [None if x is None else x.astype(dtype) for x in arrays]

@@ -14,9 +14,10 @@ def softmax(
     """The mathematics of `jax_ssm.softmax`."""
     mask = jnp.asarray(True if mask is None else mask)
     scores, added, factors = widen(x, jnp.where(mask, 0.0, -jnp.inf) if mask.dtype == bool else mask, slopes)
+    factors = jnp.ones((), scores.dtype) if factors is None else factors[..., None, None]
+    scaled, added, factors = jnp.broadcast_arrays(scores * jnp.asarray(scale, scores.dtype), added, factors)
     kept = added != -jnp.inf
-    bias = jnp.where(kept, added, 0) * (1 if factors is None else factors[..., None, None])
-    logits = jnp.where(kept, scores * scale + bias, -jnp.inf)
+    logits = jnp.where(kept, scaled + jnp.where(kept, added, 0) * factors, -jnp.inf)
     empty = (logits == -jnp.inf).all(axis=-1, keepdims=True)
     y = jnp.where(empty, 0, jax.nn.softmax(jnp.where(empty, 0, logits)))
     return y.reshape(scores.shape).astype(jnp.asarray(x).dtype)

@@ -56,6 +56,9 @@ def test_only_xla_has_forward_mode_and_higher_derivatives(subject):
         jax.grad(lambda operands: gradient(operands)["x"].sum())(operands)
 
 
-def test_indices_past_int32_stay_out_of_range(subject):
-    operands = subject.operands(1, 2)
-    np.testing.assert_array_equal(subject(operands, lengths=np.array([2**32]))[0], subject(operands)[0])
+@pytest.mark.parametrize(("name", "shape"), [("segment_ids", (1, 2)), ("lengths", 1), ("offsets", 2), ("slots", 1)])
+def test_integers_past_int32_are_refused(subject, name, shape):
+    operands = subject.operands(1, 2, states=1)
+    for f in (subject.op, subject.reference):
+        with pytest.raises(ValueError, match=f"{name} holds 2147483653, which does not fit in int32"):
+            f(**operands, **{name: np.full(shape, 2**31 + 5)})

@@ -16,6 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jax_ssm._core import sharding
 from jax_ssm._core.call import Arrays
+from jax_ssm._core.sequences.order import places
 from jax_ssm._core.sequences.xla import select
 
 AxisName = Hashable
@@ -51,12 +52,12 @@ class _Ring(NamedTuple):
 
     def receive(self, x: Any, distance: int) -> Any:
         """The `x` of the shard that many ranks earlier. The first shards get the last ones'."""
-        axes, places = self.axis, np.arange(self.size)
+        axes, shards = self.axis, np.arange(self.size)
         if isinstance(self.axis, tuple) and len(self.axis) > 1:  # ppermute counts several axes in the mesh's order
             axes = tuple(sorted(self.axis, key=jax.sharding.get_abstract_mesh().axis_names.index))
-            places = places.reshape([lax.axis_size(a) for a in axes]).transpose([*map(axes.index, self.axis)]).ravel()
-        sources = np.roll(places, -distance if self.reverse else distance)
-        return lax.ppermute(x, axes, list(zip(sources.tolist(), places.tolist(), strict=True)))
+            shards = shards.reshape([lax.axis_size(a) for a in axes]).transpose([*map(axes.index, self.axis)]).ravel()
+        sources = np.roll(shards, -distance if self.reverse else distance)
+        return lax.ppermute(x, axes, list(zip(sources.tolist(), shards.tolist(), strict=True)))
 
 
 def split_scan(local: Local, memory: Memory, operands: Arrays, axis: AxisName, reverse: bool) -> tuple[Array, Array]:
@@ -97,7 +98,7 @@ def _hand_over(ring: _Ring, memory: Memory, operands: Arrays) -> Callable[[Array
     b, t = operands["x"].shape[:2]
     real, restarts, clears = jnp.ones((b, t), bool), jnp.zeros(b, bool), jnp.zeros(b, bool)
     if "lengths" in operands:
-        real = jnp.arange(t) < operands["lengths"][:, None]
+        real = places(t) < operands["lengths"][:, None]
     if "segment_ids" in operands:
         real = operands["segment_ids"] >= 0
         restarts, clears = _borders(ring, operands["segment_ids"])
@@ -126,17 +127,17 @@ def _hand_over(ring: _Ring, memory: Memory, operands: Arrays) -> Callable[[Array
 def _borders(ring: _Ring, ids: Array) -> tuple[Array, Array]:
     """For each row, whether this shard's first real token starts a new segment, and whether any of its tokens does."""
     t, real = ids.shape[1], ids >= 0
-    visit = jnp.arange(t)[::-1] if ring.reverse else jnp.arange(t)
+    visit = places(t)[:, ::-1] if ring.reverse else places(t)
     opening = _id_at(ids, visit, jnp.where(real, visit, t).min(axis=1, initial=t))
     closing = _id_at(ids, visit, jnp.where(real, visit, -1).max(axis=1, initial=-1))
 
-    all_closing, ranks = lax.all_gather(closing, ring.axis, axis=1), jnp.arange(ring.size)
-    ranks = ranks[::-1] if ring.reverse else ranks
+    all_closing, ranks = lax.all_gather(closing, ring.axis, axis=1), places(ring.size)
+    ranks = ranks[:, ::-1] if ring.reverse else ranks
     previous = _id_at(all_closing, ranks, jnp.where((all_closing >= 0) & (ranks < ring.rank), ranks, -1).max(axis=1))
     restarts = (opening >= 0) & (previous >= 0) & (opening != previous)
     return restarts, restarts | (real & (ids != opening[:, None])).any(axis=1)
 
 
-def _id_at(ids: Array, places: Array, place: Array) -> Array:
-    """Each row's id at its `place`, or -1 if that is not among `places`."""
-    return jnp.where(places == place[:, None], ids, -1).max(axis=1, initial=-1)
+def _id_at(ids: Array, among: Array, place: Array) -> Array:
+    """Each row's id at its `place`, or -1 if that is not in `among`."""
+    return jnp.where(among == place[:, None], ids, -1).max(axis=1, initial=-1)

@@ -11,7 +11,7 @@ def kernel_operands(operands: Arrays, reverse: bool) -> Arrays:
     operands = dict(operands)
     if "segment_ids" in operands:
         order = visiting_order(operands.pop("segment_ids"), reverse)
-        operands |= {"lengths": order.lengths, "order": 2 * order.tokens + order.fresh}
+        operands |= {"lengths": order.lengths, "order": 2 * order.tokens + order.fresh.astype(order.tokens.dtype)}
     if "offsets" in operands:
         operands["offsets"] = lax.cummax(operands["offsets"], axis=1)
     return operands

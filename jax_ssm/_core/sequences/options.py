@@ -25,6 +25,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_ssm._core import sharding
 from jax_ssm._core.call import Arrays, Implementation, Op
 from jax_ssm._core.checks import Arguments
+from jax_ssm._core.dtypes import widest
 from jax_ssm._core.primitive import Operands, Results, run
 from jax_ssm._core.sequences.context import AxisName, Memory, split_scan
 from jax_ssm._core.sequences.cuda import chunks_per_row
@@ -84,7 +85,7 @@ def check_sequences(
     if lengths is not None:
         found["lengths"] = check.indices("lengths", lengths, "b")
     if segment_ids is not None:
-        found["segment_ids"] = _check_segment_ids(check, segment_ids)
+        found["segment_ids"] = check.segment_ids(segment_ids, "bt")
     if offsets is not None:
         found["offsets"], each = _check_offsets(check, offsets), "s"
     if reset is not None:
@@ -108,17 +109,6 @@ def check_time_axis(check: Arguments, name: AxisName | None) -> AxisName | None:
             "or on an Explicit mesh shard x on time and leave time_axis_name out."
         )
     return name
-
-
-def _check_segment_ids(check: Arguments, value: ArrayLike) -> Array:
-    ids = check.array("segment_ids", value)
-    if not jnp.issubdtype(ids.dtype, jnp.signedinteger):
-        check.fail(
-            f"segment_ids has dtype {ids.dtype}, but must be signed integers, negative for padding. "
-            "For a mask of the real tokens, pass mask.astype(jnp.int32) - 1.",
-            TypeError,
-        )
-    return check.shaped("segment_ids", ids, "bt")
 
 
 def _check_offsets(check: Arguments, value: ArrayLike) -> Array:
@@ -189,7 +179,7 @@ class Recurrence:
     def _on_shard(self, arrays: Arrays, axis: AxisName, reverse: bool) -> tuple[Array, Array]:
         assert self.memory
         dtype = arrays["state"].dtype if "state" in arrays else self.state[0]
-        between = jnp.promote_types(dtype, self.state[0])  # a narrow state is rounded once, not at every border
+        between = widest(dtype, self.state[0])  # a narrow state is rounded once, not at every border
 
         def local(arrays: Arrays) -> tuple[Array, Array]:
             operands = {name: (arrays.get(name), letters) for name, (_, letters) in self.operands.items()}

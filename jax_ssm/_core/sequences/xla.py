@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_ssm._core.call import Arrays
-from jax_ssm._core.sequences.order import visiting_order
+from jax_ssm._core.sequences.order import places, visiting_order
 
 
 class Chunk(NamedTuple):
@@ -121,13 +121,13 @@ def _starting_states(
 
 def _row_layout(b: int, t: int, size: int, lengths: Array | None, segment_ids: Array | None, reverse: bool) -> _Layout:
     cells = max(1, -(-t // size)) * size
-    cell, token = jnp.arange(cells), jnp.arange(t)
+    cell, token = places(cells), places(t)
     if segment_ids is not None and t > 0:
         order = visiting_order(segment_ids, reverse)
         real, tail = cell < order.lengths[:, None], [(0, 0), (0, cells - t)]
         tokens = jnp.where(real, jnp.pad(order.tokens, tail), t)
         return _Layout(real, tokens, jnp.where(segment_ids >= 0, order.positions, cells), jnp.pad(order.fresh, tail))
-    count = jnp.full((b, 1), t) if lengths is None else lengths.clip(0, t)[:, None]
+    count = jnp.full((b, 1), t, jnp.int32) if lengths is None else lengths.clip(0, t)[:, None]
     real = cell < count
     if not reverse:
         return _Layout(real)
@@ -143,23 +143,25 @@ def _packed_layout(offsets: Array, t: int, size: int, reverse: bool) -> _Layout:
     through = jnp.cumsum(owned, axis=1)
     firsts = through - owned
 
-    def runs_at(ends: Array, places: Array) -> Array:
-        return jax.vmap(lambda ends: jnp.searchsorted(ends, places, side="right", method="scan_unrolled"))(ends)
+    def runs_at(ends: Array, count: int) -> Array:
+        return jax.vmap(lambda ends: jnp.searchsorted(ends, places(count)[0], side="right", method="scan_unrolled"))(
+            ends
+        )
 
     def flip(position: Array, sequence: Array) -> Array:
         return _take(lengths, sequence) - 1 - position if reverse else position
 
-    owners = runs_at(through, jnp.arange(chunks))
+    owners = runs_at(through, chunks)
     sequence = owners.repeat(size, axis=1)
-    position = jnp.arange(chunks * size) - _take(firsts, sequence) * size
+    position = places(chunks * size) - _take(firsts, sequence) * size
     real = position < _take(lengths, sequence)
     tokens = jnp.where(real, _take(begins, sequence) + flip(position, sequence), t)
 
-    sequence = runs_at(offsets[:, 1:], jnp.arange(t))
-    position = jnp.arange(t) - _take(begins, sequence)
+    sequence = runs_at(offsets[:, 1:], t)
+    position = places(t) - _take(begins, sequence)
     inside = (position >= 0) & (sequence < s)
     cells = jnp.where(inside, _take(firsts, sequence) * size + flip(position, sequence), chunks * size)
-    starting = jnp.where(_take(firsts, owners) == jnp.arange(chunks), owners, s)
+    starting = jnp.where(_take(firsts, owners) == places(chunks), owners, s)
     return _Layout(real, tokens, cells, owners=starting, ends=through - 1)
 
 

@@ -68,7 +68,7 @@ def plain_gated_norm(
     """`gated_norm` for any sharding of the features. It never reshapes them, so only the groups' sums cross devices."""
     inputs, gates, scales = _check(Arguments("gated_norm"), x, z, scale, num_groups)
     size = scales.size // num_groups
-    member = like(jnp.arange(scales.size), jax.typeof(scales)) // size == jnp.arange(num_groups)[:, None]
+    member = like(jnp.arange(scales.size), jax.typeof(scales))[None] // size == jnp.arange(num_groups)[:, None]
 
     def group_mean(values: Array) -> Array:
         sums = jnp.where(member, values[..., None, :], 0).sum(axis=-1, keepdims=True)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_ssm._core.call import Arrays, Types
+from jax_ssm._core.dtypes import widest
 from jax_ssm._core.extension import call_handler
 
 _MAX_WIDTH = 16384
@@ -37,7 +38,7 @@ def backward(wanted: Types, *, x: Array, z: Array, scale: Array, d_y: Array, **a
 
 def _as_rows(**arrays: Array) -> Arrays:
     """Each as (b, rows, groups, features), in one dtype."""
-    dtype = jnp.result_type(*arrays.values())
+    dtype = widest(*arrays.values())
     return {name: x.astype(dtype).reshape(x.shape[0], -1, *x.shape[-2:]) for name, x in arrays.items()}
 
 

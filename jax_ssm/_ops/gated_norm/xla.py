@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_ssm._core.call import Arrays
+from jax_ssm._core.dtypes import widest
 
 
 def forward(*, x: Array, z: Array, scale: Array, epsilon: float, norm_before_gate: bool) -> Arrays:
@@ -19,8 +20,8 @@ def normalize(
     x: Array, z: Array, scale: Array, group_mean: Callable[[Array], Array], epsilon: float, norm_before_gate: bool
 ) -> Array:
     """`group_mean` gives each feature the mean over its group."""
-    dtype = jnp.result_type(jnp.float32, x, z, scale)
+    dtype = widest(jnp.float32, x, z, scale)
     gate = jax.nn.silu(z.astype(dtype))
     values = x.astype(dtype) if norm_before_gate else x.astype(dtype) * gate
-    y = values * lax.rsqrt(group_mean(values * values) + epsilon) * scale.astype(dtype)
+    y = values * lax.rsqrt(group_mean(values * values) + epsilon) * lax.broadcast_to_rank(scale.astype(dtype), x.ndim)
     return (y * gate if norm_before_gate else y).astype(x.dtype)

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, Int
 
 from jax_ssm._core.call import Implementation, Op
 from jax_ssm._core.checks import Arguments
+from jax_ssm._core.dtypes import widest
 from jax_ssm._core.sequences.options import Recurrence, Sequences, Slots, check_sequences
 from jax_ssm._ops.mamba2_step import cuda, xla
 from jax_ssm._ops.project.api import Norm, check_settings
@@ -147,7 +148,7 @@ def layer_step(
         LAYER_STEP,
         {name: (value, check.letters[name]) for name, value in arrays.items()},
         y="btd",
-        y_dtype=jnp.result_type(dtype, arrays.get("out_residual", dtype)),
+        y_dtype=widest(dtype, arrays.get("out_residual")),
         state=(dtype, "hpn"),
         implementation=implementation,
         split="b",

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_ssm._core.call import Arrays
-from jax_ssm._core.dtypes import at_least_float32
+from jax_ssm._core.dtypes import at_least_float32, widest
 from jax_ssm._ops.conv import xla as conv
 from jax_ssm._ops.project import xla as project
 from jax_ssm._ops.ssd import xla as ssd
@@ -22,7 +22,7 @@ def mixer(*, x: Array, B: Array, C: Array, A_log: Array, conv_state: Array, **op
 
     def joined(x: Array, B: Array, C: Array) -> Array:
         parts = [x, B.repeat(h // g, axis=-2), C.repeat(h // g, axis=-2)]
-        return jnp.concatenate(parts, axis=-1).reshape(*x.shape[:-2], d)
+        return jnp.concatenate([part.astype(widest(*parts)) for part in parts], axis=-1).reshape(*x.shape[:-2], d)
 
     weight = joined(*(options.pop(f"{part}_kernel") for part in "xBC"))
     bias = joined(*(options.pop(f"{part}_bias") for part in "xBC")) if "x_bias" in options else None

@@ -12,6 +12,7 @@ from jaxtyping import Float
 from jax_ssm._core import backend
 from jax_ssm._core.call import Implementation, Op
 from jax_ssm._core.checks import Arguments
+from jax_ssm._core.dtypes import widest
 from jax_ssm._core.primitive import run
 from jax_ssm._ops.project import cuda, xla
 from jax_ssm._ops.project.products import spans_devices
@@ -93,7 +94,7 @@ def project(
     flat = operands | {
         name: value.reshape(math.prod(rows), -1) for name, value in operands.items() if "b" in letters[name]
     }
-    promoted = jnp.result_type(settings.dtype, operands.get("residual", settings.dtype))
+    promoted = widest(settings.dtype, operands.get("residual"))
     results = run(
         PROJECT,
         {name: (value, letters[name]) for name, value in flat.items()},

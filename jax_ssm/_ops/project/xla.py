@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_ssm._core.call import Arrays
-from jax_ssm._core.dtypes import at_least_float32
+from jax_ssm._core.dtypes import at_least_float32, widest
 from jax_ssm._ops.project.products import products
 
 
@@ -35,14 +35,21 @@ def forward(
     if scale is not None:
         grouped = x.astype(wide).reshape(*x.shape[:-1], settings.groups, x.shape[-1] // settings.groups)
         grouped *= lax.rsqrt(jnp.mean(grouped * grouped, axis=-1, keepdims=True) + settings.epsilon)
-        x = grouped.reshape(x.shape) * scale.astype(wide)
+        x = grouped.reshape(x.shape) * lax.broadcast_to_rank(scale.astype(wide), x.ndim)
     x = x.astype(kernels[0].dtype)
 
     results = {}
-    for i, y in enumerate(products(x, kernels, jnp.promote_types(kernels[0].dtype, settings.dtype))):
-        y = (y + weights[f"bias{i}"] if f"bias{i}" in weights else y).astype(settings.dtype)
-        results[f"y{i}"] = y if residual is None else residual + y
+    for i, y in enumerate(products(x, kernels, widest(kernels[0].dtype, settings.dtype))):
+        y = _plus(y, weights.get(f"bias{i}")).astype(settings.dtype)
+        results[f"y{i}"] = _plus(y, residual)
     return results
+
+
+def _plus(y: Array, term: Array | None) -> Array:
+    if term is None:
+        return y
+    dtype = widest(y, term)
+    return y.astype(dtype) + lax.broadcast_to_rank(term.astype(dtype), y.ndim)
 
 
 def matrices(operands: Arrays) -> list[Array]:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_ssm._core.call import Arrays
+from jax_ssm._core.dtypes import widest
 from jax_ssm._core.sequences.xla import Chunk, scan_chunks
 from jax_ssm._ops.step_size import StepSize
 
@@ -27,25 +28,25 @@ def forward(
     **options: Any,
 ) -> Arrays:
     d, n = A.shape
-    dtype = jnp.result_type(jnp.float32, *jax.tree.leaves((x, dt, A, B, C, D, z, dt_bias, options.get("state"))))
+    dtype = widest(jnp.float32, x, dt, A, B, C, D, z, dt_bias, options.get("state"))
 
     def by_channel(weights: Array) -> Array:
         """B or C, in a shape that broadcasts to (b, size, d, n)."""
         if weights.ndim == 4:
             return weights.repeat(d // weights.shape[2], axis=2)
-        return weights[:, :, None] if weights.ndim == 3 else weights.astype(dtype)
+        return weights[:, :, None] if weights.ndim == 3 else weights.astype(dtype)[None, None]
 
     def step(state: Array, chunk: Chunk) -> tuple[Array, Array]:
         now = {name: value.astype(dtype) for name, value in chunk.tokens.items()}
         delta = jnp.where(chunk.real[..., None], step_size(now["dt"], dt_bias), 0)
-        decays = jnp.exp(jnp.where(chunk.real[..., None, None], delta[..., None] * A.astype(dtype), 0))
+        decays = jnp.exp(jnp.where(chunk.real[..., None, None], delta[..., None] * A.astype(dtype)[None, None], 0))
         if chunk.fresh is not None:
             decays = jnp.where(chunk.fresh[..., None, None], 0, decays)
         state, states = _accumulate(state, decays, (delta * now["x"])[..., None] * by_channel(now.get("B", B)))
 
         y = (states * by_channel(now.get("C", C))).sum(axis=-1)
         if D is not None:
-            y += D.astype(dtype) * now["x"]
+            y += D.astype(dtype)[None, None] * now["x"]
         if z is not None:
             y *= jax.nn.silu(now["z"])
         return state, y.astype(x.dtype)

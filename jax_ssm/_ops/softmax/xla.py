@@ -1,14 +1,14 @@
 """`softmax` in `jax.numpy`."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_ssm._core.call import Arrays
+from jax_ssm._core.dtypes import widest
 
 
 def forward(*, x: Array, scale: float, mask: Array | None = None, slopes: Array | None = None) -> Arrays:
-    dtype = jnp.result_type(jnp.float32, *jax.tree.leaves((x, mask, slopes)))
+    dtype = widest(jnp.float32, x, mask, slopes)
     logits = x.astype(dtype) * scale
     if mask is not None and mask.dtype == bool:
         logits = jnp.where(mask, logits, -jnp.inf)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_ssm._core.call import Arrays
+from jax_ssm._core.dtypes import widest
 from jax_ssm._core.sequences.xla import Chunk, scan_chunks
 from jax_ssm._ops.step_size import StepSize
 
@@ -29,7 +30,7 @@ def forward(
     **options: Any,
 ) -> Arrays:
     (h, p), (g, n) = x.shape[2:], B.shape[2:]
-    dtype = jnp.result_type(jnp.float32, *jax.tree.leaves((x, dt, A, B, C, D, z, dt_bias, options.get("state"))))
+    dtype = widest(jnp.float32, x, dt, A, B, C, D, z, dt_bias, options.get("state"))
     precision = lax.Precision.DEFAULT if x.dtype.itemsize == 2 else lax.Precision.HIGHEST
     einsum = functools.partial(jnp.einsum, precision=precision)
 
@@ -37,7 +38,8 @@ def forward(
         now = {name: value.astype(dtype) for name, value in chunk.tokens.items()}
         b, size = chunk.real.shape
         delta = jnp.where(chunk.real[..., None], step_size(now["dt"], dt_bias), 0)
-        log_decay = jnp.where(chunk.real[..., None], delta * now.get("A", A).astype(dtype), 0)
+        rates = now["A"] if "A" in now else A.astype(dtype)[None, None]
+        log_decay = jnp.where(chunk.real[..., None], delta * rates, 0)
         decay = _decays(log_decay, chunk.fresh).reshape(b, g, h // g, size, size + 1)
         carried, within = decay[..., 0], decay[..., 1:]
 
@@ -51,7 +53,7 @@ def forward(
 
         y = y.reshape(b, size, h, p)
         if D is not None:
-            y += D.astype(dtype).reshape(h, -1) * now["x"]
+            y += D.astype(dtype).reshape(1, 1, h, -1) * now["x"]
         if z is not None:
             y *= jax.nn.silu(now["z"])
         return state.reshape(b, h, p, n), y.astype(x.dtype)
@@ -66,10 +68,10 @@ def _decays(log_decay: Array, fresh: Array | None) -> Array:
     Each is a sum of its own terms. Differences of a running sum would cancel, in the values and in the gradients.
     """
     size = log_decay.shape[1]
-    i, j = jnp.arange(size)[:, None], jnp.arange(size + 1)
+    i, j = jnp.arange(size)[:, None], jnp.arange(size + 1)[None]
     terms = jnp.where(i >= j, jnp.maximum(log_decay, _NO_DECAY_BELOW).swapaxes(1, 2)[..., None], 0)
     sums = jnp.matmul(jnp.tri(size, dtype=terms.dtype), terms, precision=lax.Precision.HIGHEST)
-    seen = i + 1 >= j
+    seen = (i + 1 >= j)[None, None]
     if fresh is not None:
         segment = jnp.cumsum(fresh, axis=1)
         seen = seen & (segment[:, :, None] == jnp.pad(segment, [(0, 0), (1, 0)])[:, None])[:, None]
