@@ -98,6 +98,12 @@ target_compile_options(handlers PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_optio
 
 add_compile_options(-O0)  # what follows only runs at import
 nanobind_add_module(_kernels STABLE_ABI NB_STATIC NOMINSIZE ffi/module.cc)
+list(TRANSFORM architectures REPLACE "[a-z]$" "" OUTPUT_VARIABLE capabilities)
+list(REMOVE_DUPLICATES capabilities)
+list(JOIN capabilities "," capabilities)
+string(REGEX REPLACE "^([0-9]+)\\.([0-9]+).*$" "\\1,\\2" compiler_version "${CMAKE_CUDA_COMPILER_VERSION}")
+target_compile_definitions(_kernels PRIVATE
+                           JAX_SSM_ARCHITECTURES=${capabilities} JAX_SSM_COMPILER_VERSION=${compiler_version})
 target_link_libraries(_kernels PRIVATE handlers)
 target_link_options(_kernels PRIVATE LINKER:--exclude-libs,ALL)  # keeps our CUDA runtime apart from JAX's
 install(TARGETS _kernels LIBRARY DESTINATION jax_ssm)

@@ -1,4 +1,4 @@
-// The Python extension: each handler's entry point, and the CUDA versions that decide whether they can run.
+// The Python extension: each handler's entry point, and the facts about the build that decide where they can run.
 #include <nanobind/nanobind.h>
 
 #include "common/call.h"
@@ -14,11 +14,18 @@ NB_MODULE(_kernels, module) {
     return handlers;
   });
 
-  // Both are 1000 * major + 10 * minor. The driver's is 0 where there is none.
-  module.def("runtime_version", [] { return CUDART_VERSION; });
+  // The compute capabilities that the kernels have machine code for, such as [80, 90]. CMakeLists.txt sets the macros.
+  module.def("architectures", [] {
+    nb::list architectures;
+    for (const int architecture : {JAX_SSM_ARCHITECTURES}) architectures.append(architecture);
+    return architectures;
+  });
+
+  // Both are (major, minor). The driver's is (0, 0) where there is none.
+  module.def("compiler_version", [] { return nb::make_tuple(JAX_SSM_COMPILER_VERSION); });
   module.def("driver_version", [] {
     int version = 0;
     cudaDriverGetVersion(&version);
-    return version;
+    return nb::make_tuple(version / 1000, version % 1000 / 10);
   });
 }

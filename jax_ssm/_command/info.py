@@ -41,13 +41,10 @@ def _kind(device: jax.Device) -> str:
 def _kernels() -> str:
     if extension.KERNELS is None:
         return f"none: {extension.ABSENCE}"
-    runtime, driver = extension.KERNELS.runtime_version(), extension.KERNELS.driver_version()
+    cards = ", ".join(f"sm_{architecture}" for architecture in extension.KERNELS.architectures())
+    driver = extension.KERNELS.driver_version()
     return (
-        f"built with CUDA {_release(runtime)}; "
-        + (f"the driver supports CUDA {_release(driver)}" if driver else "there is no NVIDIA driver")
+        f"built for {cards} with CUDA {backend.dotted(extension.KERNELS.compiler_version())}; "
+        + (f"the driver supports CUDA {backend.dotted(driver)}" if any(driver) else "there is no NVIDIA driver")
         + ("; JAX_SSM_PORTABLE rules out Hopper's own" if extension.portable_only() else "")
     )
-
-
-def _release(version: int) -> str:
-    return f"{version // 1000}.{version % 1000 // 10}"

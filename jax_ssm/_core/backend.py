@@ -7,7 +7,10 @@ import jax
 from jax_ssm._core import extension
 from jax_ssm._core.call import Call, Implementation
 
-_OLDEST_CARD = 8.0
+Version = tuple[int, int]  # of CUDA: major and minor
+
+_OLDEST_CARD = 80  # compute capabilities, written as in sm_80
+_HOPPER = 90  # the one architecture whose code comes without PTX
 
 
 def check_request(name: str, implementation: Implementation, obstacle: str | None) -> None:
@@ -41,14 +44,40 @@ def platform_obstacle(for_gpu: bool) -> str | None:
         return "the program is not compiled for an NVIDIA GPU (that needs one, and the package jax[cuda13])"
     if extension.KERNELS is None:
         return extension.ABSENCE
-    cards = gpus()
-    for card in cards:
-        if float(card.compute_capability) < _OLDEST_CARD:
-            return f"{card.device_kind} has compute capability {card.compute_capability}, below {_OLDEST_CARD}"
-    needed, driver = extension.KERNELS.runtime_version() // 1000, extension.KERNELS.driver_version() // 1000
-    if cards and driver < needed:
-        return f"the NVIDIA driver supports CUDA {driver} and the kernels need CUDA {needed} (update the driver)"
+    build = extension.KERNELS.architectures(), extension.KERNELS.compiler_version()
+    reasons = (_card_obstacle(card, *build, extension.KERNELS.driver_version()) for card in gpus())
+    return next(filter(None, reasons), None)
+
+
+def _card_obstacle(card: jax.Device, architectures: list[int], compiler: Version, driver: Version) -> str | None:
+    """Why the driver cannot load the kernels on this card, or None.
+
+    Machine code runs on the later cards of its own generation, under any driver of the compiler's major version. For
+    other cards the driver compiles the kernels' PTX, and it refuses PTX from a newer compiler, even by a minor version.
+    """
+    capability = round(10 * float(card.compute_capability))
+    named = f"{card.device_kind} has compute capability {card.compute_capability}"
+    if capability < _OLDEST_CARD:
+        return f"{named}, below {_OLDEST_CARD / 10}"
+    if driver[0] < compiler[0]:
+        return (
+            f"the NVIDIA driver supports CUDA {driver[0]} and the kernels need CUDA {compiler[0]} (update the driver)"
+        )
+    if any(built // 10 == capability // 10 and built <= capability for built in architectures):
+        return None
+    rebuild = f"reinstall jax_ssm with JAX_SSM_ARCHITECTURES={capability}"
+    if architectures == [_HOPPER]:
+        return f"{named}, and the kernels were compiled for Hopper alone ({rebuild})"
+    if driver < compiler:
+        return (
+            f"{named}, for which the kernels hold only PTX from CUDA {dotted(compiler)}, and the NVIDIA driver loads "
+            f"PTX only up to CUDA {dotted(driver)} (update the driver, or {rebuild})"
+        )
     return None
+
+
+def dotted(version: Version) -> str:
+    return "{}.{}".format(*version)
 
 
 def gpus() -> list[jax.Device]:
