@@ -1,38 +1,66 @@
-"""Draws the manual's table and plot from the results."""
+"""Writes the README's summary, and the manual's tables and plot, from the results."""
 
 import argparse
-import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from benchmarks.harness.results import RECORDED, Results
 
+Rows = dict[str, dict[str, Any]]  # by name, as in `Results.rows`
+
 OURS = "cuda"
-# The table replaces what stands between these lines of a page.
+# What is generated replaces what stands between these lines of a page.
 BEGIN, END = "<!-- timings -->", "<!-- end of timings -->"
 
-_DOCS = Path(__file__).resolve().parents[1] / "docs"
+_ROOT = Path(__file__).resolve().parents[1]
+# Families appear in this order. One that is not listed comes last, under its own name.
+_TITLES = {
+    "ssd": "Mamba-2's scan",
+    "scan": "Mamba's selective scan",
+    "conv": "Causal convolution",
+    "attention": "Cached attention",
+    "layer": "A whole Mamba-2 layer",
+    "model": "Whole models",
+    "softmax": "Softmax",
+    "gated_norm": "Gated norm",
+    "mixer": "Fused decoding step",
+    "project": "Decoding projections",
+    "context": "Context parallelism",
+}
+_PEERS = {"cudnn": "cuDNN", "flashinfer": "FlashInfer", "jla": "jax-linear-attention", "xla": "plain XLA"}
 
 
-def table(results: Results) -> str:
+def summary(results: Results) -> str:
+    """Markdown: for each family and peer, the range of our speed-up over the rows that both ran, and our losses."""
+    lines = []
+    for family, rows in _by_family(results).items():
+        for i, peer in enumerate(_peers(rows)):
+            ratios = [times[peer] / times[OURS] for times in map(_times, rows.values()) if peer in times]
+            span = " to ".join(dict.fromkeys(map(_ratio, (min(ratios), max(ratios)))))
+            losses = f"{sum(ratio < 1 for ratio in ratios)} of {len(ratios)}"
+            lines.append([_TITLES.get(family, family) if i == 0 else "", _PEERS.get(peer, peer), span, losses])
+    header = ["work", "compared with", "their time ÷ ours", "cases where we are slower"]
+    return f"Measured on an {results.card}.\n\n{_markdown(header, lines, text_columns=2)}"
+
+
+def tables(results: Results) -> str:
     """Markdown: a table for each family, and the card and the versions."""
-    lines = [
+    parts = [
         f"Times are in µs on an {results.card}, which copies {results.ceilings['terabytes_per_second']:.2f} TB/s and "
         f"multiplies bfloat16 at {results.ceilings['teraflops']:.0f} TFLOP/s. The best of each row is bold."
     ]
-    rows = _measured(results)
-    for family, group in itertools.groupby(rows, _family):
-        names = list(group)
-        others = list(dict.fromkeys(other for name in names for other in _times(rows[name]) if other != OURS))
-        header = [family, "jax_ssm", *others, "floor", "best other ÷ ours", "ours ÷ floor", "our scratch, MiB"]
-        header += ["our tokens/s"] * ("tokens_per_second" in rows[names[0]]["times"][OURS])
-        lines += ["", _table_line(header), _table_line(["---"] + ["---:"] * (len(header) - 1))]
-        lines += [_table_line(_cells(name, rows[name], others)) for name in names]
-    versions = {(who, entry["version"]) for row in rows.values() for who, entry in row["times"].items() if who != OURS}
-    if versions:
-        lines += ["", "Versions: " + ", ".join(f"{who} ({version})" for who, version in sorted(versions)) + "."]
-    return "\n".join(lines)
+    for family, rows in _by_family(results).items():
+        peers = _peers(rows)
+        header = [family, "jax_ssm", *peers, "floor", "best other ÷ ours", "ours ÷ floor", "our scratch, MiB"]
+        header += ["our tokens/s"] * any("tokens_per_second" in row["times"][OURS] for row in rows.values())
+        lines = [_cells(name, row, peers) for name, row in rows.items()]
+        parts += [f"### {_TITLES.get(family, family)}", _markdown(header, lines, text_columns=1)]
+    entries = [entry for row in _measured(results).values() for entry in row["times"].items()]
+    if versions := {(who, entry["version"]) for who, entry in entries if who != OURS}:
+        listed = ", ".join(f"{who} ({version})" for who, version in sorted(versions))
+        parts += ["### Versions", f"{listed}."]
+    return "\n\n".join(parts)
 
 
 def plot(results: Results, path: Path) -> None:
@@ -59,14 +87,22 @@ def plot(results: Results, path: Path) -> None:
         figure.savefig(path, dpi=150, metadata={"Date": None})
 
 
-def _measured(results: Results) -> dict[str, dict[str, Any]]:
-    rows = {name: row for name, row in results.rows.items() if OURS in _times(row)}
-    families = list(dict.fromkeys(map(_family, rows)))
-    return dict(sorted(rows.items(), key=lambda item: families.index(_family(item[0]))))
+def _by_family(results: Results) -> dict[str, Rows]:
+    """The rows that have a time of ours."""
+    families: dict[str, Rows] = {family: {} for family in _TITLES}
+    for name, row in results.rows.items():
+        if OURS in _times(row):
+            families.setdefault(name.partition("/")[0], {})[name] = row
+    return {family: rows for family, rows in families.items() if rows}
 
 
-def _family(name: str) -> str:
-    return name.partition("/")[0]
+def _measured(results: Results) -> Rows:
+    return {name: row for rows in _by_family(results).values() for name, row in rows.items()}
+
+
+def _peers(rows: Rows) -> list[str]:
+    """Who else has a time in these rows: other libraries first, and then XLA."""
+    return sorted({who for row in rows.values() for who in _times(row)} - {OURS}, key=lambda who: (who == "xla", who))
 
 
 def _times(row: dict[str, Any]) -> dict[str, float]:
@@ -92,24 +128,40 @@ def _figure(us: float) -> str:
     return f"{us:.1f}" if us < 100 else f"{us:.0f}"
 
 
-def _table_line(cells: list[str]) -> str:
-    return f"| {' | '.join(cells)} |"
+def _ratio(ratio: float) -> str:
+    return f"{ratio:.2f}" if ratio < 10 else f"{ratio:.0f}"
+
+
+def _markdown(header: list[str], lines: list[list[str]], *, text_columns: int) -> str:
+    rule = ["---"] * text_columns + ["---:"] * (len(header) - text_columns)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *lines))
+
+
+def _filled(page: Path, generated: str) -> str:
+    before, _, rest = page.read_text("utf-8").partition(BEGIN)
+    _, end, after = rest.partition(END)
+    if not end:
+        raise ValueError(f"{page} needs the lines {BEGIN} and {END}")
+    return f"{before}{BEGIN}\n\n{generated}\n\n{END}{after}"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"Both pages must hold the lines {BEGIN} and {END}.")
     parser.add_argument("--results", type=Path, default=RECORDED, help="the folder of timings.json")
-    parser.add_argument("--page", type=Path, default=_DOCS / "performance.md", help=f"holds {BEGIN} and {END}")
-    parser.add_argument("--plot", type=Path, default=_DOCS / "performance.svg")
+    parser.add_argument("--readme", type=Path, default=_ROOT / "README.md", help="the page for the summary")
+    parser.add_argument("--page", type=Path, default=_ROOT / "docs/performance.md", help="the page for every row")
+    parser.add_argument("--plot", type=Path, default=_ROOT / "docs/performance.svg")
     arguments = parser.parse_args(argv)
     results = Results.read(arguments.results)
     if not _measured(results):
         parser.error("there are no figures of our kernels yet; run `python -m benchmarks` on a GPU")
-    before, _, rest = (arguments.page.read_text("utf-8") if arguments.page.exists() else "").partition(BEGIN)
-    _, end, after = rest.partition(END)
-    if not end:
-        parser.error(f"{arguments.page} needs the lines {BEGIN} and {END}")
-    arguments.page.write_text(f"{before}{BEGIN}\n\n{table(results)}\n\n{END}{after}", "utf-8")
+    generated = {arguments.readme: summary(results), arguments.page: tables(results)}
+    try:
+        pages = {page: _filled(page, text) for page, text in generated.items()}
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    for page, text in pages.items():
+        page.write_text(text, "utf-8")
     plot(results, arguments.plot)
 
 

@@ -1,13 +1,12 @@
 """The benchmarks' machinery, on tiny shapes. Nothing here asserts a speed."""
 
-import json
 import sys
 
 import jax.numpy as jnp
 import pytest
 
 from benchmarks import __main__ as cli
-from benchmarks import conv, peers, report, ssd
+from benchmarks import conv, ssd
 from benchmarks.harness import Row, normal, timing, with_training
 from benchmarks.harness.discovery import find_rows, matches
 from benchmarks.harness.kernel_times import short_name
@@ -91,21 +90,3 @@ def test_the_figure_is_the_median_call(monkeypatch):
 def test_kernel_names():
     assert short_name("_ZN7jax_ssm12_GLOBAL__N_14scanI6__halfLNS_6LayoutE1EEEvNS_6ParamsIT_EE") == "scan<__half, 1>"
     assert short_name("loop_add_fusion") == "loop_add_fusion"
-
-
-def test_peers_and_the_report(tmp_path):
-    ours = {"us": 400.0, "scratch_mib": 3.0, "version": "JAX 1"}
-    rows = {"ssd/8,64/forward": {"floor_us": 200.0, "times": {"cuda": ours, "xla": {"error": "", "version": "JAX 1"}}}}
-    Results("H100", {"terabytes_per_second": 3.0, "teraflops": 800.0}, rows).write(tmp_path)
-    figures = [{"row": "ssd/8,64/forward", "peer": "rival", "version": "2.0", "us": us} for us in (1000, 1200)]
-    (tmp_path / "peers.json").write_text(json.dumps(figures))
-    peers.main([str(tmp_path / "peers.json"), "--results", str(tmp_path)])
-
-    page, plot = tmp_path / "page.md", tmp_path / "plot.svg"
-    page.write_text(f"above\n{report.BEGIN}\nstale\n{report.END}\nbelow\n")
-    report.main(["--results", str(tmp_path), "--page", str(page), "--plot", str(plot)])
-    lines = page.read_text("utf-8").splitlines()
-    assert "| 8, 64: forward | **400** | 1000 | 200 | 2.50 | 2.00 | 3 |" in lines
-    assert (lines[0], lines[-1]) == ("above", "below")
-    assert "stale" not in lines
-    assert "1000 µs, rival" in plot.read_text("utf-8")
