@@ -52,7 +52,7 @@ class Pass {
   __device__ __forceinline__ void run(int slot) {
     if (keys.size() > 0) start();
     Softmax softmax(p, row, group, 0, keys);
-    Block<float> sums[kFeatureBlocks] = {};
+    Fragment<float> sums[kFeatureBlocks] = {};
     __syncthreads();
 
     for (int first = kRun * warp(), stage = 0; first < keys.size(); first += S::kKeys) {
@@ -177,11 +177,11 @@ class Pass {
   // Adds a run of keys to the sums.
   template <DType kCell>
   __device__ __forceinline__ void take(int first, int stage, Softmax& softmax,
-                                       Block<float> (&sums)[kFeatureBlocks]) const {
-    Block<float> halves[2] = {}, scores[1];  // two sums, since each product waits for the one before it
-    panel(warp(), stage, kKey).template for_each_key_block<T, kCell>(0, p.head_size, [&](int k, const Block<T>& block) {
-      mma(halves[k % 2], queries().block(0, k), block);
-    });
+                                       Fragment<float> (&sums)[kFeatureBlocks]) const {
+    Fragment<float> halves[2] = {}, scores[1];  // two sums, since each product waits for the one before it
+    panel(warp(), stage, kKey)
+        .template for_each_key_block<T, kCell>(
+            0, p.head_size, [&](int k, const Fragment<T>& block) { mma(halves[k % 2], queries().block(0, k), block); });
 #pragma unroll
     for (int n = 0; n < 4; ++n) {
       const float2 a = halves[0].pairs[n / 2][n % 2], b = halves[1].pairs[n / 2][n % 2];
@@ -196,10 +196,10 @@ class Pass {
     if (__any_sync(~0u, shrink.x != 1.f || shrink.y != 1.f)) scale_rows(sums, shrink);
 
     constexpr uint32_t kAll[2] = {~0u, ~0u};
-    const Block<T> weights = round_block<T>(scores[0]);
+    const Fragment<T> weights = round_fragment<T>(scores[0]);
     panel(warp(), stage, kValue)
-        .template for_each_value_block<T, kCell>(0, p.head_size, kAll,
-                                                 [&](int k, const Block<T>& block) { mma(sums[k], weights, block); });
+        .template for_each_value_block<T, kCell>(
+            0, p.head_size, kAll, [&](int k, const Fragment<T>& block) { mma(sums[k], weights, block); });
   }
 
   // Adds up the warps' sums, and writes the result or the team's part of it.

@@ -43,7 +43,7 @@ class Pass {
     const int tiles = ceil_div(uint32_t(keys.size()), S::kKeys);
     const int warp_query = first_query + 16 * warp();
     Softmax softmax(p, row, group, warp_query, keys);
-    Block<float> sums[kFeatureBlocks] = {};
+    Fragment<float> sums[kFeatureBlocks] = {};
     const bool active = softmax.any_active();
 
     if (tiles > 0 && (!p.head_mask || __syncthreads_or(active))) {
@@ -51,7 +51,7 @@ class Pass {
       for (int tile = 0; tile < S::kStages - 1; ++tile) fetch(tile, tile);
       read_queries();
       __syncthreads();
-      Block<T> held[S::kHoldsQueries ? kFeatureBlocks : 1];
+      Fragment<T> held[S::kHoldsQueries ? kFeatureBlocks : 1];
       const auto query_block = [&](int k) { return queries().block(warp_query - first_query, k); };
 #pragma unroll
       for (int k = 0; k < S::kHoldsQueries * kFeatureBlocks; ++k) held[k] = query_block(k);
@@ -62,10 +62,10 @@ class Pass {
         fetch(tile + S::kStages - 1, stage == 0 ? S::kStages - 1 : stage - 1);
         if (!active) continue;
 
-        Block<float> scores[S::kKeyBlocks] = {};
+        Fragment<float> scores[S::kKeyBlocks] = {};
 #pragma unroll
         for (int n = 0; n < S::kKeyBlocks; ++n) {
-          panel(stage, kKey).template for_each_key_block<T>(16 * n, p.head_size, [&](int k, const Block<T>& block) {
+          panel(stage, kKey).template for_each_key_block<T>(16 * n, p.head_size, [&](int k, const Fragment<T>& block) {
             mma(scores[n], S::kHoldsQueries ? held[S::kHoldsQueries * k] : query_block(k), block);
           });
         }
@@ -82,10 +82,10 @@ class Pass {
 
 #pragma unroll
         for (int n = 0; n < S::kKeyBlocks; ++n) {
-          const Block<T> weights = round_block<T>(scores[n]);
+          const Fragment<T> weights = round_fragment<T>(scores[n]);
           panel(stage, kValue)
               .template for_each_value_block<T>(16 * n, p.head_size, keep + 2 * n,
-                                                [&](int k, const Block<T>& block) { mma(sums[k], weights, block); });
+                                                [&](int k, const Fragment<T>& block) { mma(sums[k], weights, block); });
         }
       }
       __syncthreads();
@@ -170,7 +170,7 @@ class Pass {
 
   // The options that touch memory for each score. A key that the mask hides from all the warp's queries is not kept,
   // since a weight of 0 would not stop a NaN in its value.
-  __device__ __forceinline__ void adjust(Block<float> (&scores)[S::kKeyBlocks], uint32_t (&keep)[2 * S::kKeyBlocks],
+  __device__ __forceinline__ void adjust(Fragment<float> (&scores)[S::kKeyBlocks], uint32_t (&keep)[2 * S::kKeyBlocks],
                                          const Softmax& softmax, int warp_query, int first) const {
     float logits[8 * S::kKeyBlocks];  // in local memory, so that the loop is short to compile
     uint32_t inside = 0, used = 0;
@@ -179,10 +179,10 @@ class Pass {
       inside |= uint32_t{softmax.sees(i, first + key)} << count;
       logits[count++] = score;
     });
-    const Query upper(p, group, warp_query + block_row(0)), lower(p, group, warp_query + block_row(1));
+    const Query upper(p, group, warp_query + fragment_row(0)), lower(p, group, warp_query + fragment_row(1));
 #pragma unroll 1
     for (; inside; inside &= inside - 1) {
-      const int n = __ffs(inside) - 1, index = keys.low + first + block_column(n / 4) + n % 2;
+      const int n = __ffs(inside) - 1, index = keys.low + first + fragment_column(n / 4) + n % 2;
       const int token = n & 2 ? lower.token : upper.token, head = n & 2 ? lower.head : upper.head;
       const int cell = Row::own_cell(p, index);
       const bool seen = !p.mask || p.mask.flag(row.id, head, token, cell);
@@ -203,7 +203,7 @@ class Pass {
   }
 
   // Writes the result, or the team's part of it, through shared memory.
-  __device__ __forceinline__ void write(const Block<float> (&sums)[kFeatureBlocks], const Softmax& softmax,
+  __device__ __forceinline__ void write(const Fragment<float> (&sums)[kFeatureBlocks], const Softmax& softmax,
                                         int slot) const {
     auto* shared_sums = reinterpret_cast<SharedSums<S::kHeadSize>*>(shared_memory());
     share_sums<false>(sums, softmax, shared_sums + 16 * warp(), 16);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "attention/softmax.cuh"
-#include "common/cluster.cuh"
+#include "common/ptx/cluster.cuh"
 
 namespace jax_ssm::attention {
 

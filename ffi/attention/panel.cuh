@@ -5,15 +5,15 @@
 #pragma once
 
 #include "attention/features.cuh"
-#include "common/hold.cuh"
-#include "common/tile.cuh"
+#include "common/keep_in_register.cuh"
+#include "common/mma/tile.cuh"
 
 namespace jax_ssm::attention {
 
 // Twice the power of two whose last place is 1. In a register, since an instruction takes only one constant.
 template <typename T>
 __device__ __forceinline__ uint32_t integer_powers() {
-  return hold(std::is_same_v<T, bfloat16> ? 0x43004300 : 0x64006400);
+  return keep_in_register(std::is_same_v<T, bfloat16> ? 0x43004300 : 0x64006400);
 }
 
 // Bytes 0 and 2, and bytes 1 and 3, as pairs of a 16-bit type. Both conversions are exact.
@@ -73,12 +73,12 @@ struct Panel {
   }
 
   // Rows `row` to `row + 15`, and block `k` of their features.
-  __device__ __forceinline__ Block<Cell> block(int row, int k) const {
-    Block<Cell> block;
+  __device__ __forceinline__ Fragment<Cell> block(int row, int k) const {
+    Fragment<Cell> block;
     if constexpr (sizeof(Cell) == 4) {
 #pragma unroll
       for (int n = 0; n < 4; ++n) {
-        const Cell* pair = at(row + block_row(n % 2), 16 * k + block_column(n / 2));
+        const Cell* pair = at(row + fragment_row(n % 2), 16 * k + fragment_column(n / 2));
         block.pairs[n / 2][n % 2] = *reinterpret_cast<const float2*>(pair);
       }
     } else {
@@ -102,7 +102,7 @@ struct Panel {
         load_words<false>(words, row, k);
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
-          Block<T> wide;
+          Fragment<T> wide;
 #pragma unroll
           for (int i = 0; i < 2; ++i) widen<T, kCell>(words[2 * j + i], powers, wide.pairs[0][i], wide.pairs[1][i]);
           f(k + j, wide);
@@ -111,7 +111,7 @@ struct Panel {
     }
   }
 
-  // The same for values, transposed. Each half of keep[j] says whether to keep a key from block_column(j) on, or to
+  // The same for values, transposed. Each half of keep[j] says whether to keep a key from fragment_column(j) on, or to
   // take zeros for it.
   template <typename T, DType kCell = DType::kInt8, typename F>
   __device__ __forceinline__ void for_each_value_block(int row, int head_size, const uint32_t* keep, F f) const {
@@ -120,10 +120,10 @@ struct Panel {
     for (int k = 0; k < kHeadSize / 16; ++k) {
       if constexpr (sizeof(Cell) == 4) {
         if (16 * k >= head_size) continue;
-        Block<T> block;
+        Fragment<T> block;
 #pragma unroll
         for (int n = 0; n < 4; ++n) {
-          const int key = row + block_column(n / 2), feature = 16 * k + block_row(n % 2);
+          const int key = row + fragment_column(n / 2), feature = 16 * k + fragment_row(n % 2);
           block.pairs[n / 2][n % 2] = {keep[n / 2] & 1 ? *at(key, feature) : 0.f,
                                        keep[n / 2] >> 16 ? *at(key + 1, feature) : 0.f};
         }
@@ -131,13 +131,13 @@ struct Panel {
       } else if constexpr (sizeof(Cell) == 2) {
         uint32_t words[4];
         load_words<true>(words, row, 2 * k);
-        f(k, Block<T>{{{words[0] & keep[0], words[2] & keep[0]}, {words[1] & keep[1], words[3] & keep[1]}}});
+        f(k, Fragment<T>{{{words[0] & keep[0], words[2] & keep[0]}, {words[1] & keep[1], words[3] & keep[1]}}});
       } else if (k % 2 == 0) {
         uint32_t words[4];
         load_words<true>(words, row, k);
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
-          Block<T> wide;
+          Fragment<T> wide;
 #pragma unroll
           for (int i = 0; i < 2; ++i)
             widen<T, kCell>(words[2 * j + i] & keep[i], powers, wide.pairs[i][0], wide.pairs[i][1]);

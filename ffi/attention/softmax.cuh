@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/partial.cuh"
-#include "common/tile.cuh"
+#include "common/mma/tile.cuh"
 
 namespace jax_ssm::attention {
 
@@ -16,19 +16,19 @@ struct Query {
 
 // Calls f(score, i, key) for each of a lane's scores, unrolled. It belongs to the lane's query i.
 template <int kBlocks, typename F>
-__device__ __forceinline__ void for_each_score(Block<float> (&scores)[kBlocks], F f) {
+__device__ __forceinline__ void for_each_score(Fragment<float> (&scores)[kBlocks], F f) {
 #pragma unroll
   for (int j = 0; j < 2 * kBlocks; ++j) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       float2& pair = scores[j / 2].pairs[j % 2][i];
-      f(pair.x, i, block_column(j));
-      f(pair.y, i, block_column(j) + 1);
+      f(pair.x, i, fragment_column(j));
+      f(pair.y, i, fragment_column(j) + 1);
     }
   }
 }
 
-// A lane has two queries, block_row(0) and block_row(1). Keys are counted from the first that the block takes.
+// A lane has two queries, fragment_row(0) and fragment_row(1). Keys are counted from the first that the block takes.
 class Softmax {
  public:
   float top[2] = {-INFINITY, -INFINITY}, total[2] = {};  // `total` is this lane's part until `close`
@@ -37,7 +37,7 @@ class Softmax {
       : scale_(p.scale * p.cache.scales[kKey].factor(cache_group(p, group))) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const Query query(p, group, first_query + block_row(i));
+      const Query query(p, group, first_query + fragment_row(i));
       active_[i] = row.attends(p, query.token, query.head) && !row.overruns(p, query.token);
       const Range seen = row.seen(p, query.token, query.token) & keys;
       seen_[i] = active_[i] ? Range{seen.low - keys.low, seen.high - keys.low} : Range{};
@@ -58,7 +58,7 @@ class Softmax {
 
   // Turns products into logits, from key `first` on: the scale, the cap and ALiBi.
   template <bool kExact, int kBlocks>
-  __device__ __forceinline__ void shape(const Params& p, Block<float> (&scores)[kBlocks], int first) const {
+  __device__ __forceinline__ void shape(const Params& p, Fragment<float> (&scores)[kBlocks], int first) const {
     if (p.softcap == 0.f) {
       for_each_score(scores, [scale = kLog2E * scale_](float& score, int, int) { score *= scale; });
     } else {
@@ -74,7 +74,7 @@ class Softmax {
 
   // Drops the keys outside each query's range. Most tiles have none.
   template <int kBlocks>
-  __device__ __forceinline__ void limit(Block<float> (&scores)[kBlocks], int first) const {
+  __device__ __forceinline__ void limit(Fragment<float> (&scores)[kBlocks], int first) const {
     const auto whole = [&](int i) { return !active_[i] || (sees(i, first) && sees(i, first + 16 * kBlocks - 1)); };
     if (__all_sync(~0u, whole(0) && whole(1))) return;
     for_each_score(scores, [&](float& score, int i, int key) { score = sees(i, first + key) ? score : -INFINITY; });
@@ -82,12 +82,12 @@ class Softmax {
 
   // Turns `scale` times the scores into weights, for a positive `scale`. Returns what earlier sums are multiplied by.
   template <int kBlocks>
-  __device__ __forceinline__ float2 weigh(Block<float> (&scores)[kBlocks], float scale = 1.f) {
+  __device__ __forceinline__ float2 weigh(Fragment<float> (&scores)[kBlocks], float scale = 1.f) {
     float largest[2] = {-INFINITY, -INFINITY}, base[2], shrink[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
 #pragma unroll
-      for (const Block<float>& block : scores) {  // in fours, since one long chain would be slow
+      for (const Fragment<float>& block : scores) {  // in fours, since one long chain would be slow
         const float2 a = block.pairs[0][i], b = block.pairs[1][i];
         largest[i] = fmaxf(largest[i], fmaxf(fmaxf(a.x, a.y), fmaxf(b.x, b.y)));
       }
@@ -112,12 +112,12 @@ class Softmax {
 };
 
 template <int kBlocks>
-__device__ __forceinline__ void scale_rows(Block<float> (&sums)[kBlocks], float2 factors) {
+__device__ __forceinline__ void scale_rows(Fragment<float> (&sums)[kBlocks], float2 factors) {
   for_each_score(sums, [&](float& sum, int i, int) { sum *= i ? factors.y : factors.x; });
 }
 
 template <typename T>
-__device__ __forceinline__ Block<T> round_block(const Block<float>& block) {
+__device__ __forceinline__ Fragment<T> round_fragment(const Fragment<float>& block) {
   const auto& x = block.pairs;
   return {{{pack<T>(x[0][0]), pack<T>(x[0][1])}, {pack<T>(x[1][0]), pack<T>(x[1][1])}}};
 }
@@ -135,23 +135,23 @@ struct alignas(32) SharedSums {
 
 // Writes the first `count` of a warp's queries. With `kFromBytes` the features are ordered as panel.cuh says.
 template <bool kFromBytes, int kBlocks>
-__device__ __forceinline__ void share_sums(const Block<float> (&sums)[kBlocks], const Softmax& softmax,
+__device__ __forceinline__ void share_sums(const Fragment<float> (&sums)[kBlocks], const Softmax& softmax,
                                            SharedSums<16 * kBlocks>* queries, int count) {
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    if (block_row(i) >= count) continue;
-    float* mine = queries[block_row(i)].sums;
+    if (fragment_row(i) >= count) continue;
+    float* mine = queries[fragment_row(i)].sums;
 #pragma unroll
     for (int k = 0; k < kBlocks; ++k) {
       const float2 a = sums[k].pairs[0][i], b = sums[k].pairs[1][i];
       if constexpr (kFromBytes) {
-        *reinterpret_cast<float4*>(mine + 16 * k + 2 * block_column(0)) = {a.x, b.x, a.y, b.y};
+        *reinterpret_cast<float4*>(mine + 16 * k + 2 * fragment_column(0)) = {a.x, b.x, a.y, b.y};
       } else {
-        *reinterpret_cast<float2*>(mine + 16 * k + block_column(0)) = a;
-        *reinterpret_cast<float2*>(mine + 16 * k + block_column(1)) = b;
+        *reinterpret_cast<float2*>(mine + 16 * k + fragment_column(0)) = a;
+        *reinterpret_cast<float2*>(mine + 16 * k + fragment_column(1)) = b;
       }
     }
-    if (lane_id() % 4 == 0) queries[block_row(i)].top_and_total = {softmax.top[i], softmax.total[i]};
+    if (lane_id() % 4 == 0) queries[fragment_row(i)].top_and_total = {softmax.top[i], softmax.total[i]};
   }
 }
 

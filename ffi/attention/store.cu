@@ -1,7 +1,7 @@
 // Passes over the inputs alone: appending new tokens, and preparing queries for a kernel that only copies them.
 #include "attention/inputs.cuh"
 #include "common/launch.cuh"
-#include "common/prefetch.cuh"
+#include "common/ptx/prefetch.cuh"
 
 namespace jax_ssm::attention {
 namespace {

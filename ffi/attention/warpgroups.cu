@@ -4,15 +4,15 @@
 #include <algorithm>
 
 #include "attention/softmax.cuh"
+#include "common/chain_flags.h"
 #include "common/launch.cuh"
-#include "common/mbarrier.cuh"
-#include "common/products.cuh"
-#include "common/relay.h"
+#include "common/mma/mma.cuh"
+#include "common/ptx/mbarrier.cuh"
 
 namespace jax_ssm::attention {
 namespace {
 
-using Products = HopperProducts;
+using Mma = Wgmma;
 
 constexpr int kConsumers = 2, kThreads = (kConsumers + 1) * kWarpgroup;
 constexpr int kRows = 2 * kTile;  // of a panel: queries, keys or values
@@ -131,20 +131,20 @@ __device__ __forceinline__ void produce(const Params& p, Ring<T, kWidth>& ring) 
   ptx::wait_copies<0>();
 }
 
-template <int kStrips>
-__device__ __forceinline__ auto& blocks(Strip<float> (&strips)[kStrips]) {
-  return reinterpret_cast<Block<float>(&)[4 * kStrips]>(strips);
+template <int kWarpTiles>
+__device__ __forceinline__ auto& blocks(WarpTile<float> (&warp_tiles)[kWarpTiles]) {
+  return reinterpret_cast<Fragment<float>(&)[4 * kWarpTiles]>(warp_tiles);
 }
 
 // Neighbouring lanes swap pairs, so that each stores 8 bytes and a query's four lanes fill a sector.
 template <typename T, int kBlocks>
 __device__ __forceinline__ void write(const Params& p, const Job& job, int warp_query, const Softmax& softmax,
-                                      const Block<float> (&sums)[kBlocks]) {
+                                      const Fragment<float> (&sums)[kBlocks]) {
   const bool odd = lane_id() % 2;
-  const int feature = block_column(odd) - 2 * odd;
+  const int feature = fragment_column(odd) - 2 * odd;
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const Query query(p, job.group, warp_query + block_row(i));
+    const Query query(p, job.group, warp_query + fragment_row(i));
     const float total = final_total(p, job.row, query.token, query.head, softmax.total[i]);
     const float factor = output_factor(p, query.head, 0, softmax.top[i], total);
     const int64_t head = (int64_t{job.row.id} * p.tokens + query.token) * p.heads() + query.head;
@@ -167,7 +167,7 @@ __device__ __forceinline__ void consume(const Params& p, Ring<T, kWidth>& ring, 
   const auto await = [&](uint32_t panel) { ring.filled[panel % kSlots].wait(panel / kSlots); };
   const auto acquire = [&](uint32_t panel) -> auto& {
     await(panel);
-    Products::publish();
+    Mma::publish();
     return ring.slots[panel % kSlots];
   };
   const auto release = [&](uint32_t panel) { ring.freed[panel % kSlots].arrive(); };
@@ -176,28 +176,28 @@ __device__ __forceinline__ void consume(const Params& p, Ring<T, kWidth>& ring, 
   uint32_t panel = 0;
 
   for_each_job<false>(p, ring.notice, [&](const Job& job) {
-    const int warp_query = job.first_query + consumer * kTile + strip_row(), tiles = job.tiles();
+    const int warp_query = job.first_query + consumer * kTile + warp_tile_row(), tiles = job.tiles();
     Softmax softmax(p, job.row, job.group, warp_query, job.keys);
-    Strip<float> sums[kWidth] = {};
+    WarpTile<float> sums[kWidth] = {};
     if (tiles > 0) {
-      Strip<T> queries[kWidth], weights[kHeight];
-      Strip<float> scores[kHeight];
+      WarpTile<T> queries[kWidth], weights[kHeight];
+      WarpTile<float> scores[kHeight];
       const auto start_scores = [&](const Slot<T, kWidth>& keys) {
 #pragma unroll
-        for (int n = 0; n < kWidth; ++n) Products::multiply<kAsStored>(scores, queries[n], keys.by_features[n], n);
-        Products::commit();
+        for (int n = 0; n < kWidth; ++n) Mma::multiply<kAsStored>(scores, queries[n], keys.by_features[n], n);
+        Mma::commit();
       };
       const auto start_sums = [&](const Slot<T, kWidth>& values) {
-        Products::begin(sums, weights);
+        Mma::begin(sums, weights);
 #pragma unroll
         for (int n = 0; n < kHeight; ++n) {
           if constexpr (kWidth == 1) {
-            Products::multiply<kTransposed>(sums[0], weights[n], values.by_rows[n][0], true);
+            Mma::multiply<kTransposed>(sums[0], weights[n], values.by_rows[n][0], true);
           } else {
-            Products::multiply<kTransposed>(sums, weights[n], values.by_rows[n], true);
+            Mma::multiply<kTransposed>(sums, weights[n], values.by_rows[n], true);
           }
         }
-        Products::commit();
+        Mma::commit();
       };
       const Range open = softmax.seen_by_all();
       const auto weigh = [&](int tile) {
@@ -217,11 +217,11 @@ __device__ __forceinline__ void consume(const Params& p, Ring<T, kWidth>& ring, 
       const auto& all_queries = acquire(panel);
 #pragma unroll
       for (int n = 0; n < kWidth; ++n)
-        queries[n] = load_strip<kAsStored>(all_queries.by_rows[consumer][n], strip_row());
+        queries[n] = load_warp_tile<kAsStored>(all_queries.by_rows[consumer][n], warp_tile_row());
       const auto& first_keys = acquire(panel + 1);
-      Products::begin(queries);
+      Mma::begin(queries);
       start_scores(first_keys);
-      Products::wait(scores);
+      Mma::wait(scores);
       release(panel);
       release(panel + 1);
       weigh(0);
@@ -233,24 +233,24 @@ __device__ __forceinline__ void consume(const Params& p, Ring<T, kWidth>& ring, 
 #pragma unroll 1
       for (int tile = 1; tile < tiles; ++tile, panel += 2) {
         const auto& keys = acquire(panel + 1);
-        Products::begin(weights);
+        Mma::begin(weights);
         start_scores(keys);
         if (kShrinksLate) shrink_sums();
         start_sums(ring.slots[panel % kSlots]);
-        Products::wait<1>(scores);
+        Mma::wait<1>(scores);
         release(panel + 1);
         shrink = weigh(tile);
         // ptxas moves a wait for products up to the last branch. This loop keeps it below the softmax.
         for_each_score(blocks(scores), [](float& weight, int, int) { ptx::pin(weight); });
         await(panel + 2);
-        Products::wait(sums, weights);
+        Mma::wait(sums, weights);
         release(panel);
         if (!kShrinksLate) shrink_sums();
         round_weights();
       }
       if (kShrinksLate) shrink_sums();
       start_sums(acquire(panel));
-      Products::wait(sums);
+      Mma::wait(sums);
       release(panel++);
     }
     softmax.close();
@@ -261,7 +261,7 @@ __device__ __forceinline__ void consume(const Params& p, Ring<T, kWidth>& ring, 
 // Heads have up to `kWidth` tiles of features.
 template <typename T, int kWidth>
 __global__ void __launch_bounds__(kThreads, 1) prefill(const __grid_constant__ Params p) {
-  if constexpr (Products::kAvailable && kWidth > 0) {
+  if constexpr (Mma::kAvailable && kWidth > 0) {
     auto& ring = *reinterpret_cast<Ring<T, kWidth>*>(shared_memory());
     if (threadIdx.x < kSlots) {
       ring.filled[threadIdx.x].init(kWarpgroup);
@@ -270,10 +270,10 @@ __global__ void __launch_bounds__(kThreads, 1) prefill(const __grid_constant__ P
     if (threadIdx.x == 0) ring.notice.posted.init(1), ring.notice.read.init(kThreads);
     __syncthreads();
     if (const int role = warpgroup_id(); role == 0) {
-      Products::keep_registers<40>();
+      Mma::keep_registers<40>();
       produce(p, ring);
     } else {
-      Products::take_registers<232>();
+      Mma::take_registers<232>();
       consume(p, ring, role - 1);
     }
   }
@@ -281,7 +281,7 @@ __global__ void __launch_bounds__(kThreads, 1) prefill(const __grid_constant__ P
 
 template <typename T, int kWidth>
 void start(const Params& p, const Device& device) {
-  clear(Relay{p.jobs_taken, 1}, device);
+  clear(ChainFlags{p.jobs_taken, 1}, device);
   launch(prefill<T, kWidth>, {std::min(count_jobs(p), device.multiprocessors), kThreads, sizeof(Ring<T, kWidth>)},
          device, p);
 }

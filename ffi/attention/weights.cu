@@ -1,7 +1,7 @@
 // Turns the logits that the general kernel has written into probabilities.
 #include "attention/partial.cuh"
 #include "common/launch.cuh"
-#include "common/team.cuh"
+#include "common/thread_group.cuh"
 
 namespace jax_ssm::attention {
 namespace {
@@ -23,9 +23,9 @@ __global__ void __launch_bounds__(kThreads) normalize(const __grid_constant__ Pa
   const float sink = p.sinks ? kLog2E * p.sinks[head] : -INFINITY;
   float top = sink, total = 0.f;
   for (int64_t cell = threadIdx.x; cell < cells; cell += kThreads) top = fmaxf(top, logit(cell));
-  top = baseline(team_max(top, kThreads));
+  top = baseline(thread_group_max(top, kThreads));
   for (int64_t cell = threadIdx.x; cell < cells; cell += kThreads) total += ptx::exp2(logit(cell) - top);
-  total = final_total(p, row, token, head, team_sum(total, kThreads) + ptx::exp2(sink - top));
+  total = final_total(p, row, token, head, thread_group_sum(total, kThreads) + ptx::exp2(sink - top));
   const float factor = total == 0.f ? 0.f : 1.f / total;
   for (int64_t cell = threadIdx.x; cell < cells; cell += kThreads)
     weights[cell] = ptx::exp2(logit(cell) - top) * factor;

@@ -18,10 +18,11 @@ struct Device {
   bool clusters;
 };
 
-// On Hopper, neighbouring kernels of one custom call may overlap. The device's side is in overlap.cuh.
-struct Overlap {
-  bool early = false;   // whether this kernel may start while the previous one runs
-  bool admits = false;  // whether the next one may
+// Programmatic dependent launch: on Hopper, a kernel of a custom call may start before the previous one has ended.
+// The device's side is in ptx/pdl.cuh.
+struct Pdl {
+  bool starts_early = false;         // whether this kernel may start while the previous one runs
+  bool launches_dependents = false;  // whether it lets the next kernel do so
 };
 
 // Describes the calling thread's card. With `portable`, as the least capable card that is supported.

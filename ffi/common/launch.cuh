@@ -13,9 +13,9 @@ namespace jax_ssm {
 struct Grid {
   int64_t blocks;
   int threads;
-  int shared_bytes = 0;    // dynamic; a kernel that asks for more than 48 KiB declares no static shared memory
-  int cluster_blocks = 1;  // a divisor of `blocks`
-  bool early = false;      // as in Overlap
+  int shared_bytes = 0;       // dynamic; a kernel that asks for more than 48 KiB declares no static shared memory
+  int cluster_blocks = 1;     // a divisor of `blocks`
+  bool starts_early = false;  // as in Pdl
 };
 
 template <typename Params>
@@ -33,7 +33,7 @@ void launch(void (*kernel)(Params), Grid grid, const Device& device, const Param
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
   }
-  if (grid.early) {
+  if (grid.starts_early) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

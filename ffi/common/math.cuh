@@ -1,7 +1,7 @@
 // Activations and warp reductions, in float32.
 #pragma once
 
-#include "common/ptx.cuh"
+#include "common/ptx/instructions.cuh"
 
 namespace jax_ssm {
 

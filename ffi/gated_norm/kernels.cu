@@ -1,6 +1,6 @@
 // y = x * silu(z) * r * scale, with r = 1 / sqrt(mean(v^2) + epsilon). v is x * silu(z) or, before the gate, x.
 #include "common/math.cuh"
-#include "common/team.cuh"
+#include "common/thread_group.cuh"
 #include "gated_norm/share.cuh"
 
 namespace jax_ssm::gated_norm {
@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) gated_norm_forward(const Forwa
       const float v = in.norm_before_gate ? x[i] : y[i];
       squares += v * v;
     }
-    const float r = rsqrtf(team_sum(squares, blockDim.x) / in.width + in.epsilon);
+    const float r = rsqrtf(thread_group_sum(squares, blockDim.x) / in.width + in.epsilon);
 #pragma unroll
     for (int i = 0; i < S::kFeatures; ++i) y[i] = y[i] * r * scale[i];
     share.store(params.y, y);
@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) gated_norm_backward(const Back
       sums[0] += v * v;
       sums[1] += d_y[i] * gated * scale[i];
     }
-    team_sums(sums, blockDim.x);
+    thread_group_sums(sums, blockDim.x);
     const float r = rsqrtf(sums[0] / in.width + in.epsilon);
     const float through_r = -(sums[1] * r) * r * r / in.width;  // times v, the cotangent that v gets through r
 

@@ -3,7 +3,7 @@
 
 #include "common/any_vector.cuh"
 #include "common/launch.cuh"
-#include "common/prefetch.cuh"
+#include "common/ptx/prefetch.cuh"
 #include "gated_norm/params.h"
 
 namespace jax_ssm::gated_norm {

@@ -11,10 +11,11 @@ void step(const Call& call) {
   const Buffer z = call.result("z"), x = call.result("x"), B = call.result("B"), C = call.result("C");
   const Buffer dt = call.result("dt"), mixed = call.result("mixed");
   const bool overlaps = call.device.hopper;
-  project::serve(call.part("in_", {{"y0", z}, {"y1", x}, {"y2", B}, {"y3", C}, {"y4", dt}}), {.admits = overlaps});
+  project::serve(call.part("in_", {{"y0", z}, {"y1", x}, {"y2", B}, {"y3", C}, {"y4", dt}}),
+                 {.launches_dependents = overlaps});
   mixer::serve(call.part("", {{"x", x}, {"B", B}, {"C", C}, {"dt", dt}, {"y", mixed}}),
-               {.early = overlaps, .admits = overlaps});
-  project::serve(call.part("out_", {{"x", mixed}, {"gate", z}, {"y0", call.result("y")}}), {.early = overlaps});
+               {.starts_early = overlaps, .launches_dependents = overlaps});
+  project::serve(call.part("out_", {{"x", mixed}, {"gate", z}, {"y0", call.result("y")}}), {.starts_early = overlaps});
 }
 
 const Register<step> kStep("mamba2_step_layer");

@@ -5,8 +5,8 @@
 #include <string>
 
 #include "common/launch.cuh"
-#include "common/overlap.cuh"
-#include "common/ssd_state.cuh"
+#include "common/ptx/pdl.cuh"
+#include "recurrent/ssd_state.cuh"
 
 namespace jax_ssm::mixer {
 namespace {
@@ -28,7 +28,7 @@ struct Params : StepParams {
   int width;     // k
   Source sources[3];
   Floats windows;  // [m, k - 1, head, p + 2n], updated in place
-  Overlap overlap;
+  Pdl pdl;
 };
 
 // The convolution of this thread's channel. The first `kTaps - k` taps are unused.
@@ -135,9 +135,9 @@ __global__ void __launch_bounds__(std::is_void_v<T> ? kMaxChannels : kMaxThreads
   const Sequences sequences = params.sequences.known<kOnePass ? Steps::kOne : Steps::kAny>();
   const Sequence sequence = params.sequence(sequences, index);
   Channel<T, kTaps> channel(params, head);
-  const int rows = (blockDim.x >> params.team_bits) * kStateRows;
+  const int rows = (blockDim.x >> params.thread_group_bits) * kStateRows;
   int turn = 0;
-  if (params.overlap.admits) ptx::admit_next_kernel();
+  if (params.pdl.launches_dependents) ptx::pdl_launch_dependents();
 
 #pragma unroll 1
   for (int first_row = 0; kOnePass || first_row < params.p; first_row += rows) {
@@ -156,7 +156,7 @@ __global__ void __launch_bounds__(std::is_void_v<T> ? kMaxChannels : kMaxThreads
       input = channel.input(token);
       dt = Element<T>::load(params.dt, flat(token, params.heads, head));
     };
-    if (params.overlap.early) ptx::await_previous_kernel();
+    if (params.pdl.starts_early) ptx::pdl_wait();
     fetch(0);
     channel.start(sequence, stored_channel);
     state.start(stored_state);
@@ -179,7 +179,7 @@ __global__ void __launch_bounds__(std::is_void_v<T> ? kMaxChannels : kMaxThreads
       __syncthreads();
 
       Columns<float, StatePart<S>::kPiece, 2> B_and_C;
-      B_and_C.load({convolved[turn]}, kMaxSize, 2, params.n, params.team_bits);
+      B_and_C.load({convolved[turn]}, kMaxSize, 2, params.n, params.thread_group_bits);
       float BC[2 * kStateColumns];
       B_and_C.to(BC);
       const float x = row < params.p ? convolved[turn][row] : 0.f;
@@ -206,19 +206,19 @@ Source source_of(const Call& call, const std::string& name) {
 
 }  // namespace
 
-void serve(const Call& call, Overlap overlap) {
+void serve(const Call& call, Pdl pdl) {
   const Params params = {step_params_of(call),
                          call.operand("A_log").floats(),
                          call.operand("x_kernel").dim(0),
                          {source_of(call, "x"), source_of(call, "B"), source_of(call, "C")},
                          call.result("conv_state").floats(),
-                         overlap};
-  const int lanes = ceil_div(params.p, kStateRows) << params.team_bits;
+                         pdl};
+  const int lanes = ceil_div(params.p, kStateRows) << params.thread_group_bits;
   const auto run = [&](auto kernel, int most_lanes) {
     const int threads = std::max(params.p + 2 * params.n, std::min(lanes, most_lanes));
     const int64_t blocks = int64_t{params.sequences.count()} * params.heads;
-    launch(kernel, {.blocks = blocks, .threads = 32 * ceil_div(threads, 32), .early = overlap.early}, call.device,
-           params);
+    launch(kernel, {.blocks = blocks, .threads = 32 * ceil_div(threads, 32), .starts_early = pdl.starts_early},
+           call.device, params);
   };
 
   if (params.sequences.offsets) clear_padding(params.sequences, call.result("y"), call.device);

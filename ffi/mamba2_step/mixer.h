@@ -5,6 +5,6 @@
 namespace jax_ssm::mixer {
 
 // An early start reads the states and the weights.
-void serve(const Call& call, Overlap overlap);
+void serve(const Call& call, Pdl pdl);
 
 }  // namespace jax_ssm::mixer

@@ -9,8 +9,8 @@
 #include "common/index.h"
 #include "common/launch.cuh"
 #include "common/math.cuh"
-#include "common/overlap.cuh"
-#include "common/tile.cuh"
+#include "common/mma/tile.cuh"
+#include "common/ptx/pdl.cuh"
 #include "project/params.h"
 
 namespace jax_ssm::project {
@@ -42,16 +42,16 @@ struct Slice {
   }
 
   // The transpose of the 16 columns from `column` on.
-  __device__ __forceinline__ Block<T> transposed(int column) {
+  __device__ __forceinline__ Fragment<T> transposed(int column) {
     if constexpr (sizeof(T) == 2) {
       uint32_t m[4];
       ptx::load_matrices<true>(m, at(lane_id() / 16 * 8 + lane_id() % 8, column + (lane_id() & 8)));
       return {{{m[0], m[1]}, {m[2], m[3]}}};
     } else {
-      Block<T> block;
+      Fragment<T> block;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int r = block_column(i / 2), c = column + block_row(i % 2);
+        const int r = fragment_column(i / 2), c = column + fragment_row(i % 2);
         block.pairs[i / 2][i % 2] = {*at(r, c), *at(r + 1, c)};
       }
       return block;
@@ -184,13 +184,13 @@ __global__ void __launch_bounds__(32 * kMaxWarps) project_kernel(const __grid_co
   // If the input is there yet, its loads go first, so that they do not queue behind the matrix's.
   const auto first_run = [&] { return Run::load(plan, 0, begin + lane_id() * kRun, lane_id() * kRun < length); };
   Run run;
-  if (!plan.overlap.early) run = first_run();
+  if (!plan.pdl.starts_early) run = first_run();
   Reader<T, kColumns> reader(matrix, begin, length, first_column);
 #pragma unroll
   for (auto& slice : space.ring) reader.start_next(slice);
-  if (plan.overlap.admits) ptx::admit_next_kernel();
-  if (plan.overlap.early) {
-    ptx::await_previous_kernel();
+  if (plan.pdl.launches_dependents) ptx::pdl_launch_dependents();
+  if (plan.pdl.starts_early) {
+    ptx::pdl_wait();
     run = first_run();
   }
   prepare(plan, begin, length, run, input, space.squares);
@@ -204,15 +204,15 @@ __global__ void __launch_bounds__(32 * kMaxWarps) project_kernel(const __grid_co
   if (finishes && plan.residual) residual = Element<>::load(plan.residual, place);
 
   // The transposed product: the strip's columns are rows here, and the input's rows are the first 8 columns.
-  Block<float> sums[kColumns / 16] = {};
-  const T* own_input = input + min(block_row(0), plan.rows - 1) * plan.input_stride();
+  Fragment<float> sums[kColumns / 16] = {};
+  const T* own_input = input + min(fragment_row(0), plan.rows - 1) * plan.input_stride();
 #pragma unroll 1
   for (int at = 0, stage = 0; at < length; at += kDepth, stage = stage + 1 < kStages ? stage + 1 : 0) {
     ptx::wait_copies<kStages - 1>();
     __syncwarp();
-    Block<T> x = {};
+    Fragment<T> x = {};
 #pragma unroll
-    for (int j = 0; j < 2; ++j) x.pairs[j][0] = *reinterpret_cast<const Pair<T>*>(own_input + at + block_column(j));
+    for (int j = 0; j < 2; ++j) x.pairs[j][0] = *reinterpret_cast<const Pair<T>*>(own_input + at + fragment_column(j));
 #pragma unroll
     for (int i = 0; i < kColumns / 16; ++i) mma(sums[i], space.ring[stage].transposed(16 * i), x);
     __syncwarp();
@@ -227,7 +227,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps) project_kernel(const __grid_co
 
 #pragma unroll
   for (int i = 0; i < kColumns / 8; ++i) {
-    float* target = space.sums + block_column(0) * kColumns + 8 * i + block_row(0);
+    float* target = space.sums + fragment_column(0) * kColumns + 8 * i + fragment_row(0);
     target[0] = sums[i / 2].pairs[0][i % 2].x;
     target[kColumns] = sums[i / 2].pairs[0][i % 2].y;
   }
@@ -274,7 +274,8 @@ void launch_strips(const Params& params, const Device& device) {
   const int warps = params.groups * plan.warps_per_group;
   const int bytes = warps * (kSpace + params.rows * plan.input_stride() * sizeof(T));
   launch(project_kernel<T, kColumns, kStages>,
-         {.blocks = blocks, .threads = 32 * warps, .shared_bytes = bytes, .early = params.overlap.early}, device, plan);
+         {.blocks = blocks, .threads = 32 * warps, .shared_bytes = bytes, .starts_early = params.pdl.starts_early},
+         device, plan);
 }
 
 }  // namespace
@@ -282,7 +283,7 @@ void launch_strips(const Params& params, const Device& device) {
 void forward(const Params& params, const Device& device) {
   dispatch(params.matrices[0].kernel.dtype, [&]<typename T>(T) {
     // A kernel that starts early has time to fill deeper rings.
-    if (params.overlap.early) return launch_strips<T, 64 / sizeof(T), 8>(params, device);
+    if (params.pdl.starts_early) return launch_strips<T, 64 / sizeof(T), 8>(params, device);
     launch_strips<T, 64 / sizeof(T), 4>(params, device);
   });
 }

@@ -5,7 +5,7 @@
 
 namespace jax_ssm::project {
 
-void serve(const Call& call, Overlap overlap) {
+void serve(const Call& call, Pdl pdl) {
   const Buffer x = call.operand("x");
   const int k = call.operand("kernel0").dim(0);
   Params params = {.rows = static_cast<int>(x.size() / k),
@@ -19,7 +19,7 @@ void serve(const Call& call, Overlap overlap) {
                    .rounding = call.flag("to_bfloat16")  ? DType::kBfloat16
                                : call.flag("to_float16") ? DType::kFloat16
                                                          : DType::kFloat32,
-                   .overlap = overlap};
+                   .pdl = pdl};
   for (; params.count < kMaxMatrices; ++params.count) {
     const std::string suffix = std::to_string(params.count);
     const Buffer kernel = call.operand("kernel" + suffix);

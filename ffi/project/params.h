@@ -26,10 +26,10 @@ struct Params {
   DType rounding;   // what a product is rounded to before the residual is added
   int count;
   Matrix matrices[kMaxMatrices];  // whose kernels have one type
-  Overlap overlap;                // an early start reads the kernels
+  Pdl pdl;                        // an early start reads the kernels
 };
 
-void serve(const Call& call, Overlap overlap);
+void serve(const Call& call, Pdl pdl);
 void forward(const Params& params, const Device& device);
 
 }  // namespace jax_ssm::project

@@ -5,8 +5,8 @@
 //   G ← a · G              w = G · S_before       d_A = Σ w · Δ      d_Δ = Σ w · A + d_u · x
 //
 // where d_sum is the cotangent of S·C, which is d_y · silu(z).
+#include "common/chain_flags.cuh"
 #include "common/launch.cuh"
-#include "common/relay.cuh"
 #include "scan/staging.cuh"
 
 namespace jax_ssm::scan {
@@ -262,7 +262,7 @@ __global__ void __launch_bounds__(kThreads, 2) backward_kernel(const BackwardPar
   view.load_rates(walker.rates);
   if (kIsAny<T>) view.load_constant(in.B, walker.B), view.load_constant(in.C, walker.C);
   if (work.exists() && params.carry.starts && !(params.relay ? work.last() : work.whole())) {
-    if (params.relay) await(params.relay, view.flag());
+    if (params.relay) wait_for_flag(params.relay, view.flag());
     view.load_slice(params.carry.starts, walker.gradient);
   } else if (params.carry.from) {
     view.load(params.carry.from, work.index, walker.gradient);
@@ -294,7 +294,7 @@ __global__ void __launch_bounds__(kThreads, 2) backward_kernel(const BackwardPar
 
   if (params.relay && work.exists() && !work.first()) {
     view.store_slice(params.carry.starts, walker.gradient, -1);
-    hand_on(params.relay, view.flag(-1));
+    signal_flag(params.relay, view.flag(-1));
   }
   if (work.first() && params.carry.to) {
     if (work.sequence.read < 0) view.fill(0.f, walker.gradient);

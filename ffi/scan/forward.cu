@@ -1,6 +1,6 @@
 // The forward pass: a block walks one segment for one tile of channels, with the state in registers.
+#include "common/chain_flags.cuh"
 #include "common/launch.cuh"
-#include "common/relay.cuh"
 #include "scan/staging.cuh"
 
 namespace jax_ssm::scan {
@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 5 : 4) forward_kern
   if (kIsAny<T>) view.load_constant(in.B, walker.B), view.load_constant(in.C, walker.C);
   shared.channels.fill(in, work);
   if (params.carry.starts && !(params.relay ? work.first() : work.whole())) {
-    if (params.relay) await(params.relay, view.flag());
+    if (params.relay) wait_for_flag(params.relay, view.flag());
     view.load_slice(params.carry.starts, walker.state);
   } else if (work.sequence.read >= 0) {
     view.load(params.carry.from, work.sequence.read, walker.state);
@@ -177,7 +177,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 5 : 4) forward_kern
     if (same.sequence.write >= 0) same_view.store(params.carry.to, same.sequence.write, walker.state);
   } else if (params.relay) {
     same_view.store_slice(params.carry.starts, walker.state, 1);
-    hand_on(params.relay, same_view.flag(1));
+    signal_flag(params.relay, same_view.flag(1));
   }
 }
 

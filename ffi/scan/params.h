@@ -1,11 +1,11 @@
 // The arguments of the selective scan's kernels. docs/kernels/scan.md explains how they divide the work.
 #pragma once
 
+#include "common/chain_flags.h"
 #include "common/device.h"
 #include "common/dtype.h"
-#include "common/relay.h"
 #include "common/sequences.h"
-#include "common/step_size.h"
+#include "recurrent/step_size.h"
 
 namespace jax_ssm::scan {
 
@@ -63,7 +63,7 @@ struct ForwardParams {
   Inputs in;
   Plan plan;
   Carry carry;
-  Relay relay;  // [segment, tile, warp]; given this, each segment writes carry.starts for the one after it
+  ChainFlags relay;  // [segment, tile, warp]; given this, each segment writes carry.starts for the one after it
   Checkpoints checkpoints;
   Floats y;     // [token, d], or absent
   float* sums;  // [token, tile, kTile], over the slices so far; null if there is one slice
@@ -73,7 +73,7 @@ struct BackwardParams {
   Inputs in;
   Plan plan;
   Carry carry;
-  Relay relay;  // as above, but for the segment before
+  ChainFlags relay;  // as above, but for the segment before
   Checkpoints checkpoints;
   Floats d_y;             // [token, d], or absent
   Floats d_x, d_dt, d_z;  // [token, d], or absent

@@ -1,6 +1,6 @@
 // Lists a packed row's segments in the order in which blocks take them. The order changes no result.
 #include "common/launch.cuh"
-#include "common/queue.cuh"
+#include "recurrent/queue.cuh"
 #include "scan/work.cuh"
 
 namespace jax_ssm::scan {

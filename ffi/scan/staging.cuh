@@ -168,7 +168,8 @@ struct WeightColumns {
   }
 };
 
-// Turns dt into the step sizes of common/step_size.cuh, and gives their slopes. Both are zero unless the token is real.
+// Turns dt into the step sizes of recurrent/step_size.cuh, and gives their slopes. Both are zero unless the token is
+// real.
 __device__ __forceinline__ void to_step_sizes(const StepSize& rule, const ChannelTables& tables, Token token,
                                               Octet& delta, Octet& slope) {
   Octet bias;

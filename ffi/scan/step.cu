@@ -3,7 +3,7 @@
 
 #include "common/index.h"
 #include "common/launch.cuh"
-#include "common/step_size.cuh"
+#include "recurrent/step_size.cuh"
 #include "scan/work.cuh"
 
 namespace jax_ssm::scan {

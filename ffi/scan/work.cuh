@@ -84,7 +84,7 @@ struct Work {
 
 // The number of this block's work. Rows take turns: each gives the next in its queue or, in a relay, its next leg.
 template <bool kBackward>
-__device__ __forceinline__ uint32_t own_work(const Inputs& in, const Plan& plan, const Relay& relay) {
+__device__ __forceinline__ uint32_t own_work(const Inputs& in, const Plan& plan, const ChainFlags& relay) {
   if (!relay && !plan.queue) return blockIdx.x;
   const uint32_t tiles = plan.tiles, segments = in.sequences.chunks_per_row(plan.segment);
   const uint32_t turn = blockIdx.x / tiles / in.sequences.rows, row = blockIdx.x / tiles % in.sequences.rows;

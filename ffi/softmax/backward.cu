@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kMaxThreads) softmax_backward(const Launch<Bac
     dot = 0;
     for (int part = share.rank; part < params.rows.parts; part += plan.team) dot += *share.partials(params.rows, part);
   }
-  dot = team_sum(dot, plan.team, team_scratch());
+  dot = thread_group_sum(dot, plan.team, team_scratch());
   if (launch.phase == Phase::kPartials) {
     if (share.rank == 0 && !share.idle) *share.partials(params.rows, share.part) = dot;
     return;

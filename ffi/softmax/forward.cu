@@ -26,8 +26,8 @@ struct Total {
 
   __device__ __forceinline__ Total over_team(int team) const {
     Total all = *this;
-    all.raise_top(team_max(top, team, team_scratch()));
-    all.sum = team_sum(all.sum, team, team_scratch());
+    all.raise_top(thread_group_max(top, team, team_scratch()));
+    all.sum = thread_group_sum(all.sum, team, team_scratch());
     return all;
   }
 };

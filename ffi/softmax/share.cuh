@@ -8,9 +8,9 @@
 #include <bit>
 
 #include "common/launch.cuh"
-#include "common/prefetch.cuh"
-#include "common/ptx.cuh"
-#include "common/team.cuh"
+#include "common/ptx/instructions.cuh"
+#include "common/ptx/prefetch.cuh"
+#include "common/thread_group.cuh"
 #include "common/vector.cuh"
 #include "softmax/params.h"
 
@@ -39,7 +39,7 @@ struct Launch {
 
 // Shared memory holds the scratch of reductions, and then each thread's staged vectors, [batch, array, vector, thread].
 constexpr int shared_bytes(int team, int staged, int arrays) {
-  return sizeof(TeamScratch<1>) + staged * arrays * kVectors * team * 16;
+  return sizeof(ThreadGroupScratch<1>) + staged * arrays * kVectors * team * 16;
 }
 
 // For rows of `arrays` inputs, in vectors of `size` elements.
@@ -71,8 +71,8 @@ void launch_rows(void (*kernel)(Launch<Params>), const Params& params, const Dev
   launch(kernel, grid, device, {params, plan, rows.parts > 1 ? Phase::kFinish : Phase::kWhole});
 }
 
-__device__ __forceinline__ TeamScratch<1>& team_scratch() {
-  return *reinterpret_cast<TeamScratch<1>*>(shared_memory());
+__device__ __forceinline__ ThreadGroupScratch<1>& team_scratch() {
+  return *reinterpret_cast<ThreadGroupScratch<1>*>(shared_memory());
 }
 
 // A thread's elements of `kArrays` inputs, and of the result.
@@ -165,7 +165,7 @@ class Share {
   }
 
   __device__ __forceinline__ T* in_shared(int array, int batch, int i) const {
-    T* vectors = reinterpret_cast<T*>(shared_memory() + sizeof(TeamScratch<1>));
+    T* vectors = reinterpret_cast<T*>(shared_memory() + sizeof(ThreadGroupScratch<1>));
     return vectors + (((batch * kArrays + array) * kVectors + i) * plan_.team + rank) * kSize;
   }
 

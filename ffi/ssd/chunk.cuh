@@ -1,8 +1,8 @@
 // A chunk of a sequence, and how a warpgroup moves its tiles.
 #pragma once
 
-#include "common/hold.cuh"
-#include "common/products.cuh"
+#include "common/keep_in_register.cuh"
+#include "common/mma/mma.cuh"
 #include "ssd/chunked.h"
 
 namespace jax_ssm::ssd {
@@ -46,7 +46,7 @@ __device__ __forceinline__ int moved_column() { return threadIdx.x % 8 * 8; }
 
 template <typename T>
 __device__ __forceinline__ int moved_offset() {
-  return hold(Tile<T>::offset(moved_row(), moved_column()));
+  return keep_in_register(Tile<T>::offset(moved_row(), moved_column()));
 }
 
 // Starts to copy eight elements to shared memory, or zeros unless they exist.
@@ -93,21 +93,21 @@ __device__ __forceinline__ void wait_copies(int pending) {
   pending == 1 ? ptx::wait_copies<1>() : ptx::wait_copies<0>();
 }
 
-// Eight of a lane's elements in one row of a strip, which go to and from global memory together, at octet_column().
+// Eight of a lane's elements in one row of a warp tile, which go to and from global memory together, at octet_column().
 // That permutes the columns, and doing it twice restores them. A checkpoint is permuted once; so a product with it
 // comes out permuted, and each of its octets holds true neighbours.
 __device__ __forceinline__ int octet_column(int half) { return 32 * half + 8 * (lane_id() % 4); }
 
 template <typename T>
-__device__ __forceinline__ Vector<T, 8> octet(const Strip<T>& strip, int half, int i) {
+__device__ __forceinline__ Vector<T, 8> octet(const WarpTile<T>& warp_tile, int half, int i) {
   const int j = 4 * half;
-  return {{strip.pair(j, i), strip.pair(j + 1, i), strip.pair(j + 2, i), strip.pair(j + 3, i)}};
+  return {{warp_tile.pair(j, i), warp_tile.pair(j + 1, i), warp_tile.pair(j + 2, i), warp_tile.pair(j + 3, i)}};
 }
 
 template <typename T>
-__device__ __forceinline__ void set_octet(Strip<T>& strip, int half, int i, const Vector<T, 8>& values) {
+__device__ __forceinline__ void set_octet(WarpTile<T>& warp_tile, int half, int i, const Vector<T, 8>& values) {
 #pragma unroll
-  for (int j = 0; j < 4; ++j) strip.pair(4 * half + j, i) = values.pairs[j];
+  for (int j = 0; j < 4; ++j) warp_tile.pair(4 * half + j, i) = values.pairs[j];
 }
 
 // Where a row starts in one slice of a chunk's checkpoint.

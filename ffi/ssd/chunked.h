@@ -6,7 +6,7 @@
 #include "common/device.h"
 #include "common/dtype.h"
 #include "common/sequences.h"
-#include "common/step_size.h"
+#include "recurrent/step_size.h"
 
 namespace jax_ssm::ssd {
 

@@ -1,6 +1,6 @@
 // From dt and A to each chunk's decays, and back. Eight lanes take a chunk of one head.
 #include "common/launch.cuh"
-#include "common/step_size.cuh"
+#include "recurrent/step_size.cuh"
 #include "ssd/chunk.cuh"
 
 namespace jax_ssm::ssd {

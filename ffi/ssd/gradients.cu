@@ -18,17 +18,17 @@ __device__ void clear_d_skip(const GradientParams& params, const GradientWork& w
   }
 }
 
-template <typename T, typename Products>
+template <typename T, typename Mma>
 __global__ void __launch_bounds__(kGradientThreads, 1) gradients_kernel(const __grid_constant__ GradientPass pass) {
-  if constexpr (Products::kAvailable) {
+  if constexpr (Mma::kAvailable) {
     const GradientWork work(pass);
     if (work.chunk.unused()) return clear_d_skip(pass.params, work);
     if (const int role = warpgroup_id(); role == 2) {
-      Products::template keep_registers<152>();
-      sum_within<T, Products>(pass, work);
+      Mma::template keep_registers<152>();
+      sum_within<T, Mma>(pass, work);
     } else {
-      Products::template take_registers<176>();
-      sum_across<T, Products>(pass, work, role);
+      Mma::template take_registers<176>();
+      sum_across<T, Mma>(pass, work, role);
     }
   }
 }
@@ -43,9 +43,9 @@ void compute_gradients(const GradientParams& params, const Device& device) {
     const int64_t chunks = int64_t{params.sequences.rows} * params.sequences.chunks_per_row(kChunk);
     const Grid grid = {chunks * params.extents.groups * params.splits * pass.parts, kGradientThreads, memory.bytes()};
     if constexpr (sizeof(T) == 2) {
-      if (device.hopper) return launch(gradients_kernel<T, HopperProducts>, grid, device, pass);
+      if (device.hopper) return launch(gradients_kernel<T, Wgmma>, grid, device, pass);
     }
-    launch(gradients_kernel<T, PortableProducts>, grid, device, pass);
+    launch(gradients_kernel<T, MmaSync>, grid, device, pass);
   });
 }
 

@@ -86,13 +86,13 @@ __device__ __forceinline__ void meet_block() { ptx::barrier(0, kGradientThreads)
 
 // Runs one warpgroup's share of the walk. fetch(stage) starts its copies for the next unit, and use(k, stage) runs once
 // all warpgroups' have landed. start() runs first, while the last stage is free.
-template <typename Products, typename Fetch, typename Start, typename Use>
+template <typename Mma, typename Fetch, typename Start, typename Use>
 __device__ __forceinline__ void walk_units(int units, int stages, Fetch fetch, Start start, Use use) {
   for (int k = 1 - stages, stage = 0, free = 0; k < units; ++k) {
     if (k == 0) start();
     if (k >= 0) {
       wait_copies(stages - 2);
-      Products::publish();
+      Mma::publish();
       meet_block();
     }
     if (k + stages - 1 < units) fetch(free);
@@ -100,7 +100,7 @@ __device__ __forceinline__ void walk_units(int units, int stages, Fetch fetch, S
     free = next_in_ring(free, stages);
     if (stages == 1) {
       ptx::wait_copies<0>();
-      Products::publish();
+      Mma::publish();
       meet_block();
     }
     if (k < 0) continue;
@@ -111,14 +111,14 @@ __device__ __forceinline__ void walk_units(int units, int stages, Fetch fetch, S
 }
 
 // For this warp's 16 rows of two tiles or their transposes, the product of each row of one with the same row of the
-// other. That of row block_row(i) is the sum of element i over the row's four lanes.
+// other. That of row fragment_row(i) is the sum of element i over the row's four lanes.
 template <Layout kLayout, typename T>
 __device__ __forceinline__ float2 row_products(const Tile<T>& a, const Tile<T>& b) {
-  Block<float> all = {};
+  Fragment<float> all = {};
 #pragma unroll
   for (int k = 0; k < kTile; k += 16)
-    mma(all, load_block<kLayout>(a, strip_row(), k), load_block<kLayout>(b, strip_row(), k));
-  const int offset = block_row(0) - block_column(0);
+    mma(all, load_fragment<kLayout>(a, warp_tile_row(), k), load_fragment<kLayout>(b, warp_tile_row(), k));
+  const int offset = fragment_row(0) - fragment_column(0);
   const auto pick = [&](float2 pair) { return offset == 0 ? pair.x : offset == 1 ? pair.y : 0.f; };
   return {pick(all.pairs[0][0]), pick(all.pairs[1][1])};
 }
@@ -129,7 +129,8 @@ __device__ __forceinline__ float2 row_products(const Tile<float>& a, const Tile<
   float sums[2] = {};
 #pragma unroll 1
   for (int k = 0; k < kTile; k += 16) {
-    const Block<float> x = load_block<kLayout>(a, strip_row(), k), y = load_block<kLayout>(b, strip_row(), k);
+    const Fragment<float> x = load_fragment<kLayout>(a, warp_tile_row(), k),
+                          y = load_fragment<kLayout>(b, warp_tile_row(), k);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const auto dot = [&](int j) { return x.pairs[j][i].x * y.pairs[j][i].x + x.pairs[j][i].y * y.pairs[j][i].y; };

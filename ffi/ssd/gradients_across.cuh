@@ -33,18 +33,18 @@ __device__ __forceinline__ void write_slopes(const Shares& shares, Slopes& slope
   reinterpret_cast<float2*>(slopes.delta)[lane_id()] = {weight[0], weight[1]};
 }
 
-template <typename T, typename Products>
+template <typename T, typename Mma>
 __device__ __forceinline__ void sum_across(const GradientPass& pass, const GradientWork& work, int side) {
   constexpr int kSlices = GradientStage<T>::kSlices;
   const GradientParams& params = pass.params;
   const Extents& extents = params.extents;
-  const GradientMemory<T> memory = {pass.stages, hold(shared_memory())};
+  const GradientMemory<T> memory = {pass.stages, keep_in_register(shared_memory())};
   const int slices = min(kSlices, extents.n_slices() - work.part * kSlices), warp = threadIdx.x % kWarpgroup / 32;
 
   // Calls f(slice, half, i, index) for each of this lane's octets of a [token, copies, g, n] array.
   const auto each_octet = [&](int copies, int copy, auto f) {
     int tokens[2];
-    work.chunk.find_tokens(strip_row() + block_row(0), 8, tokens);
+    work.chunk.find_tokens(warp_tile_row() + fragment_row(0), 8, tokens);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int64_t token = tokens[i];
@@ -56,21 +56,21 @@ __device__ __forceinline__ void sum_across(const GradientPass& pass, const Gradi
       }
     }
   };
-  Strip<T> factor[kSlices] = {};
+  WarpTile<T> factor[kSlices] = {};
   each_octet(1, 0, [&](int s, int half, int i, int64_t index) {
     set_octet(factor[s], half, i, Vector<T, 8>::load(static_cast<const T*>(params.factors[side]) + index));
   });
   const auto share_factor = [&](int stage) {
 #pragma unroll
     for (int s = 0; s < kSlices; ++s)
-      store_strip<kAsStored>(factor[s], memory.stage(stage).states[side][s], strip_row());
-    Products::publish();
+      store_warp_tile<kAsStored>(factor[s], memory.stage(stage).states[side][s], warp_tile_row());
+    Mma::publish();
     meet_block();
   };
 
   Rows tokens;
   work.chunk.find_tokens(moved_row(), 16, tokens.indices);
-  const int offset = moved_offset<T>(), in_checkpoint = hold(moved_row() * kTile + moved_column());
+  const int offset = moved_offset<T>(), in_checkpoint = keep_in_register(moved_row() * kTile + moved_column());
   const T* const checkpoints = static_cast<const T*>(params.checkpoints[side]) +
                                checkpoint_offset(extents, work.number, 0, 0, work.part * kSlices);
   UnitCursor next(extents, work.first_unit);
@@ -106,7 +106,7 @@ __device__ __forceinline__ void sum_across(const GradientPass& pass, const Gradi
     }
   };
 
-  Strip<float> sum[kSlices] = {};
+  WarpTile<float> sum[kSlices] = {};
   const auto use = [&](int k, int index) {
     const GradientStage<T>& stage = memory.stage(index);
     const Decays& decays = memory.decays(index);
@@ -118,7 +118,7 @@ __device__ __forceinline__ void sum_across(const GradientPass& pass, const Gradi
     float2 dots[2] = {};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int row = strip_row() + block_row(i);
+      const int row = warp_tile_row() + fragment_row(i);
       const float high = decays.high[row], low = decays.low[row];
       delta[i] = decays.delta[row];
       decay[i] = ptx::exp2(side == 0 ? high + low : (last_high - high) + (last_low - low));
@@ -127,11 +127,11 @@ __device__ __forceinline__ void sum_across(const GradientPass& pass, const Gradi
 #pragma unroll
     for (int s = 0; s < kSlices; ++s) {
       if (s >= slices) break;
-      Strip<float> product;
-      Products::begin();
-      Products::template multiply<kTransposed>(product, stage.tokens[side], stage.states[side][s], false);
-      Products::commit();
-      Products::wait(product);
+      WarpTile<float> product;
+      Mma::begin();
+      Mma::template multiply<kTransposed>(product, stage.tokens[side], stage.states[side][s], false);
+      Mma::commit();
+      Mma::wait(product);
       for_each_pair([&](int j, int i) {
         if constexpr (sizeof(T) == 2) ptx::pin(factor[s].pair(j, i));  // or its unpacked form would fill the registers
         const float2 value = product.pair(j, i), own = unpack<T>(factor[s].pair(j, i));
@@ -142,7 +142,7 @@ __device__ __forceinline__ void sum_across(const GradientPass& pass, const Gradi
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int row = strip_row() + block_row(i);
+      const int row = warp_tile_row() + fragment_row(i);
       const float dot = decay[i] * warp_sum(dots[i].x + dots[i].y, 4);
       if (lane_id() % 4 > 0) continue;
       (side == 0 ? shares.read : shares.written)[row] = dot;
@@ -155,19 +155,19 @@ __device__ __forceinline__ void sum_across(const GradientPass& pass, const Gradi
     if (lane_id() == 0) shares.passed[4 * side + warp] = total;
   };
 
-  walk_units<Products>(work.units, pass.stages, fetch, [&] { share_factor(pass.stages - 1); }, use);
+  walk_units<Mma>(work.units, pass.stages, fetch, [&] { share_factor(pass.stages - 1); }, use);
   finish(work.units - 1);
 
   // Add what goes through G.
   share_factor(0);
-  Products::begin(sum);
+  Mma::begin(sum);
 #pragma unroll
   for (int s = 0; s < kSlices; ++s) {
-    Products::template multiply<kTransposed>(sum[s], memory.stage(0).tokens[side], memory.stage(0).states[1 - side][s],
-                                             true);
+    Mma::template multiply<kTransposed>(sum[s], memory.stage(0).tokens[side], memory.stage(0).states[1 - side][s],
+                                        true);
   }
-  Products::commit();
-  Products::wait(sum);
+  Mma::commit();
+  Mma::wait(sum);
   each_octet(params.splits, work.split, [&](int s, int half, int i, int64_t index) {
     float values[8];
     octet(sum[s], half, i).to(values);

@@ -5,8 +5,8 @@
 
 namespace jax_ssm::ssd {
 
-// Sums each of a strip's columns over the warp, given each lane's sums over its own two rows. At each step a lane hands
-// half of its columns to another, and lane l ends with columns block_column(l / 4) and the next.
+// Sums each of a warp tile's columns over the warp, given each lane's sums over its own two rows. At each step a lane
+// hands half of its columns to another, and lane l ends with columns fragment_column(l / 4) and the next.
 __device__ __forceinline__ float2 column_sums(float2 (&sums)[8]) {
 #pragma unroll
   for (int half = 4; half > 0; half /= 2) {
@@ -21,15 +21,17 @@ __device__ __forceinline__ float2 column_sums(float2 (&sums)[8]) {
 }
 
 // Given d_y * transpose(x), adds to the gradient of G and writes the shares that come from W.
-__device__ __forceinline__ void through_scores(const Strip<float>& d_scores, const Strip<float>& g,
-                                               const Decays& decays, Strip<float>& d_g, Shares& shares) {
-  const int top = strip_row() + block_row(0), diagonal = top - block_column(0);
+__device__ __forceinline__ void through_scores(const WarpTile<float>& d_scores, const WarpTile<float>& g,
+                                               const Decays& decays, WarpTile<float>& d_g, Shares& shares) {
+  const int top = warp_tile_row() + fragment_row(0), diagonal = top - fragment_column(0);
   const float high[2] = {decays.high[top], decays.high[top + 8]}, low[2] = {decays.low[top], decays.low[top + 8]};
   float rows[2] = {}, on_diagonal[2] = {};
   float2 columns[8] = {};
 #pragma unroll
   for (int j = 0; j < 8; ++j) {
-    const auto pair_of = [&](const float* array) { return *reinterpret_cast<const float2*>(array + block_column(j)); };
+    const auto pair_of = [&](const float* array) {
+      return *reinterpret_cast<const float2*>(array + fragment_column(j));
+    };
     const float2 highs = pair_of(decays.high), lows = pair_of(decays.low), deltas = pair_of(decays.delta);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -55,7 +57,8 @@ __device__ __forceinline__ void through_scores(const Strip<float>& d_scores, con
     const float row = warp_sum(rows[i], 4), own = warp_sum(on_diagonal[i], 4);
     if (lane_id() % 4 == 0) shares.rows[top + 8 * i] = row, shares.diagonal[top + 8 * i] = own;
   }
-  *reinterpret_cast<float2*>(shares.columns[strip_row() / 16] + block_column(lane_id() / 4)) = column_sums(columns);
+  *reinterpret_cast<float2*>(shares.columns[warp_tile_row() / 16] + fragment_column(lane_id() / 4)) =
+      column_sums(columns);
 }
 
 // Where the gradient of D goes for a row of a unit, if D has a value for each channel.
@@ -65,11 +68,11 @@ __device__ __forceinline__ float* d_skip_of_row(const GradientParams& params, in
   return channel < extents.p ? params.d_skip + (int64_t{chunk} * extents.heads + head) * extents.p + channel : nullptr;
 }
 
-template <typename T, typename Products>
+template <typename T, typename Mma>
 __device__ __forceinline__ void sum_within(const GradientPass& pass, const GradientWork& work) {
   const GradientParams& params = pass.params;
   const Extents& extents = params.extents;
-  const GradientMemory<T> memory = {pass.stages, hold(shared_memory())};
+  const GradientMemory<T> memory = {pass.stages, keep_in_register(shared_memory())};
 
   UnitCursor next(extents, work.first_unit);
   const auto fetch = [&](int stage) {
@@ -80,25 +83,25 @@ __device__ __forceinline__ void sum_within(const GradientPass& pass, const Gradi
     ptx::copy_async(reinterpret_cast<float4*>(&memory.decays(stage)) + i, reinterpret_cast<const float4*>(&source) + i);
   };
 
-  Strip<float> g = {}, d_g = {};
+  WarpTile<float> g = {}, d_g = {};
   const auto start = [&] {
     meet_block();
     const GradientStage<T>& stage = memory.stage(pass.stages - 1);
-    Products::begin();
+    Mma::begin();
 #pragma unroll
     for (int s = 0; s < stage.kSlices; ++s)
-      Products::template multiply<kAsStored>(g, stage.states[0][s], stage.states[1][s], s > 0);
-    Products::commit();
-    Products::wait(g);
+      Mma::template multiply<kAsStored>(g, stage.states[0][s], stage.states[1][s], s > 0);
+    Mma::commit();
+    Mma::wait(g);
   };
 
   const auto use = [&](int k, int index) {
     const GradientStage<T>& stage = memory.stage(index);
-    Strip<float> d_scores;
-    Products::begin();
-    Products::template multiply<kAsStored>(d_scores, stage.tokens[0], stage.tokens[1], false);
-    Products::commit();
-    Products::wait(d_scores);
+    WarpTile<float> d_scores;
+    Mma::begin();
+    Mma::template multiply<kAsStored>(d_scores, stage.tokens[0], stage.tokens[1], false);
+    Mma::commit();
+    Mma::wait(d_scores);
     through_scores(d_scores, g, memory.decays(index), d_g, memory.shares(k));
 
     if (!params.d_skip || work.part > 0) return;
@@ -107,20 +110,20 @@ __device__ __forceinline__ void sum_within(const GradientPass& pass, const Gradi
       const float mine[2] = {warp_sum(d_skip.x, 4), warp_sum(d_skip.y, 4)};
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        float* target = d_skip_of_row(params, work.number, work.first_unit + k, strip_row() + block_row(i));
+        float* target = d_skip_of_row(params, work.number, work.first_unit + k, warp_tile_row() + fragment_row(i));
         if (target && lane_id() % 4 == 0) *target = mine[i];
       }
     } else if (const float total = warp_sum(d_skip.x + d_skip.y); lane_id() == 0) {
-      memory.shares(k).skip[strip_row() / 16] = total;
+      memory.shares(k).skip[warp_tile_row() / 16] = total;
     }
   };
 
-  walk_units<Products>(work.units, pass.stages, fetch, start, use);
+  walk_units<Mma>(work.units, pass.stages, fetch, start, use);
 
-  const Strip<T> rounded = round_to<T>(d_g);
-  store_strip<kAsStored>(rounded, memory.stage(0).tokens[0], strip_row());
-  store_strip<kTransposed>(rounded, memory.stage(0).tokens[1], strip_row());
-  Products::publish();
+  const WarpTile<T> rounded = round_to<T>(d_g);
+  store_warp_tile<kAsStored>(rounded, memory.stage(0).tokens[0], warp_tile_row());
+  store_warp_tile<kTransposed>(rounded, memory.stage(0).tokens[1], warp_tile_row());
+  Mma::publish();
   meet_block();
 }
 

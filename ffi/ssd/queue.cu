@@ -1,6 +1,6 @@
 // Lists a packed row's pieces in the order in which a sweep's blocks take them. The order changes no result.
 #include "common/launch.cuh"
-#include "common/queue.cuh"
+#include "recurrent/queue.cuh"
 #include "ssd/chunked.h"
 
 namespace jax_ssm::ssd {

@@ -1,6 +1,6 @@
 // `ssd` token by token, for decoding. Warps share nothing, so all of a token's loads are in flight with the state's.
 #include "common/launch.cuh"
-#include "common/ssd_state.cuh"
+#include "recurrent/ssd_state.cuh"
 
 namespace jax_ssm {
 namespace {
@@ -28,8 +28,8 @@ struct Token {
     const int64_t of_head = flat(token, params.heads, head);
     const int64_t of_group = flat(token, params.groups * params.n, head / params.by_heads_of_group * params.n);
     index = token;
-    B.load(params.B, of_group, 1, params.n, params.team_bits);
-    C.load(params.C, of_group, 1, params.n, params.team_bits);
+    B.load(params.B, of_group, 1, params.n, params.thread_group_bits);
+    C.load(params.C, of_group, 1, params.n, params.thread_group_bits);
     dt = Element<>::load(params.dt, of_head);
     A = Element<Weight>::load(params.A, params.A_by_token ? of_head : head);
     x = Element<Input>::load(params.x, params.place(token, head, row), row < params.p);
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kMaxThreads) ssd_step_kernel(const Params para
   const int index = whole_head / params.by_heads, head = whole_head - index * params.heads;
   const Sequences sequences = params.sequences.known<kSteps>();
   const Sequence sequence = params.sequence(sequences, index);
-  StatePart<S> state(params, head, part * (blockDim.x >> params.team_bits) * kStateRows);
+  StatePart<S> state(params, head, part * (blockDim.x >> params.thread_group_bits) * kStateRows);
   const int row = state.own_row();
 
   const auto stored = state.fetch(sequence);
@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(kMaxThreads) ssd_step_kernel(const Params para
 void step(const Call& call) {
   Params params = {step_params_of(call), call.operand("z").floats(), call.operand("A").floats(),
                    call.operand("A").rank() == 3};
-  const int lanes = ceil_div(params.p, kStateRows) << params.team_bits;
+  const int lanes = ceil_div(params.p, kStateRows) << params.thread_group_bits;
   params.parts = ceil_div(lanes, kMaxThreads);
   params.by_parts = params.parts;
   const Grid grid = {int64_t{params.sequences.count()} * params.heads * params.parts,

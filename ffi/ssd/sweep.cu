@@ -16,7 +16,7 @@ __global__ void __launch_bounds__((1 + kMaxCarriers) * kWarpgroup, 1)
   const auto memory = SweepMemory<T, kSlices>::of(pass);
   memory.start(work.units);
   if (role > 0) {
-    if (role <= work.units) carry<T, kSlices, PortableProducts, kOutputs>(pass, work, role - 1);
+    if (role <= work.units) carry<T, kSlices, MmaSync, kOutputs>(pass, work, role - 1);
   } else if (work.chunks > 0) {
     Loader<T, kSlices> loader(pass, work);
     Turn filled;
@@ -28,7 +28,7 @@ __global__ void __launch_bounds__((1 + kMaxCarriers) * kWarpgroup, 1)
       loader.weigh(k, stage);
       wait_copies(ahead);
       meet_own_warpgroup();
-      score<kOutputs, PortableProducts>(work, memory, stage);
+      score<kOutputs, MmaSync>(work, memory, stage);
       stage = next_in_ring(stage, pass.stages);
     }
     loader.finish();
@@ -38,8 +38,8 @@ __global__ void __launch_bounds__((1 + kMaxCarriers) * kWarpgroup, 1)
 // The loader has a warpgroup of its own, because the scorer's fences would wait for its loads.
 template <typename T, int kSlices, bool kOutputs>
 __global__ void __launch_bounds__((2 + kMaxCarriers) * kWarpgroup, 1) hopper_sweep(const __grid_constant__ Pass pass) {
-  using Products = HopperProducts;
-  if constexpr (Products::kAvailable && kSlices > 0) {
+  using Mma = Wgmma;
+  if constexpr (Mma::kAvailable && kSlices > 0) {
     const Work work(pass);
     const int role = warpgroup_id();
     if (work.chunks < 0) return;
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__((2 + kMaxCarriers) * kWarpgroup, 1) hopper_swe
     memory.start(work.units);
     Turn turn;
     if (role == 0) {
-      Products::keep_registers<56>();
+      Mma::keep_registers<56>();
       if (work.chunks == 0) return;
       Loader<T, kSlices> loader(pass, work);
 #pragma unroll 1
@@ -61,15 +61,15 @@ __global__ void __launch_bounds__((2 + kMaxCarriers) * kWarpgroup, 1) hopper_swe
       ptx::commit_copies();
       ptx::wait_copies<0>();
     } else if (role == 1) {
-      Products::keep_registers<88>();
+      Mma::keep_registers<88>();
 #pragma unroll 1
       for (int k = 0; k < work.chunks; ++k, turn.advance(pass.stages)) {
         memory.signals(turn.stage).loaded.wait(turn.round);
-        score<kOutputs, Products>(work, memory, turn.stage);
+        score<kOutputs, Mma>(work, memory, turn.stage);
       }
     } else {
-      Products::take_registers<184>();
-      if (role - 2 < work.units) carry<T, kSlices, Products, kOutputs>(pass, work, role - 2);
+      Mma::take_registers<184>();
+      if (role - 2 < work.units) carry<T, kSlices, Mma, kOutputs>(pass, work, role - 2);
     }
   }
 }

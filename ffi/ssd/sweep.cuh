@@ -4,9 +4,9 @@
 // unit's state in its registers. A loader and a scorer run ahead, and prepare each chunk in a stage.
 #pragma once
 
+#include "common/chain_flags.h"
 #include "common/launch.cuh"
-#include "common/mbarrier.cuh"
-#include "common/relay.h"
+#include "common/ptx/mbarrier.cuh"
 #include "ssd/chunk.cuh"
 #include "ssd/pieces.cuh"
 
@@ -58,7 +58,7 @@ struct SweepMemory {
   char* base = nullptr;
 
   __device__ static SweepMemory of(const Pass& pass) {
-    return {pass.carriers, pass.stages, pass.depth, hold(shared_memory())};
+    return {pass.carriers, pass.stages, pass.depth, keep_in_register(shared_memory())};
   }
 
   __host__ __device__ int tiles_per_stage() const { return 2 * kSlices + carriers; }
@@ -135,7 +135,9 @@ struct Work {
   __device__ __forceinline__ int number(int k) const { return number_of_chunk_zero + start + k * step; }
 
   // Where in a chunk this thread's first row is. Backwards, the rows of the tiles are flipped.
-  __device__ __forceinline__ int moved_place() const { return hold(step < 0 ? kChunk - 1 - moved_row() : moved_row()); }
+  __device__ __forceinline__ int moved_place() const {
+    return keep_in_register(step < 0 ? kChunk - 1 - moved_row() : moved_row());
+  }
 
   __device__ __forceinline__ Rows rows(int k, int moved_place) const {
     Rows rows;

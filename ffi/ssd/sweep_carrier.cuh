@@ -7,55 +7,55 @@
 namespace jax_ssm::ssd {
 
 __device__ __forceinline__ float2 weights_at(const float* weights, int j) {
-  return *reinterpret_cast<const float2*>(weights + block_column(j));
+  return *reinterpret_cast<const float2*>(weights + fragment_column(j));
 }
 
 // Starts to add `weighted` times the keys to the state.
-template <typename Products, typename T, int kSlices>
-__device__ __forceinline__ void write_state(Strip<float> (&state)[kSlices], const Strip<T>& weighted,
+template <typename Mma, typename T, int kSlices>
+__device__ __forceinline__ void write_state(WarpTile<float> (&state)[kSlices], const WarpTile<T>& weighted,
                                             const Tile<T>* keys) {
 #pragma unroll
-  for (int s = 0; s < kSlices; ++s) Products::template multiply<kTransposed>(state[s], weighted, keys[s], true);
-  Products::commit();
+  for (int s = 0; s < kSlices; ++s) Mma::template multiply<kTransposed>(state[s], weighted, keys[s], true);
+  Mma::commit();
 }
 
 // Adds to the state what rounding will take from the weighted inputs, which would be half the variance of d_A's error.
-template <typename Products, typename T, int kSlices>
-__device__ __forceinline__ void write_remainders(Strip<float> (&state)[kSlices], const Strip<T>& inputs,
+template <typename Mma, typename T, int kSlices>
+__device__ __forceinline__ void write_remainders(WarpTile<float> (&state)[kSlices], const WarpTile<T>& inputs,
                                                  const Weights& weights, const Tile<T>* keys) {
-  Strip<T> remainders;
+  WarpTile<T> remainders;
   for_each_pair([&](int j, int i) {
     const float2 x = unpack<T>(inputs.pair(j, i)), store = weights_at(weights.store, j);
     const float2 rounded = unpack<T>(pack<T>({x.x * store.x, x.y * store.y}));
     remainders.pair(j, i) = pack<T>({fmaf(x.x, store.x, -rounded.x), fmaf(x.y, store.y, -rounded.y)});
   });
-  Products::begin(state, remainders);
-  write_state<Products>(state, remainders, keys);
-  Products::wait(state);
+  Mma::begin(state, remainders);
+  write_state<Mma>(state, remainders, keys);
+  Mma::wait(state);
 }
 
 // Advances the state over one chunk. With `kOutputs`, the outputs replace the inputs in `tile`. `head` counts those of
 // the block.
-template <bool kOutputs, typename Products, typename T, int kSlices>
-__device__ __forceinline__ void advance(Strip<float> (&state)[kSlices], Strip<T> (&rounded)[kSlices], Tile<T>& tile,
-                                        const SweepMemory<T, kSlices>& memory, int stage, int head,
+template <bool kOutputs, typename Mma, typename T, int kSlices>
+__device__ __forceinline__ void advance(WarpTile<float> (&state)[kSlices], WarpTile<T> (&rounded)[kSlices],
+                                        Tile<T>& tile, const SweepMemory<T, kSlices>& memory, int stage, int head,
                                         const float (&skip)[2], bool exact) {
   const Weights& weights = memory.weights(stage, head);
 
   // Read from the incoming state, and meanwhile decay it.
-  Strip<float> outputs;
+  WarpTile<float> outputs;
   if constexpr (kOutputs) {
-    Products::begin(rounded);
+    Mma::begin(rounded);
 #pragma unroll
     for (int s = 0; s < kSlices; ++s) {
-      Products::template multiply<kAsStored>(outputs, rounded[s], memory.queries(stage)[s], s > 0);
+      Mma::template multiply<kAsStored>(outputs, rounded[s], memory.queries(stage)[s], s > 0);
     }
-    Products::commit();
+    Mma::commit();
   }
-  Strip<T> inputs = load_strip<kTransposed>(tile, strip_row()), stored;
+  WarpTile<T> inputs = load_warp_tile<kTransposed>(tile, warp_tile_row()), stored;
   Unit<T, kSlices>::each_element(state, [kept = weights.kept](float& value) { value *= kept; });
-  if constexpr (kOutputs) Products::wait(outputs, state);
-  if (sizeof(T) == 2 && exact) write_remainders<Products>(state, inputs, weights, memory.keys(stage));
+  if constexpr (kOutputs) Mma::wait(outputs, state);
+  if (sizeof(T) == 2 && exact) write_remainders<Mma>(state, inputs, weights, memory.keys(stage));
 
   // Weigh the inputs and what was read.
   for_each_pair([&](int j, int i) {
@@ -69,21 +69,21 @@ __device__ __forceinline__ void advance(Strip<float> (&state)[kSlices], Strip<T>
 
   // Add what the chunk's own tokens give to the outputs, and then to the state.
   if constexpr (kOutputs) {
-    Products::begin(outputs, inputs, state, stored);
-    Products::template multiply<kAsStored>(outputs, inputs, memory.scores(stage, head), true);
-    Products::commit();
+    Mma::begin(outputs, inputs, state, stored);
+    Mma::template multiply<kAsStored>(outputs, inputs, memory.scores(stage, head), true);
+    Mma::commit();
   } else {
-    Products::begin(state, stored);
+    Mma::begin(state, stored);
   }
-  write_state<Products>(state, stored, memory.keys(stage));
+  write_state<Mma>(state, stored, memory.keys(stage));
   if constexpr (kOutputs) {
-    Products::template wait<1>(outputs);
-    store_strip<kTransposed>(round_to<T>(outputs), tile, strip_row());
+    Mma::template wait<1>(outputs);
+    store_warp_tile<kTransposed>(round_to<T>(outputs), tile, warp_tile_row());
   }
-  Products::wait(state);
+  Mma::wait(state);
 }
 
-template <typename T, int kSlices, typename Products, bool kOutputs>
+template <typename T, int kSlices, typename Mma, bool kOutputs>
 __device__ __forceinline__ void carry(const Pass& pass, const Work& work, int carrier) {
   const SweepParams& params = pass.params;
   const auto memory = SweepMemory<T, kSlices>::of(pass);
@@ -101,7 +101,7 @@ __device__ __forceinline__ void carry(const Pass& pass, const Work& work, int ca
   const Floats slots = {params.pieces.states, DType::kFloat32};
   const Ends ends(params, work.sequence, work.index);
   const int read = whole ? ends.read : pass.summarizes ? kNoRow : work.slot;
-  Strip<float> state[kSlices];
+  WarpTile<float> state[kSlices];
   unit.each_element(state, [&](float& value) { value = whole ? ends.blank : 0.f; });
   if (work.half == Half::kSecond) {
     unit.relay(state, work.job, carrier, false);
@@ -110,7 +110,7 @@ __device__ __forceinline__ void carry(const Pass& pass, const Work& work, int ca
   }
 
   const float skip[2] = {unit.skip(0), unit.skip(1)};
-  const int head = hold(work.one_head ? 0 : carrier);
+  const int head = keep_in_register(work.one_head ? 0 : carrier);
 
   Turn turn;
   for (int k = 0, place = 0;; ++k) {
@@ -123,13 +123,13 @@ __device__ __forceinline__ void carry(const Pass& pass, const Work& work, int ca
     fetch(k + pass.depth - 1, previous);
     if (kOutputs && unit.reads_to_store()) unit.prefetch_for_store(work.rows(k, moved_place));
 
-    Strip<T> rounded[kSlices];
+    WarpTile<T> rounded[kSlices];
 #pragma unroll
     for (int s = 0; s < kSlices; ++s) rounded[s] = round_to<T>(state[s]);
     if (params.checkpoints) unit.store_checkpoint(rounded, work.number(k));
     Signals& signals = memory.signals(turn.stage);
     signals.scored.wait(turn.round);
-    advance<kOutputs, Products>(state, rounded, ring[place], memory, turn.stage, head, skip, params.exact);
+    advance<kOutputs, Mma>(state, rounded, ring[place], memory, turn.stage, head, skip, params.exact);
     signals.used.arrive();
 
     turn.advance(pass.stages);

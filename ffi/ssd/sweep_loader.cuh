@@ -1,7 +1,7 @@
 // Fills a sweep's stages from global memory, with keys, queries and weights.
 #pragma once
 
-#include "common/prefetch.cuh"
+#include "common/ptx/prefetch.cuh"
 #include "ssd/sweep.cuh"
 
 namespace jax_ssm::ssd {
@@ -84,10 +84,10 @@ class Loader {
   const Extents& extents = params.extents;
   const SweepMemory<T, kSlices> memory = SweepMemory<T, kSlices>::of(pass);
   const int offset = moved_offset<T>(), moved_place = work.moved_place();
-  const int columns_left = hold(extents.n - pass.first_slice * kTile - moved_column());
-  const int column = hold((work.group + 1) * extents.n - columns_left);
+  const int columns_left = keep_in_register(extents.n - pass.first_slice * kTile - moved_column());
+  const int column = keep_in_register((work.group + 1) * extents.n - columns_left);
   const int row = threadIdx.x % kChunk, served = threadIdx.x % kWarpgroup / kChunk;
-  const int unit = work.first_unit + min(served, work.units - 1), head = hold(unit / extents.p_slices());
+  const int unit = work.first_unit + min(served, work.units - 1), head = keep_in_register(unit / extents.p_slices());
   Position position = load_position(0);
   float kept = 1.f;
 };

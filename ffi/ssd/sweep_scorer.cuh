@@ -5,23 +5,23 @@
 
 namespace jax_ssm::ssd {
 
-// Turns a group's G into one head's causal, decayed scores, a block of the warp's strip at a time.
+// Turns a group's G into one head's causal, decayed scores, a block of the warp's warp tile at a time.
 template <typename T>
 class Decayer {
  public:
   __device__ __forceinline__ Decayer(const Weights& weights) : weights(weights) {
-    border = weights.level_and_give[strip_row()].x;
+    border = weights.level_and_give[warp_tile_row()].x;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      level[i] = weights.level_and_give[strip_row() + block_row(i)].x;
-      take[i] = weights.take[strip_row() + block_row(i)];
+      level[i] = weights.level_and_give[warp_tile_row() + fragment_row(i)].x;
+      take[i] = weights.take[warp_tile_row() + fragment_row(i)];
       from_border[i] = take[i] * ptx::exp2(level[i] - border);
     }
   }
 
-  // Left of the diagonal, a decay is a column's up to the strip's first row, times a row's from there.
-  __device__ __forceinline__ Block<T> before(const Block<float>& g, int b) const {
-    Block<T> scores;
+  // Left of the diagonal, a decay is a column's up to the warp tile's first row, times a row's from there.
+  __device__ __forceinline__ Fragment<T> before(const Fragment<float>& g, int b) const {
+    Fragment<T> scores;
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       const float4 q = columns(2 * b + j);
@@ -35,9 +35,9 @@ class Decayer {
     return scores;
   }
 
-  __device__ __forceinline__ Block<T> on_diagonal(const Block<float>& g, int b) const {
-    const int below = block_row(0) - block_column(0);
-    Block<T> scores = {};
+  __device__ __forceinline__ Fragment<T> on_diagonal(const Fragment<float>& g, int b) const {
+    const int below = fragment_row(0) - fragment_column(0);
+    Fragment<T> scores = {};
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       const float4 q = columns(2 * b + j);
@@ -53,7 +53,7 @@ class Decayer {
 
  private:
   __device__ __forceinline__ float4 columns(int j) const {
-    return *reinterpret_cast<const float4*>(&weights.level_and_give[block_column(j)]);
+    return *reinterpret_cast<const float4*>(&weights.level_and_give[fragment_column(j)]);
   }
 
   const Weights& weights;
@@ -61,39 +61,38 @@ class Decayer {
 };
 
 // Makes the scores of the first `kHeads` carriers. Two heads at once hide each other's latencies.
-template <int kHeads, typename Products, typename T, int kSlices>
+template <int kHeads, typename Mma, typename T, int kSlices>
 __device__ __forceinline__ void write_scores(const SweepMemory<T, kSlices>& memory, int stage) {
-  Strip<float> g;
-  Products::begin();
+  WarpTile<float> g;
+  Mma::begin();
 #pragma unroll
   for (int s = 0; s < kSlices; ++s) {
-    Products::template multiply<kAsStored>(g, memory.queries(stage)[s], memory.keys(stage)[s], s > 0);
+    Mma::template multiply<kAsStored>(g, memory.queries(stage)[s], memory.keys(stage)[s], s > 0);
   }
-  Products::commit();
+  Mma::commit();
 
-  const int warp = __shfl_sync(~0u, strip_row() / 16, 0);
+  const int warp = __shfl_sync(~0u, warp_tile_row() / 16, 0);
   const Decayer<T> one(memory.weights(stage, 0)), other(memory.weights(stage, kHeads - 1));
-  Products::wait(g);
+  Mma::wait(g);
 #pragma unroll
   for (int b = 0; b < 4; ++b) {
-    Block<T> first = {}, second = {};
+    Fragment<T> first = {}, second = {};
     if (b < 3 && b < warp) {
-      first = one.before(g.blocks[b], b), second = other.before(g.blocks[b], b);
+      first = one.before(g.fragments[b], b), second = other.before(g.fragments[b], b);
     } else if (b == warp) {
-      first = one.on_diagonal(g.blocks[b], b), second = other.on_diagonal(g.blocks[b], b);
+      first = one.on_diagonal(g.fragments[b], b), second = other.on_diagonal(g.fragments[b], b);
     }
-    store_block<kAsStored>(first, memory.scores(stage, 0), strip_row(), 16 * b);
-    if (kHeads > 1) store_block<kAsStored>(second, memory.scores(stage, 1), strip_row(), 16 * b);
+    store_fragment<kAsStored>(first, memory.scores(stage, 0), warp_tile_row(), 16 * b);
+    if (kHeads > 1) store_fragment<kAsStored>(second, memory.scores(stage, 1), warp_tile_row(), 16 * b);
   }
-  Products::publish();
+  Mma::publish();
 }
 
 // Takes a stage that is loaded, and hands it to the carriers.
-template <bool kOutputs, typename Products, typename T, int kSlices>
+template <bool kOutputs, typename Mma, typename T, int kSlices>
 __device__ __forceinline__ void score(const Work& work, const SweepMemory<T, kSlices>& memory, int stage) {
-  Products::publish();
-  if constexpr (kOutputs)
-    work.one_head ? write_scores<1, Products>(memory, stage) : write_scores<2, Products>(memory, stage);
+  Mma::publish();
+  if constexpr (kOutputs) work.one_head ? write_scores<1, Mma>(memory, stage) : write_scores<2, Mma>(memory, stage);
   memory.signals(stage).scored.arrive();
 }
 

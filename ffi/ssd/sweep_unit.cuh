@@ -1,9 +1,9 @@
 // A unit's traffic with global memory in a sweep: its state, its checkpoints and its outputs.
 #pragma once
 
+#include "common/chain_flags.cuh"
 #include "common/math.cuh"
-#include "common/prefetch.cuh"
-#include "common/relay.cuh"
+#include "common/ptx/prefetch.cuh"
 #include "ssd/sweep.cuh"
 
 namespace jax_ssm::ssd {
@@ -19,8 +19,9 @@ struct Unit {
     const Extents& extents = pass.params.extents;
     head = unit / extents.p_slices();
     first_row = unit % extents.p_slices() * kTile;
-    column = hold(first_row + moved_column() < extents.p ? head * extents.p + first_row + moved_column() : -1);
-    in_checkpoint = hold((first_row + strip_row() + block_row(0)) * kTile + octet_column(0));
+    column =
+        keep_in_register(first_row + moved_column() < extents.p ? head * extents.p + first_row + moved_column() : -1);
+    in_checkpoint = keep_in_register((first_row + warp_tile_row() + fragment_row(0)) * kTile + octet_column(0));
   }
 
   __device__ __forceinline__ uint32_t stride_bytes() const {
@@ -34,16 +35,16 @@ struct Unit {
   // D for one of this lane's two rows of the state. Only the first pass adds it.
   __device__ __forceinline__ float skip(int i) const {
     const SweepParams& params = pass.params;
-    const int row = first_row + strip_row() + block_row(i);
+    const int row = first_row + warp_tile_row() + fragment_row(i);
     if (!params.skip || pass.first_slice > 0 || row >= params.extents.state_p) return 0.f;
     return params.skip[params.skip_per_channel ? head * params.extents.state_p + row : head];
   }
 
   // Calls f(in registers, in memory) for each of this lane's elements of one row of an array of states.
   template <typename F>
-  __device__ __forceinline__ void match(Strip<float> (&state)[kSlices], const Floats& array, int row, F f) const {
+  __device__ __forceinline__ void match(WarpTile<float> (&state)[kSlices], const Floats& array, int row, F f) const {
     const Extents& extents = pass.params.extents;
-    const int top = first_row + strip_row() + block_row(0), left = pass.first_slice * kTile + block_column(0);
+    const int top = first_row + warp_tile_row() + fragment_row(0), left = pass.first_slice * kTile + fragment_column(0);
     const int64_t first = ((int64_t{row} * extents.heads + head) * extents.state_p + top) * extents.state_n + left;
     const auto in_type = [&]<typename S>(S) {
 #pragma unroll
@@ -60,7 +61,7 @@ struct Unit {
     array.dtype == DType::kFloat32 ? in_type(float{}) : in_type(uint16_t{});
   }
 
-  __device__ __forceinline__ void load_state(Strip<float> (&state)[kSlices], const Floats& array, int row) const {
+  __device__ __forceinline__ void load_state(WarpTile<float> (&state)[kSlices], const Floats& array, int row) const {
     // All loads start before any is converted.
     match(state, array, row, []<typename S>(float& value, const S& stored) {
       value = sizeof(S) == 4 ? float(stored) : __uint_as_float(stored);
@@ -72,7 +73,7 @@ struct Unit {
     });
   }
 
-  __device__ __forceinline__ void store_state(Strip<float> (&state)[kSlices], const Floats& array, int row) const {
+  __device__ __forceinline__ void store_state(WarpTile<float> (&state)[kSlices], const Floats& array, int row) const {
     match(state, array, row, [&]<typename S>(float& value, S& stored) {
       if constexpr (sizeof(S) == 4) {
         stored = value;
@@ -83,18 +84,18 @@ struct Unit {
   }
 
   template <typename F>
-  __device__ __forceinline__ static void each_element(Strip<float> (&state)[kSlices], F f) {
+  __device__ __forceinline__ static void each_element(WarpTile<float> (&state)[kSlices], F f) {
 #pragma unroll
     for (int s = 0; s < kSlices; ++s)
       for_each_pair([&](int j, int i) { f(state[s].pair(j, i).x), f(state[s].pair(j, i).y); });
   }
 
   // Passes the registers, as they are, from a job's first half to its second.
-  __device__ __forceinline__ void relay(Strip<float> (&state)[kSlices], int job, int carrier, bool gives) const {
+  __device__ __forceinline__ void relay(WarpTile<float> (&state)[kSlices], int job, int carrier, bool gives) const {
     const Halves& halves = pass.params.halves;
-    const int warp = (job * kMaxCarriers + carrier) * 4 + strip_row() / 16;
+    const int warp = (job * kMaxCarriers + carrier) * 4 + warp_tile_row() / 16;
     float4* quads = halves.states + warp * kSlices * 8 * 32 + lane_id();
-    if (!gives) await({halves.flags}, warp);
+    if (!gives) wait_for_flag({halves.flags}, warp);
 #pragma unroll
     for (int j = 0; j < 8 * kSlices; ++j) {
       float2 &upper = state[j / 8].pair(j % 8, 0), &lower = state[j / 8].pair(j % 8, 1);
@@ -105,10 +106,10 @@ struct Unit {
         upper = {quad.x, quad.y}, lower = {quad.z, quad.w};
       }
     }
-    if (gives) hand_on({halves.flags}, warp);
+    if (gives) signal_flag({halves.flags}, warp);
   }
 
-  __device__ __forceinline__ void store_checkpoint(const Strip<T> (&state)[kSlices], int chunk) const {
+  __device__ __forceinline__ void store_checkpoint(const WarpTile<T> (&state)[kSlices], int chunk) const {
     const Extents& extents = pass.params.extents;
     T* rows = static_cast<T*>(pass.params.checkpoints) + checkpoint_offset(extents, chunk, head, 0, pass.first_slice) +
               in_checkpoint;

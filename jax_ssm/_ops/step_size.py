@@ -15,7 +15,7 @@ from jax_ssm._core.sequences.xla import select
 
 
 class StepSize(NamedTuple):
-    """The static options, under the names that `ffi/common/step_size.h` reads."""
+    """The static options, under the names that `ffi/recurrent/step_size.h` reads."""
 
     dt_softplus: bool
     dt_low: float

@@ -24,8 +24,8 @@ def unavailable():
 
 
 def families():
-    """The names of the kernel folders in ffi/."""
-    return sorted(path.name for path in build.FFI.iterdir() if path.is_dir() and path.name != "common")
+    """The names of the folders in ffi/ that have kernels of their own."""
+    return sorted(path.name for path in build.FFI.iterdir() if any(path.glob("*.c[cu]")) and path.name != "common")
 
 
 @functools.cache

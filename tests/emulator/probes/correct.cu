@@ -2,7 +2,7 @@
 #include "common/call.h"
 #include "common/launch.cuh"
 #include "common/math.cuh"
-#include "common/tile.cuh"
+#include "common/mma/tile.cuh"
 
 namespace jax_ssm {
 namespace {
@@ -26,17 +26,18 @@ __global__ void __launch_bounds__(128) product_kernel(const __grid_constant__ Pr
   ptx::wait_copies<0>();
   __syncthreads();
 
-  const Strip<T> a = load_strip<kAsStored>(tiles[0], row);
-  Strip<float> product = {};
+  const WarpTile<T> a = load_warp_tile<kAsStored>(tiles[0], row);
+  WarpTile<float> product = {};
   for (int n = 0; n < 4; ++n) {
-    for (int k = 0; k < 4; ++k) mma(product.blocks[n], a.blocks[k], load_block<kTransposed>(tiles[1], 16 * n, 16 * k));
+    for (int k = 0; k < 4; ++k)
+      mma(product.fragments[n], a.fragments[k], load_fragment<kTransposed>(tiles[1], 16 * n, 16 * k));
   }
   for_each_pair([&](int j, int i) {
-    float* target = params.product + start + (row + block_row(i)) * kTile + block_column(j);
+    float* target = params.product + start + (row + fragment_row(i)) * kTile + fragment_column(j);
     *reinterpret_cast<float2*>(target) = product.pair(j, i);
   });
 
-  store_strip<kTransposed>(a, tiles[2], row);
+  store_warp_tile<kTransposed>(a, tiles[2], row);
   __syncthreads();
   for (int i = threadIdx.x; i < kTile * kTile; i += blockDim.x) {
     params.transposed[start + i] = *tiles[2].at(i / kTile, i % kTile);

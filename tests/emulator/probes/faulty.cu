@@ -1,7 +1,7 @@
 // A copy through shared memory with a choice of bugs, each of which the emulator must expose.
 #include "common/call.h"
 #include "common/launch.cuh"
-#include "common/ptx.cuh"
+#include "common/ptx/instructions.cuh"
 
 namespace jax_ssm {
 namespace {

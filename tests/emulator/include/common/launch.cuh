@@ -17,7 +17,7 @@ struct Grid {
   int threads;
   int shared_bytes = 0;
   int cluster_blocks = 1;
-  bool early = false;
+  bool starts_early = false;
 };
 
 template <typename Params>

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "common/ptx.cuh"
+#include "common/ptx/instructions.cuh"
 
 namespace jax_ssm::ptx {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/math.cuh"
-#include "common/step_size.h"
+#include "recurrent/step_size.h"
 
 namespace jax_ssm {
 

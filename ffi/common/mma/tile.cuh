@@ -1,15 +1,15 @@
-// Matrices on the tensor cores: 64x64 tiles in shared memory, and 16x16 blocks in a warp's registers.
+// Matrices on the tensor cores: 64x64 tiles in shared memory, and 16x16 fragments in a warp's registers.
 #pragma once
 
-#include "common/ptx.cuh"
+#include "common/ptx/instructions.cuh"
 #include "common/vector.cuh"
 
 namespace jax_ssm {
 
 constexpr int kTile = 64;
 
-// Rows are cut into 16-byte vectors, which are permuted within a row so that neither a block nor its transpose meets a
-// bank conflict. For 16-bit types this is the 128-byte swizzle that wgmma reads; it needs 1024-byte alignment.
+// Rows are cut into 16-byte vectors, which are permuted within a row so that neither a fragment nor its transpose meets
+// a bank conflict. For 16-bit types this is the 128-byte swizzle that wgmma reads; it needs 1024-byte alignment.
 template <typename T>
 struct Tile {
   static constexpr int kVector = Vector<T>::kSize;
@@ -23,28 +23,28 @@ struct Tile {
   __device__ __forceinline__ const T* at(int row, int column) const { return elements + offset(row, column); }
 };
 
-// A lane holds, in pairs[j][i], the two elements from column block_column(j) on, of row block_row(i). The tensor cores
-// take operands and give results in this same layout, so one product's result feeds the next without moving.
+// A lane holds, in pairs[j][i], the two elements from column fragment_column(j) on, of row fragment_row(i). The tensor
+// cores take operands and give results in this same layout, so one product's result feeds the next without moving.
 template <typename T>
-struct Block {
+struct Fragment {
   Pair<T> pairs[2][2];
 };
 
 __device__ __forceinline__ int lane_id() { return threadIdx.x % 32; }
-__device__ __forceinline__ int block_row(int i) { return 8 * i + lane_id() / 4; }
-__device__ __forceinline__ int block_column(int j) { return 8 * j + 2 * (lane_id() % 4); }
+__device__ __forceinline__ int fragment_row(int i) { return 8 * i + lane_id() / 4; }
+__device__ __forceinline__ int fragment_column(int j) { return 8 * j + 2 * (lane_id() % 4); }
 
-// Sixteen rows of a tile's width. Four warps' strips make a tile.
+// Sixteen rows of a tile's width. Four warps' warp tiles make a tile.
 template <typename T>
-struct Strip {
-  Block<T> blocks[4];
+struct WarpTile {
+  Fragment<T> fragments[4];
 
-  // Columns block_column(j) and the next, of row block_row(i), for j < 8.
-  __device__ __forceinline__ Pair<T>& pair(int j, int i) { return blocks[j / 2].pairs[j % 2][i]; }
-  __device__ __forceinline__ const Pair<T>& pair(int j, int i) const { return blocks[j / 2].pairs[j % 2][i]; }
+  // Columns fragment_column(j) and the next, of row fragment_row(i), for j < 8.
+  __device__ __forceinline__ Pair<T>& pair(int j, int i) { return fragments[j / 2].pairs[j % 2][i]; }
+  __device__ __forceinline__ const Pair<T>& pair(int j, int i) const { return fragments[j / 2].pairs[j % 2][i]; }
 };
 
-// Calls f(j, i) for each of a lane's pairs in a strip, unrolled.
+// Calls f(j, i) for each of a lane's pairs in a warp tile, unrolled.
 template <typename F>
 __device__ __forceinline__ void for_each_pair(F f) {
 #pragma unroll
@@ -55,16 +55,16 @@ __device__ __forceinline__ void for_each_pair(F f) {
 }
 
 template <typename T>
-__device__ __forceinline__ Strip<T> round_to(const Strip<float>& strip) {
-  Strip<T> rounded;
-  for_each_pair([&](int j, int i) { rounded.pair(j, i) = pack<T>(strip.pair(j, i)); });
+__device__ __forceinline__ WarpTile<T> round_to(const WarpTile<float>& warp_tile) {
+  WarpTile<T> rounded;
+  for_each_pair([&](int j, int i) { rounded.pair(j, i) = pack<T>(warp_tile.pair(j, i)); });
   return rounded;
 }
 
 // Whether a tile is taken as it is stored, or transposed.
 enum Layout : bool { kAsStored = false, kTransposed = true };
 
-// Where this lane points ldmatrix and stmatrix for the block at (row, column) of the tile, or of its transpose.
+// Where this lane points ldmatrix and stmatrix for the fragment at (row, column) of the tile, or of its transpose.
 template <Layout kLayout, typename T>
 __device__ __forceinline__ int matrix_row_offset(int row, int column) {
   const int lane = lane_id(), down = lane & 8, across = lane / 16 * 8;
@@ -72,35 +72,35 @@ __device__ __forceinline__ int matrix_row_offset(int row, int column) {
                                 : Tile<T>::offset(row + down + lane % 8, column + across);
 }
 
-// The block at (row, column), both multiples of 16, of the tile or of its transpose.
+// The fragment at (row, column), both multiples of 16, of the tile or of its transpose.
 template <Layout kLayout, typename T>
-__device__ __forceinline__ Block<T> load_block(const Tile<T>& tile, int row, int column) {
+__device__ __forceinline__ Fragment<T> load_fragment(const Tile<T>& tile, int row, int column) {
   if constexpr (sizeof(T) == 2) {
     uint32_t m[4];
     ptx::load_matrices<kLayout>(m, tile.elements + matrix_row_offset<kLayout, T>(row, column));
     return {{{m[0], m[1]}, {m[2], m[3]}}};
   } else {
-    Block<T> block;
+    Fragment<T> fragment;
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
-      const int r = row + block_row(k % 2), c = column + block_column(k / 2);
-      block.pairs[k / 2][k % 2] = kLayout == kTransposed ? float2{*tile.at(c, r), *tile.at(c + 1, r)}
-                                                         : *reinterpret_cast<const float2*>(tile.at(r, c));
+      const int r = row + fragment_row(k % 2), c = column + fragment_column(k / 2);
+      fragment.pairs[k / 2][k % 2] = kLayout == kTransposed ? float2{*tile.at(c, r), *tile.at(c + 1, r)}
+                                                            : *reinterpret_cast<const float2*>(tile.at(r, c));
     }
-    return block;
+    return fragment;
   }
 }
 
 template <Layout kLayout, typename T>
-__device__ __forceinline__ void store_block(const Block<T>& block, Tile<T>& tile, int row, int column) {
+__device__ __forceinline__ void store_fragment(const Fragment<T>& fragment, Tile<T>& tile, int row, int column) {
   if constexpr (sizeof(T) == 2) {
-    const uint32_t m[4] = {block.pairs[0][0], block.pairs[0][1], block.pairs[1][0], block.pairs[1][1]};
+    const uint32_t m[4] = {fragment.pairs[0][0], fragment.pairs[0][1], fragment.pairs[1][0], fragment.pairs[1][1]};
     ptx::store_matrices<kLayout>(m, tile.elements + matrix_row_offset<kLayout, T>(row, column));
   } else {
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
-      const int r = row + block_row(k % 2), c = column + block_column(k / 2);
-      const float2 pair = block.pairs[k / 2][k % 2];
+      const int r = row + fragment_row(k % 2), c = column + fragment_column(k / 2);
+      const float2 pair = fragment.pairs[k / 2][k % 2];
       if constexpr (kLayout == kTransposed) {
         *tile.at(c, r) = pair.x;
         *tile.at(c + 1, r) = pair.y;
@@ -112,17 +112,17 @@ __device__ __forceinline__ void store_block(const Block<T>& block, Tile<T>& tile
 }
 
 template <Layout kLayout, typename T>
-__device__ __forceinline__ Strip<T> load_strip(const Tile<T>& tile, int row) {
-  Strip<T> strip;
+__device__ __forceinline__ WarpTile<T> load_warp_tile(const Tile<T>& tile, int row) {
+  WarpTile<T> warp_tile;
 #pragma unroll
-  for (int k = 0; k < 4; ++k) strip.blocks[k] = load_block<kLayout>(tile, row, 16 * k);
-  return strip;
+  for (int k = 0; k < 4; ++k) warp_tile.fragments[k] = load_fragment<kLayout>(tile, row, 16 * k);
+  return warp_tile;
 }
 
 template <Layout kLayout, typename T>
-__device__ __forceinline__ void store_strip(const Strip<T>& strip, Tile<T>& tile, int row) {
+__device__ __forceinline__ void store_warp_tile(const WarpTile<T>& warp_tile, Tile<T>& tile, int row) {
 #pragma unroll
-  for (int k = 0; k < 4; ++k) store_block<kLayout>(strip.blocks[k], tile, row, 16 * k);
+  for (int k = 0; k < 4; ++k) store_fragment<kLayout>(warp_tile.fragments[k], tile, row, 16 * k);
 }
 
 // A float as the sum of two TF32 numbers, to 22 bits.
@@ -139,7 +139,7 @@ struct SplitFloat {
 // d += a * transpose(b). Float32 operands get float32 accuracy from three TF32 products (Ootomo and Yokota, 2022),
 // summed apart from `d` because the tensor cores round their sums towards zero.
 template <typename T>
-__device__ __forceinline__ void mma(Block<float>& d, const Block<T>& a, const Block<T>& b) {
+__device__ __forceinline__ void mma(Fragment<float>& d, const Fragment<T>& a, const Fragment<T>& b) {
 #pragma unroll
   for (int j = 0; j < 2; ++j) {
     if constexpr (sizeof(T) == 2) {

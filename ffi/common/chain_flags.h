@@ -1,4 +1,4 @@
-// The flags of relay.cuh.
+// The flags of chain_flags.cuh.
 #pragma once
 
 #include <cstdint>
@@ -7,14 +7,14 @@
 
 namespace jax_ssm {
 
-struct Relay {
+struct ChainFlags {
   int* ready;  // or null
   int64_t flags;
 
   __host__ __device__ explicit operator bool() const { return ready != nullptr; }
 };
 
-// Comes before each launch that uses the relay.
-void clear(const Relay& relay, const Device& device);
+// Comes before each launch that uses the flags.
+void clear(const ChainFlags& chain, const Device& device);
 
 }  // namespace jax_ssm

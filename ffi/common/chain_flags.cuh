@@ -3,21 +3,21 @@
 // for ever.
 #pragma once
 
-#include "common/relay.h"
+#include "common/chain_flags.h"
 
 namespace jax_ssm {
 
 // The whole warp calls this before it reads what was handed on.
-__device__ __forceinline__ void await(const Relay& relay, int64_t flag) {
-  while (!static_cast<const volatile int*>(relay.ready)[flag]) __nanosleep(100);
+__device__ __forceinline__ void wait_for_flag(const ChainFlags& chain, int64_t flag) {
+  while (!static_cast<const volatile int*>(chain.ready)[flag]) __nanosleep(100);
   __threadfence();
 }
 
 // The whole warp calls this once it has written what the next leg starts from.
-__device__ __forceinline__ void hand_on(const Relay& relay, int64_t flag) {
+__device__ __forceinline__ void signal_flag(const ChainFlags& chain, int64_t flag) {
   __threadfence();
   __syncwarp();
-  if (threadIdx.x % 32 == 0) static_cast<volatile int*>(relay.ready)[flag] = 1;
+  if (threadIdx.x % 32 == 0) static_cast<volatile int*>(chain.ready)[flag] = 1;
 }
 
 }  // namespace jax_ssm

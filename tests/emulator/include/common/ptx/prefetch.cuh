@@ -1,4 +1,4 @@
-// Stands in for ffi/common/prefetch.cuh. It reads a byte, so that a wild address shows.
+// Stands in for ffi/common/ptx/prefetch.cuh. It reads a byte, so that a wild address shows.
 #pragma once
 
 namespace jax_ssm::ptx {

@@ -1,9 +1,9 @@
-// Stands in for ffi/common/mbarrier.cuh, which says what each function does.
+// Stands in for ffi/common/ptx/mbarrier.cuh, which says what each function does.
 #pragma once
 
 #include <cstdint>
 
-#include "common/ptx.cuh"
+#include "common/ptx/instructions.cuh"
 
 namespace jax_ssm::ptx {
 

@@ -1,7 +1,7 @@
 // A cluster is neighbouring blocks that run at the same time and reach each other's shared memory. Hopper has them.
 #pragma once
 
-#include "common/wgmma.cuh"
+#include "common/ptx/wgmma.cuh"
 
 namespace jax_ssm::ptx {
 

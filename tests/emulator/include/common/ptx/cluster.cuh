@@ -1,4 +1,4 @@
-// Stands in for ffi/common/cluster.cuh. Blocks run one after another, so the emulated card has no clusters.
+// Stands in for ffi/common/ptx/cluster.cuh. Blocks run one after another, so the emulated card has no clusters.
 #pragma once
 
 namespace jax_ssm::ptx {

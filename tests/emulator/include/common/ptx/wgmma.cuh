@@ -1,4 +1,4 @@
-// Stands in for ffi/common/wgmma.cuh, which says what each function does. A product has ended when it returns.
+// Stands in for ffi/common/ptx/wgmma.cuh, which says what each function does. A product has ended when it returns.
 #pragma once
 
 #include <cstdint>

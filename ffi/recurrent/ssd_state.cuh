@@ -9,21 +9,25 @@
 #include "common/index.h"
 #include "common/math.cuh"
 #include "common/sequences.h"
-#include "common/step_size.cuh"
+#include "recurrent/step_size.cuh"
 
 namespace jax_ssm {
 
-// A thread holds this much of a (p, n) state. A team of neighbouring lanes holds whole rows.
+// A thread holds this much of a (p, n) state. A thread group of neighbouring lanes holds whole rows.
 constexpr int kStateRows = 4, kStateColumns = 8;
 
-// The base-2 logarithm of the lanes in a team. It has at least one for each of its rows.
-inline int team_bits(int n) { return std::bit_width<unsigned>(std::max(ceil_div(n, kStateColumns), kStateRows) - 1); }
+// The base-2 logarithm of the lanes in a thread group. It has at least one for each of its rows.
+inline int thread_group_bits(int n) {
+  return std::bit_width<unsigned>(std::max(ceil_div(n, kStateColumns), kStateRows) - 1);
+}
 
-__device__ __forceinline__ int team_lane(int team_bits) { return threadIdx.x & ((1 << team_bits) - 1); }
+__device__ __forceinline__ int thread_group_lane(int thread_group_bits) {
+  return threadIdx.x & ((1 << thread_group_bits) - 1);
+}
 
-// A thread's columns of `kRows` rows of `n` elements of type `T`, in aligned pieces of `kPiece` that the team's lanes
-// take in turn. `T` is void for any type and any alignment. Only the first `rows` rows exist, and the rest are blank;
-// unless `T` is void, that is all of them or none.
+// A thread's columns of `kRows` rows of `n` elements of type `T`, in aligned pieces of `kPiece` that the thread group's
+// lanes take in turn. `T` is void for any type and any alignment. Only the first `rows` rows exist, and the rest are
+// blank; unless `T` is void, that is all of them or none.
 template <typename T, int kPiece, int kRows = 1>
 struct Columns {
   static constexpr bool kAny = std::is_void_v<T>;
@@ -31,12 +35,12 @@ struct Columns {
   using Piece = Vector<std::conditional_t<kAny, float, T>, kPiece>;
   Piece pieces[kRows][kPieces];
 
-  __device__ __forceinline__ void load(const Floats& array, int64_t first, int rows, int n, int team_bits,
+  __device__ __forceinline__ void load(const Floats& array, int64_t first, int rows, int n, int thread_group_bits,
                                        float blank = 0.f) {
     const float blanks[] = {blank, blank, blank, blank, blank, blank, blank, blank};
 #pragma unroll
     for (int i = 0; i < kRows * kPieces; ++i) pieces[i / kPieces][i % kPieces] = Piece::from(blanks);
-    for_each(rows, n, team_bits, [&](int r, int i, uint32_t column) {
+    for_each(rows, n, thread_group_bits, [&](int r, int i, uint32_t column) {
       if constexpr (kAny) {
         pieces[r][i] = {array[first + r * n + column]};
       } else {
@@ -50,9 +54,9 @@ struct Columns {
     for (int i = 0; i < kRows * kPieces; ++i) pieces[i / kPieces][i % kPieces].to(values + i * kPiece);
   }
 
-  __device__ __forceinline__ static void store(const Floats& array, int64_t first, int rows, int n, int team_bits,
-                                               const float* values) {
-    for_each(rows, n, team_bits, [&](int r, int i, uint32_t column) {
+  __device__ __forceinline__ static void store(const Floats& array, int64_t first, int rows, int n,
+                                               int thread_group_bits, const float* values) {
+    for_each(rows, n, thread_group_bits, [&](int r, int i, uint32_t column) {
       const float* piece = values + r * kStateColumns + i * kPiece;
       if constexpr (kAny) {
         array.store(first + r * n + column, *piece);
@@ -67,10 +71,10 @@ struct Columns {
 
  private:
   template <typename F>
-  __device__ __forceinline__ static void for_each(int rows, int n, int team_bits, F f) {
+  __device__ __forceinline__ static void for_each(int rows, int n, int thread_group_bits, F f) {
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
-      const int column = ((i << team_bits) + team_lane(team_bits)) * kPiece;
+      const int column = ((i << thread_group_bits) + thread_group_lane(thread_group_bits)) * kPiece;
       if (column >= n || rows <= 0) continue;
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
@@ -85,7 +89,7 @@ struct StepParams {
   Sequences sequences;
   StepSize step_size;
   int heads, p, groups, n;
-  int team_bits;
+  int thread_group_bits;
   Divisor by_heads, by_heads_of_group;
   Floats x, y;            // [token, head, p]
   Floats dt;              // [token, head]
@@ -135,7 +139,7 @@ inline StepParams step_params_of(const Call& call) {
           .p = x.dim(3),
           .groups = B.dim(2),
           .n = B.dim(3),
-          .team_bits = team_bits(B.dim(3)),
+          .thread_group_bits = thread_group_bits(B.dim(3)),
           .by_heads = x.dim(2),
           .by_heads_of_group = x.dim(2) / B.dim(2),
           .x = x.floats(),
@@ -157,22 +161,22 @@ class StatePart {
   static constexpr int kPiece = std::is_void_v<S> ? 1 : std::is_same_v<S, float> ? 4 : 8;
   using Stored = Columns<S, kPiece, kStateRows>;
 
-  // The block's teams hold the rows from `first_row` on.
+  // The block's thread groups hold the rows from `first_row` on.
   __device__ __forceinline__ StatePart(const StepParams& params, int head, int first_row)
-      : params_(params), head_(head), row_(first_row + (threadIdx.x >> params.team_bits) * kStateRows) {}
+      : params_(params), head_(head), row_(first_row + (threadIdx.x >> params.thread_group_bits) * kStateRows) {}
 
   // The row whose input this thread gives to `advance`, and whose output it gets. It may lie past `p`.
   __device__ __forceinline__ int own_row() const { return row_ + threadIdx.x % kStateRows; }
 
   // Whether this is the one thread that writes that output.
   __device__ __forceinline__ bool writes_output() const {
-    return own_row() < params_.p && team_lane(params_.team_bits) < kStateRows;
+    return own_row() < params_.p && thread_group_lane(params_.thread_group_bits) < kStateRows;
   }
 
   // Starts the loads, which `start` waits for.
   __device__ __forceinline__ Stored fetch(const Sequence& sequence) const {
     Stored stored;
-    stored.load(params_.initial, offset(sequence.read), rows(sequence.read), params_.n, params_.team_bits,
+    stored.load(params_.initial, offset(sequence.read), rows(sequence.read), params_.n, params_.thread_group_bits,
                 sequence.blank());
     return stored;
   }
@@ -181,7 +185,7 @@ class StatePart {
 
   // Stores nothing if `slot` is kNoRow.
   __device__ __forceinline__ void store(int slot) const {
-    Stored::store(params_.final, offset(slot), rows(slot), params_.n, params_.team_bits, values_);
+    Stored::store(params_.final, offset(slot), rows(slot), params_.n, params_.thread_group_bits, values_);
   }
 
   __device__ __forceinline__ void clear() {
@@ -216,7 +220,7 @@ class StatePart {
 #pragma unroll
     for (int step = kStateRows; step < 32; step *= 2) {
       const float other = __shfl_xor_sync(~0u, sums[0], step);
-      if (step < 1 << params_.team_bits) sums[0] += other;
+      if (step < 1 << params_.thread_group_bits) sums[0] += other;
     }
     return sums[0];
   }

@@ -1,11 +1,11 @@
-// Products of 64x64 matrices by a warpgroup, each of whose warps holds a strip: on any card, and on Hopper.
+// Products of 64x64 matrices by a warpgroup, each of whose warps holds a warp tile: on any card, and on Hopper.
 //
 // A kernel takes one of the two as a template argument. It starts a batch of products with begin(), closes it with
 // commit(), and calls wait() before it touches their operands or results again.
 #pragma once
 
-#include "common/tile.cuh"
-#include "common/wgmma.cuh"
+#include "common/mma/tile.cuh"
+#include "common/ptx/wgmma.cuh"
 
 namespace jax_ssm {
 
@@ -14,46 +14,47 @@ constexpr int kWarpgroup = 128;
 // The warpgroup's index in the block, in a form that the compiler knows to be the same across the warp.
 __device__ __forceinline__ int warpgroup_id() { return __shfl_sync(~0u, threadIdx.x / kWarpgroup, 0); }
 
-// The first row of this warp's strip.
-__device__ __forceinline__ int strip_row() { return threadIdx.x % kWarpgroup / 32 * 16; }
+// The first row of this warp's warp tile.
+__device__ __forceinline__ int warp_tile_row() { return threadIdx.x % kWarpgroup / 32 * 16; }
 
-struct PortableProducts {
+struct MmaSync {
   static constexpr bool kAvailable = true;
 
   // d = a * transpose(b), plus d if `add`. `kLayout` applies to b.
   template <Layout kLayout, typename T>
-  __device__ __forceinline__ static void multiply(Strip<float>& d, const Strip<T>& a, const Tile<T>& b, bool add) {
+  __device__ __forceinline__ static void multiply(WarpTile<float>& d, const WarpTile<T>& a, const Tile<T>& b,
+                                                  bool add) {
     if (!add) d = {};
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
 #pragma unroll
-      for (int j = 0; j < 4; ++j) mma(d.blocks[j], a.blocks[k], load_block<kLayout>(b, 16 * j, 16 * k));
+      for (int j = 0; j < 4; ++j) mma(d.fragments[j], a.fragments[k], load_fragment<kLayout>(b, 16 * j, 16 * k));
     }
   }
 
   template <Layout kLayout, typename T>
-  __device__ __forceinline__ static void multiply(Strip<float>& d, const Tile<T>& a, const Tile<T>& b, bool add) {
+  __device__ __forceinline__ static void multiply(WarpTile<float>& d, const Tile<T>& a, const Tile<T>& b, bool add) {
     if (!add) d = {};
 #pragma unroll(sizeof(T) == 2 ? 4 : 1)
     for (int k = 0; k < 4; ++k) {
-      const Block<T> left = load_block<kAsStored>(a, strip_row(), 16 * k);
+      const Fragment<T> left = load_fragment<kAsStored>(a, warp_tile_row(), 16 * k);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) mma(d.blocks[j], left, load_block<kLayout>(b, 16 * j, 16 * k));
+      for (int j = 0; j < 4; ++j) mma(d.fragments[j], left, load_fragment<kLayout>(b, 16 * j, 16 * k));
     }
   }
 
   // Comes after a thread has written or copied to tiles, and before the barrier that hands them to a product.
   __device__ __forceinline__ static void publish() {}
 
-  // Takes the strips that the batch reads and that have just been written.
-  template <typename... Strips>
-  __device__ __forceinline__ static void begin(Strips&...) {}
+  // Takes the warp tiles that the batch reads and that have just been written.
+  template <typename... WarpTiles>
+  __device__ __forceinline__ static void begin(WarpTiles&...) {}
 
   __device__ __forceinline__ static void commit() {}
 
   // Waits for all but the last `kPending` batches. Takes their results.
-  template <int kPending = 0, typename... Strips>
-  __device__ __forceinline__ static void wait(Strips&...) {}
+  template <int kPending = 0, typename... WarpTiles>
+  __device__ __forceinline__ static void wait(WarpTiles&...) {}
 
   // Moves registers between the block's warpgroups, where the card can.
   template <int kCount>
@@ -64,21 +65,22 @@ struct PortableProducts {
 };
 
 // For 16-bit types.
-struct HopperProducts {
+struct Wgmma {
   static constexpr bool kAvailable = ptx::kHasWarpgroups;
 
   template <Layout kLayout, typename T>
-  __device__ __forceinline__ static void multiply(Strip<float>& d, const Strip<T>& a, const Tile<T>& b, bool add) {
+  __device__ __forceinline__ static void multiply(WarpTile<float>& d, const WarpTile<T>& a, const Tile<T>& b,
+                                                  bool add) {
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
-      const auto& pairs = a.blocks[k].pairs;
+      const auto& pairs = a.fragments[k].pairs;
       ptx::wgmma<T, kLayout>(elements(d), {pairs[0][0], pairs[0][1], pairs[1][0], pairs[1][1]}, part<kLayout>(b, k),
                              add || k > 0);
     }
   }
 
   template <Layout kLayout, typename T>
-  __device__ __forceinline__ static void multiply(Strip<float>& d, const Tile<T>& a, const Tile<T>& b, bool add) {
+  __device__ __forceinline__ static void multiply(WarpTile<float>& d, const Tile<T>& a, const Tile<T>& b, bool add) {
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
       ptx::wgmma<T, kLayout>(elements(d), part<kAsStored>(a, k), part<kLayout>(b, k), add || k > 0);
@@ -87,11 +89,11 @@ struct HopperProducts {
 
   // One `a` with two tiles, in half as many instructions. Hopper's alone.
   template <Layout kLayout, typename T>
-  __device__ __forceinline__ static void multiply(Strip<float> (&d)[2], const Strip<T>& a, const Tile<T> (&b)[2],
+  __device__ __forceinline__ static void multiply(WarpTile<float> (&d)[2], const WarpTile<T>& a, const Tile<T> (&b)[2],
                                                   bool add) {
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
-      const auto& pairs = a.blocks[k].pairs;
+      const auto& pairs = a.fragments[k].pairs;
       ptx::wgmma<T, kLayout>(reinterpret_cast<float (&)[64]>(d), {pairs[0][0], pairs[0][1], pairs[1][0], pairs[1][1]},
                              part<kLayout>(b[0], k), add || k > 0);
     }
@@ -99,18 +101,18 @@ struct HopperProducts {
 
   __device__ __forceinline__ static void publish() { ptx::fence_async_proxy(); }
 
-  template <typename... Strips>
-  __device__ __forceinline__ static void begin(Strips&... strips) {
-    (pin(strips), ...);
+  template <typename... WarpTiles>
+  __device__ __forceinline__ static void begin(WarpTiles&... warp_tiles) {
+    (pin(warp_tiles), ...);
     ptx::wgmma_fence();
   }
 
   __device__ __forceinline__ static void commit() { ptx::wgmma_commit(); }
 
-  template <int kPending = 0, typename... Strips>
-  __device__ __forceinline__ static void wait(Strips&... strips) {
+  template <int kPending = 0, typename... WarpTiles>
+  __device__ __forceinline__ static void wait(WarpTiles&... warp_tiles) {
     ptx::wgmma_wait<kPending>();
-    (pin(strips), ...);
+    (pin(warp_tiles), ...);
   }
 
   template <int kCount>
@@ -125,7 +127,7 @@ struct HopperProducts {
 
  private:
   using Elements = float[32];
-  __device__ __forceinline__ static Elements& elements(Strip<float>& d) { return reinterpret_cast<Elements&>(d); }
+  __device__ __forceinline__ static Elements& elements(WarpTile<float>& d) { return reinterpret_cast<Elements&>(d); }
 
   // The sixteen columns from 16 k on, of the tile or of its transpose.
   template <Layout kLayout, typename T>
@@ -136,21 +138,21 @@ struct HopperProducts {
   }
 
   template <typename T>
-  __device__ __forceinline__ static void pin(Strip<T>& strip) {
+  __device__ __forceinline__ static void pin(WarpTile<T>& warp_tile) {
     for_each_pair([&](int j, int i) {
       if constexpr (sizeof(T) == 2) {
-        ptx::pin(strip.pair(j, i));
+        ptx::pin(warp_tile.pair(j, i));
       } else {
-        ptx::pin(strip.pair(j, i).x);
-        ptx::pin(strip.pair(j, i).y);
+        ptx::pin(warp_tile.pair(j, i).x);
+        ptx::pin(warp_tile.pair(j, i).y);
       }
     });
   }
 
   template <typename T, int kCount>
-  __device__ __forceinline__ static void pin(Strip<T> (&strips)[kCount]) {
+  __device__ __forceinline__ static void pin(WarpTile<T> (&warp_tiles)[kCount]) {
 #pragma unroll
-    for (int s = 0; s < kCount; ++s) pin(strips[s]);
+    for (int s = 0; s < kCount; ++s) pin(warp_tiles[s]);
   }
 };
 

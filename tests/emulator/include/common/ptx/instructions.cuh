@@ -1,4 +1,4 @@
-// Stands in for ffi/common/ptx.cuh, which says what each function does.
+// Stands in for ffi/common/ptx/instructions.cuh, which says what each function does.
 #pragma once
 
 #include <cfloat>

@@ -1,0 +1,21 @@
+#include "common/chain_flags.h"
+
+#include "common/dtype.h"
+#include "common/launch.cuh"
+
+namespace jax_ssm {
+namespace {
+
+constexpr int kThreads = 256;
+
+__global__ void __launch_bounds__(kThreads) clear_chain_flags(const ChainFlags chain) {
+  if (const int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < chain.flags) chain.ready[i] = 0;
+}
+
+}  // namespace
+
+void clear(const ChainFlags& chain, const Device& device) {
+  if (chain) launch(clear_chain_flags, {ceil_div(chain.flags, kThreads), kThreads}, device, chain);
+}
+
+}  // namespace jax_ssm
