@@ -3,6 +3,7 @@
 
 #include "common/keep_in_register.cuh"
 #include "common/mma/mma.cuh"
+#include "common/mma/pipeline.cuh"
 #include "ssd/chunked.h"
 
 namespace jax_ssm::ssd {
@@ -84,8 +85,6 @@ __device__ __forceinline__ void store_whole(const Vector<T, 8>& vector, T* targe
     __stcs(reinterpret_cast<uint4*>(target) + i, reinterpret_cast<const uint4*>(&vector)[i]);
   }
 }
-
-__device__ __forceinline__ int next_in_ring(int i, int size) { return i + 1 == size ? 0 : i + 1; }
 
 // Waits until at most `pending` of this thread's groups of copies are in flight, or fewer.
 __device__ __forceinline__ void wait_copies(int pending) {

@@ -97,7 +97,7 @@ __device__ __forceinline__ void walk_units(int units, int stages, Fetch fetch, S
     }
     if (k + stages - 1 < units) fetch(free);
     ptx::commit_copies();
-    free = next_in_ring(free, stages);
+    free = next_stage(free, stages);
     if (stages == 1) {
       ptx::wait_copies<0>();
       Mma::publish();
@@ -105,7 +105,7 @@ __device__ __forceinline__ void walk_units(int units, int stages, Fetch fetch, S
     }
     if (k < 0) continue;
     use(k, stage);
-    stage = next_in_ring(stage, stages);
+    stage = next_stage(stage, stages);
   }
   meet_block();
 }

@@ -19,17 +19,17 @@ __global__ void __launch_bounds__((1 + kMaxCarriers) * kWarpgroup, 1)
     if (role <= work.units) carry<T, kSlices, MmaSync, kOutputs>(pass, work, role - 1);
   } else if (work.chunks > 0) {
     Loader<T, kSlices> loader(pass, work);
-    Turn filled;
-    for (int k = -ahead, stage = 0; k < work.chunks; ++k) {
-      if (k + ahead < work.chunks) loader.fetch(k + ahead, filled);
+    PipelineState fetched, scored;
+    for (int k = -ahead; k < work.chunks; ++k) {
+      if (k + ahead < work.chunks) loader.fetch(k + ahead, fetched);
       ptx::commit_copies();
-      filled.advance(pass.stages);
+      fetched.advance(pass.stages);
       if (k < 0) continue;
-      loader.weigh(k, stage);
+      loader.weigh(k, scored.stage);
       wait_copies(ahead);
       meet_own_warpgroup();
-      score<kOutputs, MmaSync>(work, memory, stage);
-      stage = next_in_ring(stage, pass.stages);
+      score<kOutputs, MmaSync>(work, memory, scored);
+      scored.advance(pass.stages);
     }
     loader.finish();
   }
@@ -45,17 +45,17 @@ __global__ void __launch_bounds__((2 + kMaxCarriers) * kWarpgroup, 1) hopper_swe
     if (work.chunks < 0) return;
     const auto memory = SweepMemory<T, kSlices>::of(pass);
     memory.start(work.units);
-    Turn turn;
+    PipelineState current;
     if (role == 0) {
       Mma::keep_registers<56>();
       if (work.chunks == 0) return;
       Loader<T, kSlices> loader(pass, work);
 #pragma unroll 1
-      for (int k = 0; k < work.chunks; ++k, turn.advance(pass.stages)) {
-        loader.fetch(k, turn);
-        memory.signals(turn.stage).loaded.arrive_after_copies();
-        loader.weigh(k, turn.stage);
-        memory.signals(turn.stage).loaded.arrive();
+      for (int k = 0; k < work.chunks; ++k, current.advance(pass.stages)) {
+        loader.fetch(k, current);
+        memory.barriers().loaded[current.stage].arrive_after_copies();
+        loader.weigh(k, current.stage);
+        memory.barriers().loaded[current.stage].arrive();
       }
       loader.finish();
       ptx::commit_copies();
@@ -63,9 +63,9 @@ __global__ void __launch_bounds__((2 + kMaxCarriers) * kWarpgroup, 1) hopper_swe
     } else if (role == 1) {
       Mma::keep_registers<88>();
 #pragma unroll 1
-      for (int k = 0; k < work.chunks; ++k, turn.advance(pass.stages)) {
-        memory.signals(turn.stage).loaded.wait(turn.round);
-        score<kOutputs, Mma>(work, memory, turn.stage);
+      for (int k = 0; k < work.chunks; ++k, current.advance(pass.stages)) {
+        memory.barriers().loaded[current.stage].wait(current.phase);
+        score<kOutputs, Mma>(work, memory, current);
       }
     } else {
       Mma::take_registers<184>();

@@ -6,7 +6,7 @@
 
 #include "common/chain_flags.h"
 #include "common/launch.cuh"
-#include "common/ptx/mbarrier.cuh"
+#include "common/mma/pipeline.cuh"
 #include "ssd/chunk.cuh"
 #include "ssd/pieces.cuh"
 
@@ -37,19 +37,11 @@ struct alignas(16) Weights {
   float kept;
 };
 
-// A stage goes round from the loader to the scorer, to the carriers, and back. Each round is a phase of these.
-struct Signals {
-  ptx::MBarrier loaded, scored, used;
-};
-
-// The stage that a warpgroup is at, and how often it has been round the ring.
-struct Turn {
-  int stage = 0, round = 0;
-
-  __device__ __forceinline__ void advance(int stages) {
-    stage = next_in_ring(stage, stages);
-    round += stage == 0;
-  }
+// The producer and the scorer fill a stage one after the other: the producer acquires it, and the scorer commits it.
+// Where they are different warpgroups, the stage passes from one to the other at `loaded`.
+struct Barriers {
+  Pipeline<kMaxStages> pipeline;
+  ptx::MBarrier loaded[kMaxStages];
 };
 
 template <typename T, int kSlices>
@@ -63,7 +55,7 @@ struct SweepMemory {
 
   __host__ __device__ int tiles_per_stage() const { return 2 * kSlices + carriers; }
   __host__ __device__ int tiles() const { return stages * tiles_per_stage() + carriers * depth; }
-  int bytes() const { return tiles() * sizeof(Tile<T>) + stages * (carriers * sizeof(Weights) + sizeof(Signals)); }
+  int bytes() const { return tiles() * sizeof(Tile<T>) + stages * carriers * sizeof(Weights) + sizeof(Barriers); }
 
   __device__ Tile<T>* tile(int i) const { return reinterpret_cast<Tile<T>*>(base) + i; }
   __device__ Tile<T>* keys(int stage) const { return tile(stage * tiles_per_stage()); }
@@ -73,14 +65,13 @@ struct SweepMemory {
   __device__ Weights& weights(int stage, int carrier) const {
     return reinterpret_cast<Weights*>(tile(tiles()))[stage * carriers + carrier];
   }
-  __device__ Signals& signals(int stage) const { return reinterpret_cast<Signals*>(&weights(stages, 0))[stage]; }
+  __device__ Barriers& barriers() const { return reinterpret_cast<Barriers&>(weights(stages, 0)); }
+  __device__ Pipeline<kMaxStages>& pipeline() const { return barriers().pipeline; }
 
   // The whole block calls this first. A thread of the loader arrives twice: for its copies, and for its weights.
   __device__ __forceinline__ void start(int units) const {
-    if (threadIdx.x < stages) {
-      Signals& own = signals(threadIdx.x);
-      own.loaded.init(2 * kWarpgroup), own.scored.init(kWarpgroup), own.used.init(units * kWarpgroup);
-    }
+    pipeline().init(kWarpgroup, units * kWarpgroup);
+    if (threadIdx.x < kMaxStages) barriers().loaded[threadIdx.x].init(2 * kWarpgroup);
     __syncthreads();
   }
 };

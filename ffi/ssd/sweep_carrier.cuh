@@ -112,7 +112,7 @@ __device__ __forceinline__ void carry(const Pass& pass, const Work& work, int ca
   const float skip[2] = {unit.skip(0), unit.skip(1)};
   const int head = keep_in_register(work.one_head ? 0 : carrier);
 
-  Turn turn;
+  PipelineState current;
   for (int k = 0, place = 0;; ++k) {
     // Past this barrier all four warps have this chunk's inputs, and have staged the last one's outputs.
     wait_copies(pass.depth - 2);
@@ -127,13 +127,12 @@ __device__ __forceinline__ void carry(const Pass& pass, const Work& work, int ca
 #pragma unroll
     for (int s = 0; s < kSlices; ++s) rounded[s] = round_to<T>(state[s]);
     if (params.checkpoints) unit.store_checkpoint(rounded, work.number(k));
-    Signals& signals = memory.signals(turn.stage);
-    signals.scored.wait(turn.round);
-    advance<kOutputs, Mma>(state, rounded, ring[place], memory, turn.stage, head, skip, params.exact);
-    signals.used.arrive();
+    memory.pipeline().consumer_wait(current);
+    advance<kOutputs, Mma>(state, rounded, ring[place], memory, current.stage, head, skip, params.exact);
+    memory.pipeline().consumer_release(current);
 
-    turn.advance(pass.stages);
-    place = next_in_ring(place, pass.depth);
+    current.advance(pass.stages);
+    place = next_stage(place, pass.depth);
   }
 
   if (work.half == Half::kFirst) return unit.relay(state, work.job, carrier, true);

@@ -36,7 +36,7 @@ class Loader {
   __device__ __forceinline__ Loader(const Pass& pass, const Work& work) : pass(pass), work(work) {}
 
   // Waits for the stage, and starts to copy the keys and queries.
-  __device__ __forceinline__ void fetch(int k, Turn turn) const {
+  __device__ __forceinline__ void fetch(int k, PipelineState current) const {
     const Rows rows = work.rows(k, moved_place);
     const auto fetch_slices = [&](Tile<T>* tiles, const void* array) {
 #pragma unroll
@@ -45,9 +45,9 @@ class Loader {
                    extents.groups * extents.n * sizeof(T), columns_left > s * kTile);
       }
     };
-    if (turn.round > 0) memory.signals(turn.stage).used.wait(turn.round - 1);
-    fetch_slices(memory.keys(turn.stage), params.keys);
-    if (params.outputs) fetch_slices(memory.queries(turn.stage), params.queries);
+    memory.pipeline().producer_acquire(current);
+    fetch_slices(memory.keys(current.stage), params.keys);
+    if (params.outputs) fetch_slices(memory.queries(current.stage), params.queries);
   }
 
   // A thread makes the weights of one row for one carrier.

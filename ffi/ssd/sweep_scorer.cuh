@@ -90,10 +90,11 @@ __device__ __forceinline__ void write_scores(const SweepMemory<T, kSlices>& memo
 
 // Takes a stage that is loaded, and hands it to the carriers.
 template <bool kOutputs, typename Mma, typename T, int kSlices>
-__device__ __forceinline__ void score(const Work& work, const SweepMemory<T, kSlices>& memory, int stage) {
+__device__ __forceinline__ void score(const Work& work, const SweepMemory<T, kSlices>& memory, PipelineState current) {
+  const int stage = current.stage;
   Mma::publish();
   if constexpr (kOutputs) work.one_head ? write_scores<1, Mma>(memory, stage) : write_scores<2, Mma>(memory, stage);
-  memory.signals(stage).scored.arrive();
+  memory.pipeline().producer_commit(current);
 }
 
 }  // namespace jax_ssm::ssd
