@@ -31,6 +31,7 @@ nav:
   - Layers and models:
       - layers.md
       - models.md
+      - generating.md
       - checkpoints.md
       - serving.md
       - sharding.md

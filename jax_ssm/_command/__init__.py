@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.exit(1, f'generate: {error}. Install the extra: pip install "jax_ssm[models]".\n')
     try:
         generate.run(arguments)
-    except (OSError, ValueError) as error:
+    except (FloatingPointError, OSError, ValueError) as error:
         parser.exit(1, f"{error}\n")
     except KeyboardInterrupt:
         parser.exit(130, "\n")

@@ -13,7 +13,7 @@ from jax_ssm._command import text
 from jax_ssm._core.checks import Arguments
 from jax_ssm.models import load
 from jax_ssm.models._checkpoint.folder import find_folder
-from jax_ssm.models._generate import new_tokens
+from jax_ssm.models._generate import check_prompts, new_tokens
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
     times = [time.perf_counter()]
     for _, token in new_tokens(
         model,
-        [prompt],
+        check_prompts(model, [prompt]),
         max_new_tokens=arguments.max_new_tokens,
         temperature=arguments.temperature,
         top_k=arguments.top_k,

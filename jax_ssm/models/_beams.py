@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ssm.models._decoding import Weights, prefill, read_token
+from jax_ssm.models._decoding import NOT_FINITE, Weights, prefill, read_token
 from jax_ssm.models._model import CausalLM
 from jax_ssm.models._state import State
 
@@ -34,23 +34,30 @@ class _Choices(NamedTuple):
 def search(
     model: CausalLM, prompts: Sequence[np.ndarray], count: int, width: int, ends: Collection[int]
 ) -> list[list[int]]:
-    """For each prompt, the finished beam with the best mean log-probability a token."""
+    """For each prompt, the finished beam with the best mean log-probability a token.
+
+    A prompt whose search meets a logit that is not finite gets `[NOT_FINITE]`, and the others are then unfinished.
+    """
     weights = Weights(model)
-    carry = weights.run(_fan_out, None, *prefill(model, weights, prompts, count), width=width)
+    carry = weights.run(_fan_out, None, *prefill(model, weights, prompts, count, width), width=width)
     is_end = jnp.asarray(np.isin(np.arange(model.vocabulary), list(ends)))
     rows = np.arange(len(prompts))[:, None]
     live = np.zeros((len(prompts), width, 0), int)
     best: list[list[int]] = [[] for _ in prompts]
     means = np.full(len(prompts), -np.inf)
+    searching = np.ones(len(prompts), bool)
     for length in range(1, count + 1):
         choices, carry = weights.run(_step, carry, is_end)
-        top, going = jax.device_get(choices)
-        for row, i in np.argwhere(np.isin(top.tokens, list(ends)) | (length == count)):
+        top, going, failed = jax.device_get(choices)
+        if (failed := failed & searching).any():
+            return [[NOT_FINITE] if fails else [] for fails in failed]
+        for row, i in np.argwhere(searching[:, None] & (np.isin(top.tokens, list(ends)) | (length == count))):
             if top.scores[row, i] / length > means[row]:
                 means[row] = top.scores[row, i] / length
                 best[row] = [*live[row, top.parents[row, i]].tolist(), int(top.tokens[row, i])]
         live = np.concatenate([live[rows, going.parents], going.tokens[..., None]], axis=-1)
-        if (going.scores[:, 0] / count <= means).all():  # sums only fall, so no live beam can still win
+        searching &= going.scores[:, 0] / count > means  # sums only fall, so otherwise no live beam can still win
+        if not searching.any():
             break
     return best
 
@@ -66,21 +73,27 @@ def _fan_out(model: CausalLM, _: None, hidden: Array, state: State, *, width: in
     return _Search(hidden[rows], State(layers, once.lengths), scores, beams, jnp.int32(0))
 
 
-def _step(model: CausalLM, carry: _Search, is_end: Array) -> tuple[tuple[_Choices, _Choices], _Search]:
-    """Returns the best continuations of all, and the best that do not end, which become the live beams."""
+def _step(model: CausalLM, carry: _Search, is_end: Array) -> tuple[tuple[_Choices, _Choices, Array], _Search]:
+    """Returns the best continuations of all, and the best that do not end, which become the live beams.
+
+    With them comes whether each prompt has a live beam with a logit that is not finite.
+    """
     b, w = carry.scores.shape
-    totals = carry.scores[..., None] + jax.nn.log_softmax(model.head(carry.hidden)).reshape(b, w, -1)
+    logits = model.head(carry.hidden).reshape(b, w, -1)
+    alive = carry.scores[..., None] > -jnp.inf  # a beam is empty while there are fewer continuations than beams
+    failed = (alive & ~jnp.isfinite(logits)).any(axis=(1, 2))
+    totals = jnp.where(alive, carry.scores[..., None] + jax.nn.log_softmax(logits), -jnp.inf)
 
     def choose(totals: Array) -> _Choices:
         scores, flat = lax.top_k(totals.reshape(b, -1), w)
         return _Choices(scores, *jnp.divmod(flat, model.vocabulary))
 
-    going = choose(jnp.where(is_end, -jnp.inf, totals))
+    going = choose(jnp.where(is_end[None, None], -jnp.inf, totals))
     rows = jnp.arange(b * w).reshape(b, w)
     slots = (carry.half * b * w + rows[:, :1] + going.parents).ravel(), ((1 - carry.half) * b * w + rows).ravel()
     beams = carry.beams
     if beams is not None:
-        newest = jnp.arange(beams.shape[2]) == carry.state.lengths.reshape(b, w, 1)
+        newest = jnp.arange(beams.shape[2], dtype=jnp.int32)[None, None] == carry.state.lengths.reshape(b, w, 1)
         beams = jnp.where(newest, jnp.arange(w)[:, None], jnp.take_along_axis(beams, going.parents[..., None], axis=1))
     hidden, state = read_token(model, going.tokens.ravel(), carry.state, slots=slots, beams=beams)
-    return (choose(totals), going), _Search(hidden, state, going.scores, beams, 1 - carry.half)
+    return (choose(totals), going, failed), _Search(hidden, state, going.scores, beams, 1 - carry.half)

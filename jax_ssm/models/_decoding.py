@@ -9,9 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_ssm.models import _limits
 from jax_ssm.models._layer import Layout
 from jax_ssm.models._model import CausalLM, last_real
 from jax_ssm.models._state import State
+
+NOT_FINITE = -1  # stands for the token that could not be chosen, because a logit was NaN or infinite
 
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 32, 1024
 _SMALLEST_CACHE = 256
@@ -27,16 +30,23 @@ class Weights:
         """The compiled `step(model, carry, *arguments, **static)`, with `carry` donated."""
         return _run(step, tuple(static.items()), self.structure, self.leaves, carry, arguments)
 
+    def shapes(self, step: Callable[..., Any], carry: Any, *arguments: Any, **static: Any) -> Any:
+        """The shapes that `run` would give. The two share one trace."""
+        return _run.eval_shape(step, tuple(static.items()), self.structure, self.leaves, carry, arguments)
+
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
 def _run(step: Callable[..., Any], static: Any, structure: Any, leaves: list[Array], carry: Any, arguments: Any) -> Any:
     return step(jax.tree.unflatten(structure, leaves), carry, *arguments, **dict(static))
 
 
-def prefill(model: CausalLM, weights: Weights, prompts: Sequence[np.ndarray], room: int) -> tuple[Array, State]:
+def prefill(
+    model: CausalLM, weights: Weights, prompts: Sequence[np.ndarray], room: int, num_beams: int = 1
+) -> tuple[Array, State]:
     """Each prompt's last hidden features, and a state that can take `room` more tokens.
 
-    Chunks and caches come in powers of two, so few prompts need a new program.
+    Chunks and caches come in powers of two, so few prompts need a new program. It first checks that there is memory
+    for `num_beams` such states.
     """
     lengths = np.array([len(prompt) for prompt in prompts], np.int32)
     longest = int(lengths.max())
@@ -44,6 +54,9 @@ def prefill(model: CausalLM, weights: Weights, prompts: Sequence[np.ndarray], ro
     tokens = np.stack([np.pad(prompt, (0, longest + chunk - len(prompt))) for prompt in prompts])
     attends = any(layer.attention is not None for layer in model.layers)
     capacity = _bucket(longest + room, _SMALLEST_CACHE) if attends else 0
+    _limits.check_capacity(capacity)
+    _, state = weights.shapes(_start, None, batch=len(prompts), capacity=capacity)
+    _limits.check_memory(state, len(prompts), num_beams, capacity, model.vocabulary)
     carry = weights.run(_start, None, batch=len(prompts), capacity=capacity)
     for first in range(0, longest, chunk):
         carry = weights.run(_read_chunk, carry, tokens[:, first : first + chunk], np.clip(lengths - first, 0, chunk))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ssm.models._decoding import Weights, prefill, read_token
+from jax_ssm.models._decoding import NOT_FINITE, Weights, prefill, read_token
 from jax_ssm.models._model import CausalLM
 from jax_ssm.models._state import State
 
@@ -30,7 +30,7 @@ def stream(
     """Yields each row's next token, `count` times. Without a sampler it takes the likeliest."""
     weights, steps = Weights(model), steps_per_call()
     starts = range(0, count, steps)
-    carry = (*prefill(model, weights, prompts, len(starts) * steps), sampler)
+    carry = (*prefill(model, weights, prompts, starts[-1] + steps), sampler)
     queued = []
     for _ in starts:
         tokens, carry = weights.run(decode, carry, steps=steps, top_k=top_k)
@@ -46,7 +46,7 @@ def steps_per_call() -> int:
 
 
 def decode(model: CausalLM, carry: Carry, *, steps: int, top_k: int | None = None) -> tuple[Array, Carry]:
-    """The next tokens, as (steps, rows)."""
+    """The next tokens, as (steps, rows). A row whose logits are not all finite gets `NOT_FINITE`."""
     carry, tokens = lax.scan(lambda carry, _: _step(model, carry, top_k), carry, length=steps)
     return tokens, carry
 
@@ -55,21 +55,45 @@ def _step(model: CausalLM, carry: Carry, top_k: int | None) -> tuple[Carry, Arra
     """Picks a token from the last hidden features, and reads it."""
     hidden, state, sampler = carry
     logits = model.head(hidden)
-    if sampler is None:
-        tokens = jnp.argmax(logits, axis=-1)
-    else:
+    highest, tokens = _likeliest(logits)
+    if sampler is not None:
         key, later = jax.random.split(sampler.key)
-        tokens = jax.random.categorical(key, restrict(logits / sampler.temperature, top_k, sampler.top_p))
+        temperature = sampler.temperature.astype(logits.dtype)
+        tempered = (logits - highest[:, None]) / temperature  # at most 0, so no temperature overflows the likeliest
+        if top_k is not None or sampler.top_p is not None:
+            tempered = jnp.where(_candidates(logits, temperature, top_k, sampler.top_p), tempered, -jnp.inf)
+        tokens = jnp.where(tokens == NOT_FINITE, tokens, jax.random.categorical(key, tempered).astype(tokens.dtype))
         sampler = sampler._replace(key=later)
     return (*read_token(model, tokens, state), sampler), tokens
 
 
-def restrict(logits: Array, top_k: int | None, top_p: Array | None) -> Array:
-    """Keeps the `top_k` likeliest tokens, and of those the fewest that hold `top_p` of their probability."""
-    if top_k is None and top_p is None:
-        return logits
-    best = jnp.sort(logits, descending=True) if top_k is None else lax.top_k(logits, min(top_k, logits.shape[-1]))[0]
+def _likeliest(logits: Array) -> tuple[Array, Array]:
+    """Each row's highest logit, and the lowest id that has it or else `NOT_FINITE`.
+
+    It is the one reduction of an argmax, in which a logit that is not finite beats all others. So the check costs
+    neither a kernel nor a transfer.
+    """
+
+    def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        first = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+        return lax.select(first, a[0], b[0]), lax.select(first, a[1], b[1])
+
+    finite, ids = jnp.isfinite(logits), jnp.arange(logits.shape[1], dtype=jnp.int32)[None]
+    pairs = jnp.where(finite, logits, jnp.inf), jnp.where(finite, ids, NOT_FINITE)
+    return lax.reduce(pairs, (np.array(-np.inf, logits.dtype), np.int32(0)), better, (1,))
+
+
+def _candidates(logits: Array, temperature: Array, top_k: int | None, top_p: Array | None) -> Array:
+    """Marks the `top_k` likeliest tokens, and of those the fewest that hold `top_p` of their probability.
+
+    Tokens are ranked by their own logits, which an extreme temperature would round together. Ties go to the lower id.
+    """
+    best = jnp.sort(logits, descending=True) if top_k is None else lax.top_k(logits, min(top_k, logits.shape[1]))[0]
+    kept = jnp.ones_like(best, bool)
     if top_p is not None:
-        chances = jax.nn.softmax(best)
-        best = jnp.where(jnp.cumsum(chances, axis=-1) - chances < top_p, best, jnp.inf)
-    return jnp.where(logits >= best.min(axis=-1, keepdims=True), logits, -jnp.inf)
+        shares = jnp.cumsum(jax.nn.softmax((best - best[:, :1]) / temperature), axis=1)
+        kept = jnp.arange(best.shape[1])[None] <= (shares < top_p.astype(shares.dtype)).sum(axis=1, keepdims=True)
+    cut = jnp.where(kept, best, jnp.inf).min(axis=1, keepdims=True)
+    places = (kept & (best == cut)).sum(axis=1, keepdims=True, dtype=jnp.int32)
+    tied = logits == cut
+    return (logits > cut) | (tied & (jnp.cumsum(tied, axis=1, dtype=jnp.int32) <= places))

@@ -1,13 +1,15 @@
 """`generate`, against the model's plain call on each whole text."""
 
 import dataclasses
+import itertools
 
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 from jax_ssm import models
-from jax_ssm.models import _decoding, _sampling
+from jax_ssm.models import _decoding, _generate, _sampling
 from tests.models.families import VOCABULARY, random_model, random_tokens
 
 PROMPTS = [random_tokens(size, seed=size).tolist() for size in (1, 45, 32)]
@@ -106,19 +108,92 @@ def test_samples_follow_the_tempered_top_k(model):
     np.testing.assert_allclose(counts / 300, chances / chances.sum(), atol=0.09)  # three standard deviations
 
 
+def test_prompts_may_be_iterators(model):
+    want = models.generate(model, PROMPTS, max_new_tokens=3, eos_id=())
+    assert models.generate(model, iter(PROMPTS), max_new_tokens=3, eos_id=()) == want
+    assert models.generate(model, map(iter, PROMPTS), max_new_tokens=3, eos_id=()) == want
+    assert models.generate(model, iter(PROMPTS), max_new_tokens=0) == [[], [], []]
+
+
+def with_nan_embedding(model, tokens):
+    """A copy that gives NaN once it has read one of `tokens`. Its head is not tied, and stays whole."""
+    model = nnx.clone(model)
+    table = np.array(model.embed.embedding[...])
+    table[list(tokens)] = np.nan
+    model.embed.embedding.set_value(jax.device_put(table))
+    return model
+
+
+MODES = {"greedy": {}, "sampling": {"temperature": 0.5, "top_k": 4}, "beams": {"num_beams": 3}}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_nan_weight_is_an_error_that_names_the_prompt(model, mode):
+    broken, prompts = with_nan_embedding(model, [7]), [[1], [2] * 45, [3, 7, 3]]
+    with pytest.raises(FloatingPointError, match=r"generate: .*prompts\[2\]. Check its weights"):
+        models.generate(broken, prompts, max_new_tokens=5, eos_id=(), key=jax.random.key(0), **MODES[mode])
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_nan_in_padding_or_after_the_end_is_no_error(model, mode):
+    prompts = [[1], [2] * 45, [3, 4]]  # padded with token 0
+
+    def answers(model, ends):
+        return models.generate(model, prompts, max_new_tokens=5, eos_id=ends, key=jax.random.key(0), **MODES[mode])
+
+    ends = [0, answers(model, ())[0][0]]
+    want = answers(model, ends)
+    assert min(map(len, want)) < max(map(len, want))
+    assert answers(with_nan_embedding(model, set(ends) - {1, 2, 3, 4}), ends) == want
+
+
+def test_a_stream_gives_its_good_tokens_before_the_error(model):
+    want = models.generate(model, [[1]] * 3, max_new_tokens=5, eos_id=())[0]
+    good = next(i for i, token in enumerate(want) if token not in (1, want[0])) + 1
+    broken = with_nan_embedding(model, [want[good - 1]])
+    stream = _generate.new_tokens(broken, [np.int32([1])] * 3, 9, 0.0, None, None, 1, (), None)
+    assert [token for _, token in itertools.islice(stream, 3 * good)][::3] == want[:good]
+    with pytest.raises(FloatingPointError, match=r"prompts\[0\]"):
+        next(stream)
+
+
+def test_a_float16_overflow_is_an_error_that_names_the_dtype():
+    model = random_model("llama", {"num_hidden_layers": 1}, dtype="float16")
+    model.norm.scale[...] *= 1e6
+    with pytest.raises(FloatingPointError, match=r"prompts\[0\].*float16"):
+        models.generate(model, [[1]], max_new_tokens=2)
+
+
 @pytest.mark.parametrize(
-    ("top_k", "top_p", "kept"), [(None, 0.75, 3), (None, 0.65, 2), (None, 1e-6, 1), (2, 0.55, 1), (99, None, 4)]
+    ("options", "message"),
+    [
+        ({"max_new_tokens": 10**9}, "max_new_tokens is 1000000000"),
+        ({"max_new_tokens": 10**9, "eos_id": 2}, "max_new_tokens is too large"),
+        ({"max_new_tokens": 10**30, "eos_id": 2}, "max_new_tokens is too large"),
+        ({"num_beams": 10**9}, "num_beams is 1000000000"),
+        ({"max_new_tokens": 10**8}, "GiB of memory. Lower max_new_tokens or the number of prompts"),
+        ({"num_beams": 10**7}, "GiB of memory. Lower max_new_tokens or num_beams"),
+    ],
 )
-def test_top_p_comes_after_top_k(top_k, top_p, kept):
-    chances = np.array([0.2, 0.4, 0.1, 0.3])
-    logits = jax.jit(_sampling.restrict, static_argnums=1)(np.log(chances), top_k, top_p)
-    assert sorted(chances[np.isfinite(logits)]) == [0.1, 0.2, 0.3, 0.4][-kept:]
+@pytest.mark.anywhere
+def test_a_call_that_cannot_fit_is_refused(model, options, message):
+    with pytest.raises(ValueError, match=f"generate: .*{message}"):
+        models.generate(model, [[1]] * 10_000, **{"max_new_tokens": 1} | options)
+
+
+def test_a_model_without_attention_runs_to_its_end_token_under_any_limit():
+    model = random_model("mamba", {"num_hidden_layers": 1})
+    (want,) = models.generate(model, [[1]], max_new_tokens=1)
+    assert models.generate(model, [[1]], max_new_tokens=10**30, eos_id=want) == [want]
+    with pytest.raises(ValueError, match="max_new_tokens is 1000000000"):  # the search would never stop
+        models.generate(model, [[1]], max_new_tokens=10**9, eos_id=want, num_beams=2)
 
 
 @pytest.mark.parametrize(
     ("prompts", "options", "message"),
     [
         ([[1], []], {}, r"prompts\[1\] is empty"),
+        (5, {}, "prompts is 5"),
         ([1, 2], {}, "Pass a list of lists"),
         (["text"], {}, "Pass a list of lists"),
         ([[1, VOCABULARY]], {}, "has token 40"),
