@@ -11,7 +11,7 @@ from jax_ssm._core.call import Implementation, Op
 from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._ops.attention import cuda, xla
 from jax_ssm._ops.attention.affine import Affine
-from jax_ssm._ops.attention.cache import KVCache
+from jax_ssm._ops.attention.cache import KVCache, add_cache, updated
 from jax_ssm._ops.attention.operands import Operands
 from jax_ssm._ops.attention.rope import Rope
 
@@ -95,7 +95,7 @@ def decode_attention(
         check.fail("with k = v = None queries have no index, which window and alibi_slopes need. Use mask or bias.")
     elif rope is not None and positions is None:
         check.fail("with k = v = None queries have no index for rope. Pass positions.")
-    operands.add_cache(cache)
+    add_cache(operands, cache)
     check.groups("the cache", of=f"q {operands.arrays['q'][0].shape}")
     operands.add_tokens(lengths, rope, positions)
 
@@ -122,7 +122,8 @@ def decode_attention(
     results = {"out": (dtype if out_scale is None else jnp.int8, "bthp")}
     if return_weights:
         results["weights"] = (at_least_float32(dtype), "bhtc")
-    ys, cache = operands.bind(cache, results, "h", implementation)
+    ys = operands.bind(results, "h", implementation)
+    cache = updated(cache, ys)
     return (ys["out"], cache, ys["weights"]) if return_weights else (ys["out"], cache)
 
 

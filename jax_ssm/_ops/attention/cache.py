@@ -1,22 +1,24 @@
 """The cache of keys and values."""
 
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Float, Int, Shaped
 
-from jax_ssm._core.call import Implementation, Op
+from jax_ssm._core.call import Arrays, Implementation, Op
 from jax_ssm._core.checks import Arguments
 from jax_ssm._ops.attention import cuda, xla
 from jax_ssm._ops.attention.affine import Affine
-from jax_ssm._ops.attention.operands import Operands, check_cache_dtype
+from jax_ssm._ops.attention.operands import FLOATS, Operands
 from jax_ssm._ops.attention.rope import Rope
 
 APPEND = Op("KVCache.append", xla.forward, cuda.forward)
+_EIGHT_BITS = tuple(map(np.dtype, (jnp.int8, jnp.float8_e4m3fn)))
 
 
 @jax.tree_util.register_dataclass
@@ -103,9 +105,44 @@ class KVCache:
         operands = Operands(APPEND)
         operands.add_input("k", k, "g")
         operands.add_input("v", v, "g")
-        operands.add_cache(self)
+        add_cache(operands, self)
         operands.add_tokens(lengths, rope, positions)
-        return operands.bind(self, {}, "g", implementation)[1]
+        return updated(self, operands.bind({}, "g", implementation))
+
+
+def add_cache(operands: Operands, cache: KVCache) -> None:
+    """Checks the cache against the inputs that `operands` already has, and adds its arrays."""
+    check = operands.check
+    letters = "bcgp" if cache.table is None else "negp"
+    keys, values = check.array("cache.keys", cache.keys), check.array("cache.values", cache.values)
+    _check_dtype(check, keys.dtype, cache.key_scale, cache.value_scale)
+    if values.dtype != keys.dtype:
+        check.fail(f"cache.keys is {keys.dtype} and cache.values {values.dtype}. Use one dtype.", TypeError)
+    operands.add("keys", check.shaped("cache.keys", keys, letters), letters)
+    operands.add("values", check.shaped("cache.values", values, letters), letters)
+    check.nonempty("cache.keys", letters.removeprefix("b"))
+    operands.add("past", check.indices("cache.lengths", cache.lengths, "b"), "b")
+    operands.static["ring"] = check.flag("cache.ring", cache.ring)
+    if cache.table is not None:
+        if cache.ring:
+            check.fail("the cache has both ring=True and a table. Drop one; a paged cache takes window instead.")
+        operands.add("table", check.indices("cache.table", cache.table, "bj"), "bj")
+        check.nonempty("cache.table", "j")
+        check.sizes["c"] = check.sizes["j"] * check.sizes["e"]
+    operands.add_factor("key_scale", cache.key_scale, "g", "cache.key_scale")
+    operands.add_factor("value_scale", cache.value_scale, "g", "cache.value_scale")
+
+
+def updated(cache: KVCache, ys: Arrays) -> KVCache:
+    """The cache after the call that returned `ys`."""
+    return replace(cache, keys=ys["keys"], values=ys["values"], lengths=ys["past"]) if "keys" in ys else cache
+
+
+def _check_dtype(check: Arguments, dtype: np.dtype, key_scale: Any, value_scale: Any) -> None:
+    if dtype not in FLOATS + _EIGHT_BITS:
+        check.fail(f"the cache has dtype {dtype}. Use float32, bfloat16, float16, int8 or float8_e4m3fn.", TypeError)
+    if dtype in FLOATS and (key_scale is not None or value_scale is not None):
+        check.fail(f"the cache is {dtype} and has a key_scale or value_scale. Drop it, or use int8 or float8_e4m3fn.")
 
 
 def _sizes(check: Arguments, **sizes: int) -> tuple[int, ...]:
@@ -116,7 +153,7 @@ def _empty(
     check: Arguments, rows: int, shape: tuple[int, ...], dtype: DTypeLike, key_scale: Any, value_scale: Any
 ) -> dict[str, Any]:
     """Each array is a buffer of its own, because one cannot be donated twice."""
-    check_cache_dtype(check, jnp.dtype(dtype), key_scale, value_scale)
+    _check_dtype(check, jnp.dtype(dtype), key_scale, value_scale)
     return {
         "keys": jnp.zeros(shape, dtype),
         "values": jnp.zeros(shape, dtype),

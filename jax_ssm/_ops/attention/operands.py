@@ -1,8 +1,7 @@
 """Checks the arguments that `decode_attention` and `KVCache.append` share, and binds them to the primitive."""
 
-import dataclasses
 import numbers
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +17,7 @@ from jax_ssm._ops.attention.affine import Affine
 from jax_ssm._ops.attention.rope import Rope, check_rope
 from jax_ssm._ops.attention.settings import Settings
 
-if TYPE_CHECKING:
-    from jax_ssm._ops.attention.cache import KVCache
-
-_EIGHT_BITS = tuple(map(np.dtype, (jnp.int8, jnp.float8_e4m3fn)))
-_FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
+FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
 
 
 class Operands:
@@ -64,32 +59,11 @@ class Operands:
         check.nonempty(name, heads + "p")
         default = jnp.bfloat16 if x.dtype == np.int8 else x.dtype
         self.static[f"{name}_dtype"] = dtype = np.dtype(default if value.dtype is None else value.dtype)
-        if dtype not in _FLOATS:
+        if dtype not in FLOATS:
             check.fail(f"{name}.dtype is {dtype}. Use float32, bfloat16 or float16.", TypeError)
         self.add_factor(f"{name}_scale", value.scale, "", f"{name}.scale")
         self.add_factor(f"{name}_bias", value.bias, f"{heads}p", f"{name}.bias")
         self.add_factor(f"{name}_gain", value.gain, f"b1{heads}p", f"{name}.gain")
-
-    def add_cache(self, cache: "KVCache") -> None:
-        check = self.check
-        letters = "bcgp" if cache.table is None else "negp"
-        keys, values = check.array("cache.keys", cache.keys), check.array("cache.values", cache.values)
-        check_cache_dtype(check, keys.dtype, cache.key_scale, cache.value_scale)
-        if values.dtype != keys.dtype:
-            check.fail(f"cache.keys is {keys.dtype} and cache.values {values.dtype}. Use one dtype.", TypeError)
-        self.add("keys", check.shaped("cache.keys", keys, letters), letters)
-        self.add("values", check.shaped("cache.values", values, letters), letters)
-        check.nonempty("cache.keys", letters.removeprefix("b"))
-        self.add("past", check.indices("cache.lengths", cache.lengths, "b"), "b")
-        self.static["ring"] = check.flag("cache.ring", cache.ring)
-        if cache.table is not None:
-            if cache.ring:
-                check.fail("the cache has both ring=True and a table. Drop one; a paged cache takes window instead.")
-            self.add("table", check.indices("cache.table", cache.table, "bj"), "bj")
-            check.nonempty("cache.table", "j")
-            check.sizes["c"] = check.sizes["j"] * check.sizes["e"]
-        self.add_factor("key_scale", cache.key_scale, "g", "cache.key_scale")
-        self.add_factor("value_scale", cache.value_scale, "g", "cache.value_scale")
 
     def add_tokens(self, lengths: Any, rope: Rope | None, positions: Any) -> None:
         """Adds what says which new tokens are real, and where they are."""
@@ -105,14 +79,12 @@ class Operands:
                 check.fail("positions is given, but only rope uses it. Pass rope too, or drop positions.")
             self.add("positions", check.indices("positions", positions, "bt"), "bt")
 
-    def bind(
-        self, cache: "KVCache", results: Results, heads: str, implementation: Implementation
-    ) -> tuple[Arrays, "KVCache"]:
-        """Runs the op, split on the letter `heads`. Returns `results`, and the cache after the append, if any."""
+    def bind(self, results: Results, heads: str, implementation: Implementation) -> Arrays:
+        """Runs the op, split on the letter `heads`. Returns `results`, and after an append `keys`, `values`, `past`."""
         stored = ("keys", "values", "past") if "k" in self.arrays else ()
         settings = Settings(**self.static)
         no_gradient = None
-        if self.arrays["keys"][0].dtype in _EIGHT_BITS or "out_scale" in self.arrays:
+        if self.arrays["keys"][0].dtype.itemsize == 1 or "out_scale" in self.arrays:
             no_gradient = "an 8-bit cache or out_scale rounds, and has no gradient. Use floating types to train."
         ys = run(
             self.op,
@@ -127,9 +99,7 @@ class Operands:
             obstacle=cuda.obstacle(self.check.sizes, settings),
             no_gradient=no_gradient,
         )
-        if stored:
-            cache = dataclasses.replace(cache, keys=ys["keys"], values=ys["values"], lengths=self._total(ys["past"]))
-        return ys, cache
+        return ys | {"past": self._total(ys["past"])} if stored else ys
 
     def _total(self, counted: Array) -> Array:
         """The new lengths. In a `shard_map` that splits heads, the op's own count is typed as differing among them."""
@@ -138,10 +108,3 @@ class Operands:
             return counted
         past, count = xla.count_tokens(counts, self.check.sizes["t"])
         return past + count
-
-
-def check_cache_dtype(check: Arguments, dtype: np.dtype, key_scale: Any, value_scale: Any) -> None:
-    if dtype not in _FLOATS + _EIGHT_BITS:
-        check.fail(f"the cache has dtype {dtype}. Use float32, bfloat16, float16, int8 or float8_e4m3fn.", TypeError)
-    if dtype in _FLOATS and (key_scale is not None or value_scale is not None):
-        check.fail(f"the cache is {dtype} and has a key_scale or value_scale. Drop it, or use int8 or float8_e4m3fn.")
