@@ -54,7 +54,7 @@ def attend(
     if softcap is not None:
         scores = softcap * jnp.tanh(scores / softcap)
     scores = jnp.where(seen, scores.reshape(seen.shape) + bias, -jnp.inf)
-    sink = -jnp.inf if sinks is None else sinks[:, None]
+    sink = -jnp.inf if sinks is None else sinks[None, None, :, None]
     top = lax.stop_gradient(jnp.maximum(scores.max(-1, keepdims=True), sink))
     top = jnp.where(top == -jnp.inf, 0, top)
     weights = jnp.exp(scores - top)

@@ -80,14 +80,21 @@ def _capacity(operands: Arrays) -> int:
 
 def _ring_index(total: Array, c: int) -> Array:
     """The index that each cell of a ring holds."""
-    return total - 1 - (total - 1 - jnp.arange(c, dtype=jnp.int32)) % c
+    return total - 1 - (total - 1 - jnp.arange(c, dtype=jnp.int32)[None]) % c
+
+
+def _like(x: Array, factor: Array) -> Array:
+    """`factor` with the dtype and the rank of `x`."""
+    return lax.broadcast_to_rank(factor.astype(x.dtype), x.ndim)
 
 
 def _input(name: str, operands: Arrays, settings: Settings, tokens: _Tokens) -> Array:
     """`q`, `k` or `v` after its `Affine` and RoPE."""
     dtype = getattr(settings, f"{name}_dtype")
     x = jnp.where(tokens.real[..., None, None], operands[name], 0).astype(at_least_float32(dtype))
-    x = (x * operands.get(f"{name}_scale", 1) + operands.get(f"{name}_bias", 0)) * operands.get(f"{name}_gain", 1)
+    for term, combine in (("scale", jnp.multiply), ("bias", jnp.add), ("gain", jnp.multiply)):
+        if f"{name}_{term}" in operands:
+            x = combine(x, _like(x, operands[f"{name}_{term}"]))
     angles = {key: operands[key] for key in ("frequencies", "cos", "sin") if key in operands}
     if name == "v" or not angles:
         return x.astype(dtype)
@@ -99,7 +106,7 @@ def _quantize(x: Array, dtype: Any, scale: Array | None) -> Array:
     if dtype.itemsize > 1:
         return x.astype(dtype)
     x = x.astype(at_least_float32(x.dtype))
-    x = x if scale is None else x / scale[:, None]
+    x = x if scale is None else x / _like(x, scale[:, None])
     if dtype == jnp.int8:
         return jnp.round(x).clip(-128, 127).astype(dtype)
     largest = float(jnp.finfo(dtype).max)
@@ -116,7 +123,7 @@ def _store(cells: Array, new: Array, operands: Arrays, settings: Settings, token
 
 def _read(operands: Arrays, settings: Settings, tokens: _Tokens) -> _Memory:
     keys, values, b, c = operands["keys"], operands["values"], len(tokens.past), _capacity(operands)
-    cell, row = jnp.arange(c, dtype=jnp.int32), jnp.arange(b)[:, None]
+    cell, row = jnp.arange(c, dtype=jnp.int32)[None], jnp.arange(b, dtype=jnp.int32)[:, None]
     index = _ring_index(tokens.total, c) if settings.ring else jnp.broadcast_to(cell, (b, c))
     if "beams" not in operands and "table" not in operands:
         return _Memory(keys, values, index)
@@ -131,7 +138,8 @@ def _read(operands: Arrays, settings: Settings, tokens: _Tokens) -> _Memory:
 
 
 def _dequantize(cells: Array, scale: Array | None, own_group: Array | None, dtype: Any) -> Array:
-    x = cells.astype(dtype) if scale is None else cells.astype(dtype) * scale.astype(dtype)[:, None]
+    x = cells.astype(dtype)
+    x = x if scale is None else x * _like(x, scale[:, None])
     return x if own_group is None else lax.dynamic_index_in_dim(x, own_group, 2)
 
 
@@ -158,7 +166,8 @@ def _attend(memory: _Memory, operands: Arrays, settings: Settings, tokens: _Toke
             seen &= by_column(cut(operands["mask"], 2))
         bias = by_column(cut(operands["bias"], 2)).astype(wide) if "bias" in operands else jnp.zeros((), wide)
         if "slopes" in operands:
-            bias += operands["slopes"].astype(wide)[:, None] * (column - index)
+            offset = (column - index).astype(wide)
+            bias += _like(offset, operands["slopes"][:, None]) * offset
         if memory.lost is not None:
             bias = jnp.where(memory.lost[:, None, None], jnp.nan, bias)
         out, weights = attend(
@@ -181,7 +190,7 @@ def _attend(memory: _Memory, operands: Arrays, settings: Settings, tokens: _Toke
 
     results = {name: jnp.where(overrun[..., None], jnp.nan, y) for name, y in over_blocks(block, t).items()}
     if "out_scale" in operands:
-        results["out"] = _quantize(results["out"] * operands["out_scale"], jnp.dtype(jnp.int8), None)
+        results["out"] = _quantize(results["out"] * operands["out_scale"].astype(wide), jnp.dtype(jnp.int8), None)
     if settings.return_weights:
         results["weights"] = results["weights"].swapaxes(1, 2)
     return results
