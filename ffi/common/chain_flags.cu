@@ -8,14 +8,15 @@ namespace {
 
 constexpr int kThreads = 256;
 
+// Grid: a thread for each word. No shared memory.
 __global__ void __launch_bounds__(kThreads) clear_chain_flags(const ChainFlags chain) {
-  if (const int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < chain.flags) chain.ready[i] = 0;
+  if (const int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < chain.size) chain.words[i] = 0;
 }
 
 }  // namespace
 
 void clear(const ChainFlags& chain, const Device& device) {
-  if (chain) launch(clear_chain_flags, {ceil_div(chain.flags, kThreads), kThreads}, device, chain);
+  if (chain) launch(clear_chain_flags, {ceil_div(chain.size, kThreads), kThreads}, device, chain);
 }
 
 }  // namespace jax_ssm

@@ -1,4 +1,4 @@
-// The flags of chain_flags.cuh.
+// The scratch through which the chained blocks of a launch find their order. chain_flags.cuh is the device's side.
 #pragma once
 
 #include <cstdint>
@@ -8,13 +8,14 @@
 namespace jax_ssm {
 
 struct ChainFlags {
-  int* ready;  // or null
-  int64_t flags;
+  int* words;    // the counter that hands out block indices, and then the flags; null if no block is chained
+  int64_t size;  // in words: one more than there are flags
 
-  __host__ __device__ explicit operator bool() const { return ready != nullptr; }
+  __host__ __device__ explicit operator bool() const { return words != nullptr; }
 };
 
-// Comes before each launch that uses the flags.
+// Zeroes the counter and the flags. It must precede every launch that uses them. It is a kernel on the same stream, so
+// a CUDA graph repeats it on each replay.
 void clear(const ChainFlags& chain, const Device& device);
 
 }  // namespace jax_ssm

@@ -30,6 +30,8 @@ struct Shared {
   // What is left of the sums after the shuffles.
   float4 by_channel[3][kChunk][4][8];  // [which][token][pair][octet]: two shares of each of two channels
   float4 by_element[2][kChunk][8][4];  // [which][token][share][quad]
+
+  uint32_t block_index;  // if blocks are chained
 };
 static_assert(sizeof(Shared) <= kPortableSharedBytes);
 
@@ -234,7 +236,8 @@ __global__ void __launch_bounds__(kThreads, 2) backward_kernel(const BackwardPar
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const Inputs& in = params.in;
   const Plan& plan = params.plan;
-  const Work work(in, plan, own_work<true>(in, plan, params.relay));
+  const uint32_t block = params.relay ? take_block_index(params.relay, shared.block_index) : blockIdx.x;
+  const Work work(in, plan, own_work<true>(in, plan, bool{params.relay}, block));
   const Columns<T> columns(in, plan, work);
   const WeightColumns<T> weights(in, plan, work);
   const Cell cell(true);

@@ -15,6 +15,7 @@ struct Shared {
   ChannelTables channels;
   ChunkTables chunk;
   float4 outputs[kChunk][4][2][8];  // [token][pair][half][octet ^ 4 * half]: two quads' shares of two channels' S·C
+  uint32_t block_index;             // if blocks are chained
 };
 
 // Takes a cell's state through chunks.
@@ -93,7 +94,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 5 : 4) forward_kern
   Shared<T>& shared = *reinterpret_cast<Shared<T>*>(shared_memory());
   const Inputs& in = params.in;
   const Plan& plan = params.plan;
-  const Work work(in, plan, own_work<false>(in, plan, params.relay));
+  const uint32_t block = params.relay ? take_block_index(params.relay, shared.block_index) : blockIdx.x;
+  const Work work(in, plan, own_work<false>(in, plan, bool{params.relay}, block));
   if (!work.exists()) return;
   const Columns<T> columns(in, plan, work);
   const WeightColumns<T> weights(in, plan, work);
@@ -171,7 +173,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 5 : 4) forward_kern
 
   ptx::wait_copies<0>();
   // Worked out again, since the loop has no registers to spare.
-  const Work same(in, plan, own_work<false>(in, plan, params.relay));
+  const Work same(in, plan,
+                  own_work<false>(in, plan, bool{params.relay}, params.relay ? shared.block_index : blockIdx.x));
   const CellView same_view = {in, plan, same, cell};
   if (same.last()) {
     if (same.sequence.write >= 0) same_view.store(params.carry.to, same.sequence.write, walker.state);

@@ -82,14 +82,15 @@ struct Work {
   __device__ __forceinline__ int last_chunk() const { return begin + ((end - begin - 1) & -kChunk); }
 };
 
-// The number of this block's work. Rows take turns: each gives the next in its queue or, in a relay, its next leg.
+// The number of the work of the block with this index. Rows take turns: each gives the next entry of its queue or, if
+// blocks are chained, its next time split in the direction of the pass. So a chained block waits for a lower index.
 template <bool kBackward>
-__device__ __forceinline__ uint32_t own_work(const Inputs& in, const Plan& plan, const ChainFlags& relay) {
-  if (!relay && !plan.queue) return blockIdx.x;
+__device__ __forceinline__ uint32_t own_work(const Inputs& in, const Plan& plan, bool chained, uint32_t block) {
+  if (!chained && !plan.queue) return block;
   const uint32_t tiles = plan.tiles, segments = in.sequences.chunks_per_row(plan.segment);
-  const uint32_t turn = blockIdx.x / tiles / in.sequences.rows, row = blockIdx.x / tiles % in.sequences.rows;
-  const uint32_t leg = row * segments + (kBackward ? segments - 1 - turn : turn);
-  return (plan.queue ? plan.queue[row * segments + turn] : leg) * tiles + blockIdx.x % tiles;
+  const uint32_t turn = block / tiles / in.sequences.rows, row = block / tiles % in.sequences.rows;
+  const uint32_t in_order = row * segments + (kBackward ? segments - 1 - turn : turn);
+  return (plan.queue ? plan.queue[row * segments + turn] : in_order) * tiles + block % tiles;
 }
 
 // The token of this thread's row, in the chunk that starts at a position.

@@ -43,7 +43,7 @@ SweepParams sweep_params(const Call& call, const DecayParams& decay) {
                      .states = call.result("pieces").as<float>(),
                      .kept = kept.as<float>(),
                      .queue = call.result("queue").as<Piece>()},
-          .halves = {.most = flags ? flags.dim(0) : 0,
+          .halves = {.most = flags ? call.result("halves").dim(0) : 0,
                      .states = static_cast<float4*>(vectors(call.result("halves"))),
                      .flags = flags.as<int>()},
           .dtype = x.dtype,

@@ -77,7 +77,7 @@ struct Pieces {
 struct Halves {
   int most;        // of blocks that the scratch has room for
   float4* states;  // [block, warp, register / 4, lane]
-  int* flags;      // [block, warp]
+  int* flags;      // as in ChainFlags: the counter, and then [block, warp]
 };
 
 // Walks the chunks with the state in registers. Run backwards, on d_y with B and C swapped, it carries the state's

@@ -97,7 +97,7 @@ void run_slices(Pass pass, const Device& device) {
   const bool halves =
       !pass.summarizes && jobs > last_wave && last_wave <= std::min(device.multiprocessors / 2, params.halves.most);
   pass.jobs = jobs, pass.halved = halves ? last_wave : 0;
-  clear({params.halves.flags, pass.halved * kMaxCarriers * 4}, device);
+  if (pass.halved) clear({params.halves.flags, 1 + pass.halved * kMaxCarriers * 4}, device);
   const auto grid = [&](int others) -> Grid {
     return {jobs + pass.halved, (others + pass.carriers) * kWarpgroup, memory.bytes()};
   };

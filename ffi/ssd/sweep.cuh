@@ -4,7 +4,7 @@
 // unit's state in its registers. A loader and a scorer run ahead, and prepare each chunk in a stage.
 #pragma once
 
-#include "common/chain_flags.h"
+#include "common/chain_flags.cuh"
 #include "common/launch.cuh"
 #include "common/mma/pipeline.cuh"
 #include "ssd/chunk.cuh"
@@ -80,6 +80,14 @@ __device__ __forceinline__ void meet_own_warpgroup() { ptx::barrier(1 + threadId
 
 enum class Half { kNeither, kFirst, kSecond };
 
+// The blocks at both ends of the grid are chained, so they take their indices in the order in which they start: the
+// first halves, and then the second. The word of shared memory is free until the barrier in SweepMemory::start.
+__device__ __forceinline__ uint32_t block_index(const Pass& pass) {
+  if (blockIdx.x >= pass.halved && blockIdx.x < pass.jobs) return blockIdx.x;
+  const uint32_t taken = take_block_index({pass.params.halves.flags}, *reinterpret_cast<uint32_t*>(shared_memory()));
+  return taken < pass.halved ? taken : taken - pass.halved + pass.jobs;
+}
+
 struct Work {
   int job;
   Half half;
@@ -97,8 +105,9 @@ struct Work {
     const SweepParams& params = pass.params;
     const Sequences& sequences = params.sequences;
     const int blocks = pass.blocks_per_group(), per_group = params.extents.units_per_group();
-    half = blockIdx.x < pass.halved ? Half::kFirst : blockIdx.x < pass.jobs ? Half::kNeither : Half::kSecond;
-    job = half == Half::kSecond ? blockIdx.x - pass.jobs : blockIdx.x;
+    const uint32_t block = block_index(pass);
+    half = block < pass.halved ? Half::kFirst : block < pass.jobs ? Half::kNeither : Half::kSecond;
+    job = half == Half::kSecond ? block - pass.jobs : block;
     const int before = uint32_t(job) % blocks * pass.carriers;
     group = uint32_t(job) / blocks % params.extents.groups;
     first_unit = group * per_group + before;

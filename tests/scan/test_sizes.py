@@ -168,3 +168,26 @@ def test_packed_rows_of_more_segments_than_a_block_has_threads(cuda):
     got = jax.jit(jax.vmap(lambda xs, row: scan(xs, offsets=row, implementation=cuda), (None, 0)))(operands, offsets)
     want = jax.tree.map(lambda *each: np.stack(each), *in_float64(row_by_row, operands))
     assert_close(got, want, LIMITS["float32"][0])
+
+
+def test_chained_blocks_may_start_in_any_order_and_run_again(cuda, monkeypatch):
+    """The loop reuses its scratch, as a CUDA graph's replay does, and the state's two slices are two launches."""
+    monkeypatch.setenv("JAX_SSM_EMULATED_REVERSE_BLOCKS", "1")
+    monkeypatch.setattr(kernels, "_ENOUGH_BLOCKS", 0)
+    scan = subject(d=8, n=20)
+    operands = scan.operands(2, 48, states=2)
+
+    def run(blocks):
+        monkeypatch.setattr(kernels._Plan, "forward_legs", blocks)
+        monkeypatch.setattr(kernels._Plan, "backward_legs", blocks)
+
+        def step(x, _):
+            results, pull = jax.vjp(lambda x: scan(operands | {"x": x}, implementation=cuda), x)
+            return 0.5 * x, (results, pull(results))
+
+        jax.clear_caches()
+        lowered = jax.jit(lambda x: jax.lax.scan(step, x, length=3)[1]).lower(operands["x"])
+        assert ("relay " in lowered.as_text()) == (blocks > 1)
+        return lowered.compile()(operands["x"])
+
+    jax.tree.map(np.testing.assert_array_equal, run(3), run(1))

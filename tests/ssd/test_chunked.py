@@ -82,6 +82,7 @@ def test_any_division_of_the_work(cuda, monkeypatch, piece_size, reverse):
 def test_a_last_wave_of_halved_blocks(cuda, monkeypatch, n):
     """Each row is a block, and there are two more than the card has multiprocessors, be it emulated or an H100."""
     b = 134 if backend.gpus() else 6
+    monkeypatch.setenv("JAX_SSM_EMULATED_REVERSE_BLOCKS", "1")  # so the blocks that would wait start first
     monkeypatch.setattr(chunked, "_MULTIPROCESSORS", 4)
     monkeypatch.setattr(chunked._Plan, "piece_size", 192)
     ssd, lengths = subject(2, 8, 1, n), np.resize(np.int32([190, 30, 0, 129]), b)

@@ -136,6 +136,6 @@ class _Plan:
     def scratch(self, *, only_state: bool) -> dict[str, jax.ShapeDtypeStruct | None]:
         """What orders the segments, and what takes a state, or its gradient, from one to the next."""
         slices = self.by_segment(self.d, _SLICE) if only_state or self.segment < self.t else None
-        flags = jax.ShapeDtypeStruct((self.b, self.segments, self.tiles, _WARPS), jnp.int32)
+        flags = jax.ShapeDtypeStruct((1 + self.b * self.segments * self.tiles * _WARPS,), jnp.int32)
         queue = jax.ShapeDtypeStruct((self.b, self.segments), jnp.int32) if self.packed and not only_state else None
         return {"starts": slices, "queue": queue} | ({"relay": flags} if self.relayed else {"decays": slices})

@@ -127,7 +127,8 @@ class _Plan:
             buffers |= {"pieces": _floats(*slots, self.p, self.n), "kept": _floats(*slots)}
         elif not self.packed and self.b * self.g * self.units > _MULTIPROCESSORS and self.chunks >= _SHORTEST_HALVED:
             warps = (_MULTIPROCESSORS // 2, 8)
-            buffers |= {"halves": _floats(*warps, 16 * 2 * _CHUNK), "flags": jax.ShapeDtypeStruct(warps, jnp.int32)}
+            flags = jax.ShapeDtypeStruct((1 + warps[0] * warps[1],), jnp.int32)  # a counter comes first
+            buffers |= {"halves": _floats(*warps, 16 * 2 * _CHUNK), "flags": flags}
         return buffers
 
 

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <bit>
 #include <cfenv>
+#include <cstdlib>
 #include <optional>
 #include <stdexcept>
 #include <utility>
@@ -181,7 +182,9 @@ void run_grid(Action thread, int blocks, int thread_count, int shared_bytes, con
   BlockMemory memory(shared_bytes, module_tls);
   const KeepSubnormals keep_subnormals;
   const CatchFaults catch_faults;
-  for (blockIdx.x = 0; blockIdx.x < gridDim.x && !failure; ++blockIdx.x) {
+  const bool reversed = std::getenv("JAX_SSM_EMULATED_REVERSE_BLOCKS") != nullptr;
+  for (int i = 0; i < blocks && !failure; ++i) {
+    blockIdx.x = reversed ? blocks - 1 - i : i;
     memory.start_block();
     run_block();
   }
