@@ -14,6 +14,12 @@ NB_MODULE(_kernels, module) {
     return handlers;
   });
 
+  // (ahead, late), as in jax_ssm::Loads. When a program of several cards hangs, a late load is a suspect.
+  module.def("count_loads", [] {
+    const jax_ssm::Loads loads = jax_ssm::count_loads();
+    return nb::make_tuple(loads.ahead, loads.late);
+  });
+
   // The compute capabilities that the kernels have machine code for, such as [80, 90]. CMakeLists.txt sets the macros.
   module.def("architectures", [] {
     nb::list architectures;

@@ -1,10 +1,15 @@
 #include "common/call.h"
 
+#include <algorithm>
+#include <bit>
 #include <climits>
 #include <functional>
+#include <mutex>
 #include <numeric>
 #include <optional>
+#include <shared_mutex>
 #include <stdexcept>
+#include <unordered_set>
 
 #include "common/stream.h"
 #include "xla/ffi/api/ffi.h"
@@ -76,6 +81,34 @@ void fill_in_place_results(const Call& call, std::string_view names) {
   }
 }
 
+// A hash of all that a handler may choose its kernels by.
+uint64_t fingerprint(const XLA_FFI_CallFrame& frame) {
+  uint64_t hash = 0;
+  const auto add = [&](uint64_t word) { hash = std::rotl((hash ^ word) * 0x9e3779b97f4a7c15, 29) + 1; };
+  const auto add_bytes = [&](const void* data, size_t size) {
+    add(std::hash<std::string_view>()({static_cast<const char*>(data), size}));
+  };
+  const auto add_buffer = [&](const void* pointer) {
+    const auto& buffer = *static_cast<const XLA_FFI_Buffer*>(pointer);
+    add(buffer.dtype), add(reinterpret_cast<uintptr_t>(buffer.data) % 16), add(buffer.rank);
+    for (int64_t axis = 0; axis < buffer.rank; ++axis) add(buffer.dims[axis]);
+  };
+
+  add(current_ordinal());
+  std::for_each_n(frame.args.args, frame.args.size, add_buffer);
+  std::for_each_n(frame.rets.rets, frame.rets.size, add_buffer);
+  for (int64_t i = 0; i < frame.attrs.size; ++i) {
+    if (frame.attrs.types[i] == XLA_FFI_AttrType_STRING) {
+      const auto& text = *static_cast<const XLA_FFI_ByteSpan*>(frame.attrs.attrs[i]);
+      add_bytes(text.ptr, text.len);
+    } else if (frame.attrs.types[i] == XLA_FFI_AttrType_SCALAR) {
+      const auto& scalar = *static_cast<const XLA_FFI_Scalar*>(frame.attrs.attrs[i]);
+      add_bytes(scalar.value, ffi::ByteWidth(static_cast<ffi::DataType>(scalar.dtype)));
+    }
+  }
+  return hash;
+}
+
 }  // namespace
 
 int Buffer::dim(int axis) const {
@@ -118,10 +151,25 @@ std::map<std::string, EntryPoint>& entry_points() {
 }
 
 struct Binding::Bound {
-  std::unique_ptr<ffi::Ffi> handler;
+  std::unique_ptr<ffi::Ffi> initialize, execute;
+
+  // XLA initializes every call again each time that its program runs, even in a CUDA graph, so a repeat must be cheap.
+  std::shared_mutex mutex;
+  std::unordered_set<uint64_t> initialized;  // fingerprints
 };
 
-Binding::Binding(Handler handler) {
+Binding::Binding(Handler handler) : bound_(std::make_shared<Bound>()) {
+  const auto load = [handler](ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes) {
+    try {
+      const Call::Frame frame{operands, results, attributes};
+      Device device = current_device(nullptr, frame.attribute<bool>("portable"));
+      device.loads_only = true;
+      handler(Call(frame, device));
+    } catch (const std::exception&) {
+      // The call may lie in a branch that is never taken. If it does run, it meets the same error and reports it.
+    }
+    return ffi::Error::Success();
+  };
   const auto serve = [handler](cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                                ffi::Dictionary attributes) {
     try {
@@ -134,10 +182,20 @@ Binding::Binding(Handler handler) {
       return ffi::Error::Internal(std::string("jax_ssm: ") + error.what());
     }
   };
-  bound_ = std::make_shared<Bound>(ffi::Ffi::Bind().Ctx<StreamContext>().RemainingArgs().RemainingRets().Attrs().To(
-      serve, {ffi::Traits::kCmdBufferCompatible}));
+  bound_->initialize =
+      ffi::Ffi::BindInitialize().RemainingArgs().RemainingRets().Attrs().To(load, {ffi::Traits::kCmdBufferCompatible});
+  bound_->execute = ffi::Ffi::Bind().Ctx<StreamContext>().RemainingArgs().RemainingRets().Attrs().To(
+      serve, {ffi::Traits::kCmdBufferCompatible});
 }
 
-XLA_FFI_Error* Binding::operator()(XLA_FFI_CallFrame* frame) const { return bound_->handler->Call(frame); }
+XLA_FFI_Error* Binding::operator()(XLA_FFI_CallFrame* frame) const {
+  if (frame->stage != XLA_FFI_ExecutionStage_INITIALIZE) return bound_->execute->Call(frame);
+  const uint64_t key = fingerprint(*frame);
+  if (const std::shared_lock lock(bound_->mutex); bound_->initialized.contains(key)) return nullptr;
+  XLA_FFI_Error* error = bound_->initialize->Call(frame);
+  const std::lock_guard lock(bound_->mutex);
+  if (!error) bound_->initialized.insert(key);
+  return error;
+}
 
 }  // namespace jax_ssm

@@ -63,8 +63,14 @@ class Call {
   Buffers buffers_;
 };
 
-// Handlers neither allocate nor synchronise, so XLA may record them in CUDA graphs. What they throw becomes an error.
+// A handler neither allocates nor synchronises, so XLA may record it in a CUDA graph. What it throws becomes an error.
+//
+// It also runs in XLA's initialize stage, before the program starts, where `launch` only loads its kernel. CUDA would
+// otherwise load the kernel at its first launch, and a load can deadlock with a running NCCL kernel. So a handler must
+// reach the card through `launch` alone, and choose its kernels from shapes, types, alignments and attributes.
 using Handler = void (*)(const Call&);
+
+// Serves both stages, initialize and execute.
 using EntryPoint = XLA_FFI_Error* (*)(XLA_FFI_CallFrame*);
 
 // Every handler's entry point, by name.

@@ -22,11 +22,8 @@ template <typename Params>
 void launch(void (*kernel)(Params), Grid grid, const Device& device, const Params& params) {
   if (grid.blocks == 0) return;
   if (grid.blocks > INT_MAX) throw std::length_error("the call needs more than 2^31 blocks; split the batch");
-  if (grid.shared_bytes > 48 * 1024) {
-    // Always the card's own limit, so that calls from several threads cannot lower it under each other.
-    const int limit = current_device(device.stream, false).shared_bytes;
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit));
-  }
+  load_kernel(reinterpret_cast<const void*>(kernel), grid.shared_bytes, device);
+  if (device.loads_only) return;
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
   if (grid.cluster_blocks > 1) {

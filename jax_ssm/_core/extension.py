@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 from collections.abc import Mapping
 from types import ModuleType
 
@@ -17,6 +18,13 @@ def target(handler: str) -> str:
     return f"jax_ssm_{handler}"
 
 
+def _stages() -> tuple[str, ...]:
+    """The stages in which XLA calls a handler. In the first it loads its kernels, as `ffi/common/call.h` explains."""
+    # Before JAX 0.11 this flag is off by default. With it on, XLA aborts if a call that it has fused has that stage.
+    fuses_slices = re.search(r"--xla_gpu_enable_dynamic_slice_fusion(?!=([Ff]alse|0))", os.environ.get("XLA_FLAGS", ""))
+    return ("execute",) if fuses_slices and jax.__version_info__ < (0, 11) else ("initialize", "execute")
+
+
 def _load() -> tuple[ModuleType | None, str | None]:
     try:
         kernels = importlib.import_module("jax_ssm._kernels")
@@ -25,7 +33,7 @@ def _load() -> tuple[ModuleType | None, str | None]:
     except ImportError as error:
         return None, f"the kernels failed to load ({error})"
     for handler, capsule in kernels.handlers().items():
-        jax.ffi.register_ffi_target(target(handler), capsule, platform="CUDA")
+        jax.ffi.register_ffi_target(target(handler), dict.fromkeys(_stages(), capsule), platform="CUDA")
     return kernels, None
 
 

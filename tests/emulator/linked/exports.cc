@@ -39,7 +39,12 @@ XLA_FFI_Error* serve(jax_ssm::EntryPoint entry, XLA_FFI_CallFrame* frame) {
   list_buffers(*frame, true, buffers);
   XLA_FFI_Error* error = nullptr;
   try {
-    emulator::with_guarded_buffers(buffers, [&] { error = entry(frame); });
+    emulator::with_guarded_buffers(buffers, [&] {
+      XLA_FFI_CallFrame initialize = *frame;  // XLA's GPU runtime has this stage, and its CPU runtime does not
+      initialize.stage = XLA_FFI_ExecutionStage_INITIALIZE;
+      error = entry(&initialize);
+      if (!error) error = entry(frame);
+    });
   } catch (const std::exception& stray) {
     if (error) return error;
     XLA_FFI_Error_Create_Args args{.struct_size = XLA_FFI_Error_Create_Args_STRUCT_SIZE,

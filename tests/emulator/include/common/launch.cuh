@@ -28,6 +28,8 @@ void launch(void (*kernel)(Params), Grid grid, const Device& device, const Param
     throw std::invalid_argument("a block asks for " + std::to_string(grid.shared_bytes) +
                                 " bytes of shared memory, and the card has " + std::to_string(device.shared_bytes));
   }
+  load_kernel(reinterpret_cast<const void*>(kernel), grid.shared_bytes, device);
+  if (device.loads_only) return;
   static thread_local char anchor;
   const auto thread = [&](void* const*) { kernel(params); };
   emulator::run_grid(emulator::action_of<void>(thread), grid.blocks, grid.threads, grid.shared_bytes, &anchor);
