@@ -43,6 +43,7 @@ nav:
   - Inside:
       - architecture.md
       - adding-an-op.md
+      - kernels/shared.md
       - kernels/ssd.md
       - kernels/scan.md
       - kernels/conv.md

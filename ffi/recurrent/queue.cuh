@@ -1,4 +1,4 @@
-// Orders work of uneven lengths with the long pieces first, so that the last blocks of a launch are short.
+// Orders work of uneven lengths with the long items first, so that the last blocks of a launch are short.
 #pragma once
 
 #include "common/math.cuh"

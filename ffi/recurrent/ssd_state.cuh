@@ -84,7 +84,7 @@ struct Columns {
   }
 };
 
-// What both kernels know of the scan.
+// The parameters that `ssd_step` and `mixer_step` have in common.
 struct StepParams {
   Sequences sequences;
   StepSize step_size;
@@ -207,7 +207,8 @@ class StatePart {
         sums[r] = fmaf(element, C[c], sums[r]);
       }
     }
-    // Each of the first exchanges hands half of a lane's rows to its partner, until it has only its own.
+    // Sum over the thread group. In each of the first shuffles a lane gives half of its rows to its partner, until only
+// its own row is left.
 #pragma unroll
     for (int half = kStateRows / 2; half > 0; half /= 2) {
       const bool upper = threadIdx.x & half;

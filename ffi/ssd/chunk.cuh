@@ -41,7 +41,7 @@ struct Chunk {
   }
 };
 
-// A thread moves eight columns of every sixteenth row of a tile.
+// When a warpgroup copies a tile, a thread moves eight columns of every sixteenth row, starting from these.
 __device__ __forceinline__ int moved_row() { return threadIdx.x % kWarpgroup / 8; }
 __device__ __forceinline__ int moved_column() { return threadIdx.x % 8 * 8; }
 
@@ -77,7 +77,8 @@ struct Rows {
   }
 };
 
-// As Vector::store, which the compiler takes apart where two branches end in the same store.
+// Stores 16 bytes at a time. The compiler splits Vector::store into narrow stores where two branches end in the same
+// one.
 template <typename T>
 __device__ __forceinline__ void store_whole(const Vector<T, 8>& vector, T* target) {
 #pragma unroll
@@ -92,9 +93,10 @@ __device__ __forceinline__ void wait_copies(int pending) {
   pending == 1 ? ptx::wait_copies<1>() : ptx::wait_copies<0>();
 }
 
-// Eight of a lane's elements in one row of a warp tile, which go to and from global memory together, at octet_column().
-// That permutes the columns, and doing it twice restores them. A checkpoint is permuted once; so a product with it
-// comes out permuted, and each of its octets holds true neighbours.
+// An octet is eight of a lane's elements in one row of a warp tile. They are not neighbours in the tile, but they go to
+// and from global memory as one vector, at octet_column(). That permutes the row's columns, and permuting twice
+// restores them. Checkpoints are stored permuted, so a product with one is permuted too, and its octets hold true
+// neighbours.
 __device__ __forceinline__ int octet_column(int half) { return 32 * half + 8 * (lane_id() % 4); }
 
 template <typename T>

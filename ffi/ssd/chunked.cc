@@ -26,8 +26,8 @@ DecayParams decay_params(const Call& call) {
           .decays = static_cast<Decays*>(vectors(call.result("decays")))};
 }
 
-// A forward sweep that starts from the call's state and writes nothing.
-SweepParams sweep_params(const Call& call, const DecayParams& decay) {
+// A forward chunk scan that starts from the call's state and writes nothing.
+ChunkScanParams chunk_scan_params(const Call& call, const DecayParams& decay) {
   const Buffer x = call.operand("x"), keys = call.operand("B"), skip = call.operand("D"), kept = call.result("kept");
   const Buffer flags = call.result("flags");
   if (x.dim(2) >= 1 << 21) throw std::length_error("x has 2^21 heads or more");
@@ -38,14 +38,14 @@ SweepParams sweep_params(const Call& call, const DecayParams& decay) {
                       .n = keys.dim(3),
                       .state_p = static_cast<int>(call.integer("p")),
                       .state_n = static_cast<int>(call.integer("n"))},
-          .pieces = {.size = static_cast<int>(call.integer("piece_size")),
-                     .slots_per_row = kept ? kept.dim(1) : 0,
-                     .states = call.result("pieces").as<float>(),
-                     .kept = kept.as<float>(),
-                     .queue = call.result("queue").as<Piece>()},
-          .halves = {.most = flags ? call.result("halves").dim(0) : 0,
-                     .states = static_cast<float4*>(vectors(call.result("halves"))),
-                     .flags = flags.as<int>()},
+          .time_splits = {.size = static_cast<int>(call.integer("time_split_size")),
+                          .slots_per_row = kept ? kept.dim(1) : 0,
+                          .states = call.result("time_splits").as<float>(),
+                          .kept = kept.as<float>(),
+                          .queue = call.result("queue").as<TimeSplit>()},
+          .chained_blocks = {.most = flags ? call.result("chained_blocks").dim(0) : 0,
+                             .states = static_cast<float4*>(vectors(call.result("chained_blocks"))),
+                             .flags = flags.as<int>()},
           .dtype = x.dtype,
           .decays = decay.decays,
           .inputs = vectors(x),
@@ -59,18 +59,18 @@ SweepParams sweep_params(const Call& call, const DecayParams& decay) {
 
 void serve_forward(const Call& call) {
   const DecayParams decay = decay_params(call);
-  SweepParams params = sweep_params(call, decay);
+  ChunkScanParams params = chunk_scan_params(call, decay);
   params.outputs = vectors(call.result("y"));
   params.final = call.result("state").floats();
   compute_decays(decay, call.device);
-  queue_pieces(params, call.device);
-  sweep(params, call.device);
+  queue_time_splits(params, call.device);
+  chunk_scan(params, call.device);
   clear_padding(decay.sequences, call.result("y"), call.device);
 }
 
 // The gradients of B, C, D, dt, dt_bias and A.
-void sum_over_channels(const Call& call, const DecayParams& decay, const SweepParams& forward,
-                       const SweepParams& backward) {
+void sum_over_channels(const Call& call, const DecayParams& decay, const ChunkScanParams& forward,
+                       const ChunkScanParams& backward) {
   const Buffer d_keys = call.result("d_B"), d_queries = call.result("d_C"), slopes = call.result("slopes");
   compute_gradients({.sequences = decay.sequences,
                      .extents = forward.extents,
@@ -80,7 +80,7 @@ void sum_over_channels(const Call& call, const DecayParams& decay, const SweepPa
                      .checkpoints = {forward.checkpoints, backward.checkpoints},
                      .factors = {forward.queries, forward.keys},
                      .d_factors = {{vectors(d_queries), d_queries.dtype}, {vectors(d_keys), d_keys.dtype}},
-                     .splits = d_keys.dim(2),
+                     .head_splits = d_keys.dim(2),
                      .slopes = static_cast<Slopes*>(vectors(slopes)),
                      .d_skip = call.result("d_D").as<float>(),
                      .skip_per_channel = forward.skip_per_channel},
@@ -99,8 +99,8 @@ void serve_backward(const Call& call) {
   const DecayParams decay = decay_params(call);
   compute_decays(decay, call.device);
 
-  SweepParams forward = sweep_params(call, decay), backward = forward;
-  queue_pieces(forward, call.device);
+  ChunkScanParams forward = chunk_scan_params(call, decay), backward = forward;
+  queue_time_splits(forward, call.device);
   forward.checkpoints = vectors(call.result("states"));
   forward.exact = backward.exact = forward.checkpoints;
   backward.inputs = vectors(call.operand("d_y"));
@@ -109,7 +109,7 @@ void serve_backward(const Call& call) {
     forward.d_gated = backward.inputs;
     backward.inputs = forward.d_ungated = vectors(call.result("d_ungated"));
   }
-  if (forward.checkpoints || forward.outputs) sweep(forward, call.device);
+  if (forward.checkpoints || forward.outputs) chunk_scan(forward, call.device);
 
   backward.backwards = true;
   std::swap(backward.keys, backward.queries);
@@ -118,7 +118,7 @@ void serve_backward(const Call& call) {
   backward.final = call.result("d_state").floats();
   backward.outputs = vectors(call.result("d_x"));
   backward.checkpoints = vectors(call.result("d_states"));
-  sweep(backward, call.device);
+  chunk_scan(backward, call.device);
 
   if (forward.checkpoints) sum_over_channels(call, decay, forward, backward);
   for (const char* name : {"d_x", "d_z", "d_B", "d_C", "d_dt"})

@@ -12,7 +12,7 @@ namespace jax_ssm::ssd {
 
 constexpr int kChunk = 64;  // positions of a chunk, and rows and columns of a slice of the state
 
-// A unit is a slice of one head's `p` axis. Units are as independent as heads.
+// A head slice is kChunk channels of one head's `p` axis. Head slices are as independent of each other as heads are.
 struct Extents {
   int heads, groups;
   int p, n;              // of x, B and C: multiples of 8
@@ -20,7 +20,7 @@ struct Extents {
 
   __host__ __device__ int p_slices() const { return ceil_div(p, kChunk); }
   __host__ __device__ int n_slices() const { return ceil_div(n, kChunk); }
-  __host__ __device__ int units_per_group() const { return heads / groups * p_slices(); }
+  __host__ __device__ int head_slices_per_group() const { return heads / groups * p_slices(); }
 };
 
 // The slices of the `n` axis that one block takes.
@@ -32,7 +32,7 @@ struct alignas(16) Decays {
   float delta[kChunk];
 };
 
-// What one unit, and one block's part of `n`, adds to a chunk's gradients.
+// The gradients of a chunk's Decays, as far as they come from one head slice and one block's part of `n`.
 struct alignas(16) Slopes {
   float log_decay[kChunk];  // of delta * A
   float delta[kChunk];      // of delta as the input's weight
@@ -58,38 +58,39 @@ struct DecayGradientParams {
   float* d_bias;  // [chunk, h]
 };
 
-struct alignas(8) Piece {
+struct alignas(8) TimeSplit {
   int index;   // of the sequence
-  int number;  // within it; negative if there is no such piece
+  int number;  // within it; negative if there is no such time split
 };
 
-// Long sequences are cut into pieces, which blocks sweep at the same time.
-struct Pieces {
+// A long sequence is cut into time splits, which different blocks scan at the same time.
+struct TimeSplits {
   int size;  // in positions, a multiple of kChunk
   int slots_per_row;
-  float* states;  // [b, slot, h, state_p, state_n]; null if `size` covers a row
-  float* kept;    // [b, slot, h], the share of the incoming state that outlasts the piece
-  Piece* queue;   // [b, chunks_per_row(size)], in the order that blocks take them; null without offsets
+  float* states;     // [b, slot, h, state_p, state_n]; null if `size` covers a row
+  float* kept;       // [b, slot, h], the decay over the whole time split
+  TimeSplit* queue;  // [b, chunks_per_row(size)], in the order that blocks take them; null without offsets
 };
 
-// If a sweep's last wave of blocks would be half empty, it is run as twice as many blocks of half the length: first
-// halves before all other blocks, and second halves after them.
-struct Halves {
-  int most;        // of blocks that the scratch has room for
-  float4* states;  // [block, warp, register / 4, lane]
-  int* flags;      // as in ChainFlags: the counter, and then [block, warp]
+// A job is normally one block. If the last wave of jobs would leave half the card idle, that many jobs each run as two
+// chained blocks. The first scans half of the chunks and starts before all other blocks. The second starts after them,
+// from the first's state.
+struct ChainedBlocks {
+  int most;        // how many jobs the scratch has room for
+  float4* states;  // [job, warp, register / 4, lane]
+  int* flags;      // as in ChainFlags: the counter, and then [job, warp]
 };
 
-// Walks the chunks with the state in registers. Run backwards, on d_y with B and C swapped, it carries the state's
-// gradient and puts out d_x. Whatever is null is not computed.
-struct SweepParams {
+// The chunk scan visits the chunks in order with the state in registers. Run backwards, on d_y with B and C swapped,
+// its state is the state's gradient and its output is d_x. A result that is null is not computed.
+struct ChunkScanParams {
   Sequences sequences;
   Extents extents;
-  Pieces pieces;
-  Halves halves;
+  TimeSplits time_splits;
+  ChainedBlocks chained_blocks;
   DType dtype;  // of every void*
   bool backwards;
-  bool exact;            // whether the state also gets what rounding takes from the weighted inputs
+  bool exact;            // whether the weighted inputs' rounding errors are added to the state
   const Decays* decays;  // [chunk, h]
   const void* inputs;    // [token, h, p]
   const void* keys;      // [token, g, n], which write to the state
@@ -113,8 +114,8 @@ struct GradientParams {
   const void* tokens[2];       // d_y and x
   const void* checkpoints[2];  // of the state, and of its gradient
   const void* factors[2];      // C and B
-  Floats d_factors[2];         // [token, splits, g, n]
-  int splits;                  // of a group's units among blocks
+  Floats d_factors[2];         // [token, head split, g, n]
+  int head_splits;             // how many blocks divide a group's head slices
   Slopes* slopes;              // [chunk, h, p slice, part of n]
   float* d_skip;               // [chunk, h, p slice], or [chunk, h, p]
   bool skip_per_channel;
@@ -122,11 +123,11 @@ struct GradientParams {
 
 void compute_decays(const DecayParams& params, const Device& device);
 void compute_decay_gradients(const DecayGradientParams& params, const Device& device);
-void queue_pieces(const SweepParams& params, const Device& device);
-void sweep(const SweepParams& params, const Device& device);
+void queue_time_splits(const ChunkScanParams& params, const Device& device);
+void chunk_scan(const ChunkScanParams& params, const Device& device);
 void compute_gradients(const GradientParams& params, const Device& device);
 
-// Turns each piece's own contribution to the state into the state on entering it, and writes the final states.
-void join_pieces(const SweepParams& params, const Device& device);
+// Turns each time split's own contribution to the state into the state on entering it, and writes the final states.
+void join_time_splits(const ChunkScanParams& params, const Device& device);
 
 }  // namespace jax_ssm::ssd

@@ -1,7 +1,4 @@
-// What the warpgroups of the gradient kernel share: their work, their shared memory and their pipeline.
-//
-// A block takes one chunk of one group, and one part of `n`, and walks over the group's units. Warpgroups 0 and 1 sum
-// what reaches d_C and d_B through the states. Warpgroup 2 sums the gradient of G = C * transpose(B).
+// What the warpgroups of the gradient kernel share: their work, their shared memory and their main loop.
 #pragma once
 
 #include "common/launch.cuh"
@@ -18,7 +15,8 @@ struct GradientPass {
   int parts;  // of `n`
 };
 
-// One unit's inputs. Around the walk, `states` holds C and B, and `tokens` the gradient of G and its transpose.
+// One head slice's inputs. Before and after the main loop, a stage's `states` hold C and B. After it, `tokens` hold
+// the gradient of G and its transpose.
 template <typename T>
 struct GradientStage {
   static constexpr int kSlices = slices_at_once(sizeof(T));
@@ -26,8 +24,9 @@ struct GradientStage {
   Tile<T> states[2][kSlices];
 };
 
-// One unit's shares of its Slopes, by position. With W[i, j] = (d_y[i] . x[j]) * G[i, j] * decay(j, i):
-struct alignas(8) Shares {
+// The terms that add up to one head slice's Slopes, by position. With W[i, j] = (d_y[i] . x[j]) * G[i, j] * decay(j,
+// i):
+struct alignas(8) SlopeTerms {
   float read[kChunk];        // d_y . (the output that comes from the incoming state)
   float written[kChunk];     // the gradient of delta through the outgoing state
   float delta[kChunk];       // a copy that outlives the stage
@@ -38,43 +37,45 @@ struct alignas(8) Shares {
   float skip[4];             // a warp's part of the sum of d_y * x
 };
 
+// The layout of a block's shared memory: the stages, Decays for each stage, and two SlopeTerms that head slices use in
+// turn.
 template <typename T>
 struct GradientMemory {
   int stages;
   char* base = nullptr;
 
-  int bytes() const { return stages * (sizeof(GradientStage<T>) + sizeof(Decays)) + 2 * sizeof(Shares); }
+  int bytes() const { return stages * (sizeof(GradientStage<T>) + sizeof(Decays)) + 2 * sizeof(SlopeTerms); }
 
   __device__ GradientStage<T>& stage(int i) const { return reinterpret_cast<GradientStage<T>*>(base)[i]; }
   __device__ Decays& decays(int i) const { return reinterpret_cast<Decays*>(&stage(stages))[i]; }
-  __device__ Shares& shares(int k) const { return reinterpret_cast<Shares*>(&decays(stages))[k & 1]; }
+  __device__ SlopeTerms& terms(int k) const { return reinterpret_cast<SlopeTerms*>(&decays(stages))[k & 1]; }
 };
 
 struct GradientWork {
-  int number, group, part, split;
-  int first_unit, units;
+  int number, group, part, head_split;
+  int first_head_slice, head_slices;
   Chunk chunk;
 
   __device__ __forceinline__ explicit GradientWork(const GradientPass& pass) {
     const GradientParams& params = pass.params;
-    const int groups = params.extents.groups, per_group = params.extents.units_per_group();
+    const int groups = params.extents.groups, per_group = params.extents.head_slices_per_group();
     part = blockIdx.x % pass.parts;
-    split = blockIdx.x / pass.parts % params.splits;
-    group = blockIdx.x / pass.parts / params.splits % groups;
-    number = blockIdx.x / pass.parts / params.splits / groups;
-    const int before = int64_t{per_group} * split / params.splits;
-    first_unit = group * per_group + before;
-    units = int64_t{per_group} * (split + 1) / params.splits - before;
+    head_split = blockIdx.x / pass.parts % params.head_splits;
+    group = blockIdx.x / pass.parts / params.head_splits % groups;
+    number = blockIdx.x / pass.parts / params.head_splits / groups;
+    const int before = int64_t{per_group} * head_split / params.head_splits;
+    first_head_slice = group * per_group + before;
+    head_slices = int64_t{per_group} * (head_split + 1) / params.head_splits - before;
     chunk = Chunk::numbered(params.sequences, number);
   }
 };
 
-// Counts units without dividing.
-struct UnitCursor {
+// Counts head slices without dividing.
+struct HeadSliceCursor {
   int head, first_row;
 
-  __device__ __forceinline__ UnitCursor(const Extents& extents, int unit)
-      : head(unit / extents.p_slices()), first_row(unit % extents.p_slices() * kTile) {}
+  __device__ __forceinline__ HeadSliceCursor(const Extents& extents, int head_slice)
+      : head(head_slice / extents.p_slices()), first_row(head_slice % extents.p_slices() * kTile) {}
 
   __device__ __forceinline__ void advance(const Extents& extents) {
     first_row += kTile;
@@ -82,32 +83,33 @@ struct UnitCursor {
   }
 };
 
-__device__ __forceinline__ void meet_block() { ptx::barrier(0, kGradientThreads); }
+__device__ __forceinline__ void sync_block() { ptx::barrier(0, kGradientThreads); }
 
-// Runs one warpgroup's share of the walk. fetch(stage) starts its copies for the next unit, and use(k, stage) runs once
-// all warpgroups' have landed. start() runs first, while the last stage is free.
+// The main loop, which every warpgroup runs. fetch(stage) starts this warpgroup's copies for the next head slice, and
+// use(k, stage) runs once all three warpgroups' copies have landed. start() runs before the first use(), while the last
+// stage is still free. Every warp both fills and reads the stages, so one barrier of the block does a Pipeline's work.
 template <typename Mma, typename Fetch, typename Start, typename Use>
-__device__ __forceinline__ void walk_units(int units, int stages, Fetch fetch, Start start, Use use) {
-  for (int k = 1 - stages, stage = 0, free = 0; k < units; ++k) {
+__device__ __forceinline__ void for_each_head_slice(int head_slices, int stages, Fetch fetch, Start start, Use use) {
+  for (int k = 1 - stages, stage = 0, free = 0; k < head_slices; ++k) {
     if (k == 0) start();
     if (k >= 0) {
       wait_copies(stages - 2);
       Mma::publish();
-      meet_block();
+      sync_block();
     }
-    if (k + stages - 1 < units) fetch(free);
+    if (k + stages - 1 < head_slices) fetch(free);
     ptx::commit_copies();
     free = next_stage(free, stages);
     if (stages == 1) {
       ptx::wait_copies<0>();
       Mma::publish();
-      meet_block();
+      sync_block();
     }
     if (k < 0) continue;
     use(k, stage);
     stage = next_stage(stage, stages);
   }
-  meet_block();
+  sync_block();
 }
 
 // For this warp's 16 rows of two tiles or their transposes, the product of each row of one with the same row of the

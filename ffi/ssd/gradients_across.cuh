@@ -6,18 +6,18 @@
 
 namespace jax_ssm::ssd {
 
-// One warp adds up a unit's shares. A lane takes two positions.
-__device__ __forceinline__ void write_slopes(const Shares& shares, Slopes& slopes) {
-  // A step's decay scales what passes over it: what is read from it on, unless it was also written from it on; and what
-  // is written before it and leaves the chunk.
+// One warp adds up a head slice's terms. A lane takes two positions.
+__device__ __forceinline__ void write_slopes(const SlopeTerms& terms, Slopes& slopes) {
+  // A step's decay scales every term that is written before the step and read at or after it. `from_here` sums those
+  // that are read within this chunk. `before` and `passed` sum those that leave it in the outgoing state.
   float from_here[2], before[2], weight[2];
 #pragma unroll
   for (int e = 0; e < 2; ++e) {
     const int i = 2 * lane_id() + e;
-    const float columns = (shares.columns[0][i] + shares.columns[1][i]) + (shares.columns[2][i] + shares.columns[3][i]);
-    from_here[e] = shares.read[i] + (shares.rows[i] - columns * shares.delta[i]);
-    before[e] = shares.written[i] * shares.delta[i];
-    weight[e] = shares.written[i] + columns + shares.diagonal[i];
+    const float columns = (terms.columns[0][i] + terms.columns[1][i]) + (terms.columns[2][i] + terms.columns[3][i]);
+    from_here[e] = terms.read[i] + (terms.rows[i] - columns * terms.delta[i]);
+    before[e] = terms.written[i] * terms.delta[i];
+    weight[e] = terms.written[i] + columns + terms.diagonal[i];
   }
   float later = from_here[0] + from_here[1];
 #pragma unroll
@@ -27,7 +27,7 @@ __device__ __forceinline__ void write_slopes(const Shares& shares, Slopes& slope
   }
   const float after = __shfl_down_sync(~0u, later, 1),
               up_to = __shfl_up_sync(~0u, warp_prefix_sum(before[0] + before[1]), 1);
-  const float earlier = warp_sum(shares.passed[lane_id() % 8], 8) + (lane_id() > 0 ? up_to : 0.f);
+  const float earlier = warp_sum(terms.passed[lane_id() % 8], 8) + (lane_id() > 0 ? up_to : 0.f);
   const float second = (lane_id() < 31 ? after : 0.f) + from_here[1] + (earlier + before[0]);
   reinterpret_cast<float2*>(slopes.log_decay)[lane_id()] = {later + earlier, second};
   reinterpret_cast<float2*>(slopes.delta)[lane_id()] = {weight[0], weight[1]};
@@ -60,12 +60,12 @@ __device__ __forceinline__ void sum_across(const GradientPass& pass, const Gradi
   each_octet(1, 0, [&](int s, int half, int i, int64_t index) {
     set_octet(factor[s], half, i, Vector<T, 8>::load(static_cast<const T*>(params.factors[side]) + index));
   });
-  const auto share_factor = [&](int stage) {
+  const auto stage_factor = [&](int stage) {
 #pragma unroll
     for (int s = 0; s < kSlices; ++s)
       store_warp_tile<kAsStored>(factor[s], memory.stage(stage).states[side][s], warp_tile_row());
     Mma::publish();
-    meet_block();
+    sync_block();
   };
 
   Rows tokens;
@@ -73,7 +73,7 @@ __device__ __forceinline__ void sum_across(const GradientPass& pass, const Gradi
   const int offset = moved_offset<T>(), in_checkpoint = keep_in_register(moved_row() * kTile + moved_column());
   const T* const checkpoints = static_cast<const T*>(params.checkpoints[side]) +
                                checkpoint_offset(extents, work.number, 0, 0, work.part * kSlices);
-  UnitCursor next(extents, work.first_unit);
+  HeadSliceCursor next(extents, work.first_head_slice);
   const auto fetch = [&](int index) {
     GradientStage<T>& stage = memory.stage(index);
     const int left = extents.p - next.first_row, column = in_checkpoint % unsigned{kTile};
@@ -95,22 +95,22 @@ __device__ __forceinline__ void sum_across(const GradientPass& pass, const Gradi
     next.advance(extents);
   };
 
-  // The warps of side 0 take turns to end a unit, once all three warpgroups have their shares in.
+  // The warps of side 0 take turns to write a head slice's Slopes, once all three warpgroups have stored its terms.
   const auto finish = [&](int k) {
     if (side != 0 || warp != k % 4) return;
-    const int64_t unit = int64_t{work.number} * extents.heads * extents.p_slices() + work.first_unit + k;
-    const Shares& shares = memory.shares(k);
-    write_slopes(shares, params.slopes[unit * pass.parts + work.part]);
+    const int64_t head_slice = int64_t{work.number} * extents.heads * extents.p_slices() + work.first_head_slice + k;
+    const SlopeTerms& terms = memory.terms(k);
+    write_slopes(terms, params.slopes[head_slice * pass.parts + work.part]);
     if (params.d_skip && !params.skip_per_channel && work.part == 0 && lane_id() == 0) {
-      params.d_skip[unit] = (shares.skip[0] + shares.skip[1]) + (shares.skip[2] + shares.skip[3]);
+      params.d_skip[head_slice] = (terms.skip[0] + terms.skip[1]) + (terms.skip[2] + terms.skip[3]);
     }
   };
 
-  WarpTile<float> sum[kSlices] = {};
+  WarpTile<float> accumulator[kSlices] = {};
   const auto use = [&](int k, int index) {
     const GradientStage<T>& stage = memory.stage(index);
     const Decays& decays = memory.decays(index);
-    Shares& shares = memory.shares(k);
+    SlopeTerms& terms = memory.terms(k);
     if (k > 0) finish(k - 1);
 
     const float last_high = decays.high[kChunk - 1], last_low = decays.low[kChunk - 1];
@@ -135,7 +135,7 @@ __device__ __forceinline__ void sum_across(const GradientPass& pass, const Gradi
       for_each_pair([&](int j, int i) {
         if constexpr (sizeof(T) == 2) ptx::pin(factor[s].pair(j, i));  // or its unpacked form would fill the registers
         const float2 value = product.pair(j, i), own = unpack<T>(factor[s].pair(j, i));
-        float2& total = sum[s].pair(j, i);
+        float2& total = accumulator[s].pair(j, i);
         total = {total.x + scale[i] * value.x, total.y + scale[i] * value.y};
         dots[i] = {dots[i].x + own.x * value.x, dots[i].y + own.y * value.y};
       });
@@ -145,32 +145,32 @@ __device__ __forceinline__ void sum_across(const GradientPass& pass, const Gradi
       const int row = warp_tile_row() + fragment_row(i);
       const float dot = decay[i] * warp_sum(dots[i].x + dots[i].y, 4);
       if (lane_id() % 4 > 0) continue;
-      (side == 0 ? shares.read : shares.written)[row] = dot;
-      if (side == 1) shares.delta[row] = delta[i];
+      (side == 0 ? terms.read : terms.written)[row] = dot;
+      if (side == 1) terms.delta[row] = delta[i];
     }
 
     const float2 passed =
         side < slices ? row_products<kAsStored>(stage.states[0][side], stage.states[1][side]) : float2{};
     const float total = ptx::exp2(last_high + last_low) * warp_sum(passed.x + passed.y);
-    if (lane_id() == 0) shares.passed[4 * side + warp] = total;
+    if (lane_id() == 0) terms.passed[4 * side + warp] = total;
   };
 
-  walk_units<Mma>(work.units, pass.stages, fetch, [&] { share_factor(pass.stages - 1); }, use);
-  finish(work.units - 1);
+  for_each_head_slice<Mma>(work.head_slices, pass.stages, fetch, [&] { stage_factor(pass.stages - 1); }, use);
+  finish(work.head_slices - 1);
 
-  // Add what goes through G.
-  share_factor(0);
-  Mma::begin(sum);
+  // Epilogue: add the gradient that passes through G, and store the accumulators.
+  stage_factor(0);
+  Mma::begin(accumulator);
 #pragma unroll
   for (int s = 0; s < kSlices; ++s) {
-    Mma::template multiply<kTransposed>(sum[s], memory.stage(0).tokens[side], memory.stage(0).states[1 - side][s],
-                                        true);
+    Mma::template multiply<kTransposed>(accumulator[s], memory.stage(0).tokens[side],
+                                        memory.stage(0).states[1 - side][s], true);
   }
   Mma::commit();
-  Mma::wait(sum);
-  each_octet(params.splits, work.split, [&](int s, int half, int i, int64_t index) {
+  Mma::wait(accumulator);
+  each_octet(params.head_splits, work.head_split, [&](int s, int half, int i, int64_t index) {
     float values[8];
-    octet(sum[s], half, i).to(values);
+    octet(accumulator[s], half, i).to(values);
     AnyVector<8>::store(params.d_factors[side], index, values);
   });
 }

@@ -20,9 +20,9 @@ __device__ __forceinline__ float2 column_sums(float2 (&sums)[8]) {
   return sums[0];
 }
 
-// Given d_y * transpose(x), adds to the gradient of G and writes the shares that come from W.
+// Given d_y * transpose(x), adds to the gradient of G and writes the SlopeTerms that come from W.
 __device__ __forceinline__ void through_scores(const WarpTile<float>& d_scores, const WarpTile<float>& g,
-                                               const Decays& decays, WarpTile<float>& d_g, Shares& shares) {
+                                               const Decays& decays, WarpTile<float>& d_g, SlopeTerms& terms) {
   const int top = warp_tile_row() + fragment_row(0), diagonal = top - fragment_column(0);
   const float high[2] = {decays.high[top], decays.high[top + 8]}, low[2] = {decays.low[top], decays.low[top + 8]};
   float rows[2] = {}, on_diagonal[2] = {};
@@ -55,16 +55,16 @@ __device__ __forceinline__ void through_scores(const WarpTile<float>& d_scores, 
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const float row = warp_sum(rows[i], 4), own = warp_sum(on_diagonal[i], 4);
-    if (lane_id() % 4 == 0) shares.rows[top + 8 * i] = row, shares.diagonal[top + 8 * i] = own;
+    if (lane_id() % 4 == 0) terms.rows[top + 8 * i] = row, terms.diagonal[top + 8 * i] = own;
   }
-  *reinterpret_cast<float2*>(shares.columns[warp_tile_row() / 16] + fragment_column(lane_id() / 4)) =
+  *reinterpret_cast<float2*>(terms.columns[warp_tile_row() / 16] + fragment_column(lane_id() / 4)) =
       column_sums(columns);
 }
 
-// Where the gradient of D goes for a row of a unit, if D has a value for each channel.
-__device__ __forceinline__ float* d_skip_of_row(const GradientParams& params, int chunk, int unit, int row) {
+// Where the gradient of D goes for a row of a head slice, if D has a value for each channel.
+__device__ __forceinline__ float* d_skip_of_row(const GradientParams& params, int chunk, int head_slice, int row) {
   const Extents& extents = params.extents;
-  const int head = unit / extents.p_slices(), channel = unit % extents.p_slices() * kTile + row;
+  const int head = head_slice / extents.p_slices(), channel = head_slice % extents.p_slices() * kTile + row;
   return channel < extents.p ? params.d_skip + (int64_t{chunk} * extents.heads + head) * extents.p + channel : nullptr;
 }
 
@@ -74,7 +74,7 @@ __device__ __forceinline__ void sum_within(const GradientPass& pass, const Gradi
   const Extents& extents = params.extents;
   const GradientMemory<T> memory = {pass.stages, keep_in_register(shared_memory())};
 
-  UnitCursor next(extents, work.first_unit);
+  HeadSliceCursor next(extents, work.first_head_slice);
   const auto fetch = [&](int stage) {
     const Decays& source = params.decays[uint32_t(work.number) * extents.heads + next.head];
     next.advance(extents);
@@ -85,7 +85,7 @@ __device__ __forceinline__ void sum_within(const GradientPass& pass, const Gradi
 
   WarpTile<float> g = {}, d_g = {};
   const auto start = [&] {
-    meet_block();
+    sync_block();
     const GradientStage<T>& stage = memory.stage(pass.stages - 1);
     Mma::begin();
 #pragma unroll
@@ -102,7 +102,7 @@ __device__ __forceinline__ void sum_within(const GradientPass& pass, const Gradi
     Mma::template multiply<kAsStored>(d_scores, stage.tokens[0], stage.tokens[1], false);
     Mma::commit();
     Mma::wait(d_scores);
-    through_scores(d_scores, g, memory.decays(index), d_g, memory.shares(k));
+    through_scores(d_scores, g, memory.decays(index), d_g, memory.terms(k));
 
     if (!params.d_skip || work.part > 0) return;
     const float2 d_skip = row_products<kTransposed>(stage.tokens[0], stage.tokens[1]);
@@ -110,21 +110,22 @@ __device__ __forceinline__ void sum_within(const GradientPass& pass, const Gradi
       const float mine[2] = {warp_sum(d_skip.x, 4), warp_sum(d_skip.y, 4)};
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        float* target = d_skip_of_row(params, work.number, work.first_unit + k, warp_tile_row() + fragment_row(i));
+        float* target =
+            d_skip_of_row(params, work.number, work.first_head_slice + k, warp_tile_row() + fragment_row(i));
         if (target && lane_id() % 4 == 0) *target = mine[i];
       }
     } else if (const float total = warp_sum(d_skip.x + d_skip.y); lane_id() == 0) {
-      memory.shares(k).skip[warp_tile_row() / 16] = total;
+      memory.terms(k).skip[warp_tile_row() / 16] = total;
     }
   };
 
-  walk_units<Mma>(work.units, pass.stages, fetch, start, use);
+  for_each_head_slice<Mma>(work.head_slices, pass.stages, fetch, start, use);
 
   const WarpTile<T> rounded = round_to<T>(d_g);
   store_warp_tile<kAsStored>(rounded, memory.stage(0).tokens[0], warp_tile_row());
   store_warp_tile<kTransposed>(rounded, memory.stage(0).tokens[1], warp_tile_row());
   Mma::publish();
-  meet_block();
+  sync_block();
 }
 
 }  // namespace jax_ssm::ssd

@@ -1,4 +1,4 @@
-// Lists a packed row's pieces in the order in which a sweep's blocks take them. The order changes no result.
+// Lists a packed row's time splits in the order in which a chunk scan's blocks take them. The order changes no result.
 #include "common/launch.cuh"
 #include "recurrent/queue.cuh"
 #include "ssd/chunked.h"
@@ -8,15 +8,19 @@ namespace {
 
 constexpr int kThreads = 256;
 
-__global__ void __launch_bounds__(kThreads) queue_pieces_kernel(const SweepParams params) {
+// Grid: a block for each row.
+// Warps: all alike. A thread lists the time splits of some sequences, and the block sorts them, longest first.
+// Shared memory: the sort's 32 counters.
+__global__ void __launch_bounds__(kThreads) ssd_queue_time_splits(const ChunkScanParams params) {
   const Sequences& sequences = params.sequences;
-  const int size = params.pieces.size, count = sequences.chunks_per_row(size), first = blockIdx.x * sequences.per_row;
-  Piece* const queue = params.pieces.queue + blockIdx.x * count;
+  const int size = params.time_splits.size, count = sequences.chunks_per_row(size),
+            first = blockIdx.x * sequences.per_row;
+  TimeSplit* const queue = params.time_splits.queue + blockIdx.x * count;
   const int used = queue_longest_first(queue, [&](auto f) {
     for (int index = first + threadIdx.x; index < first + sequences.per_row; index += kThreads) {
       const int length = sequences.at(index).length;
-      for (int piece = 0; piece == 0 || piece * size < length; ++piece) {
-        f(Piece{index, piece}, min(length - piece * size, size));
+      for (int time_split = 0; time_split == 0 || time_split * size < length; ++time_split) {
+        f(TimeSplit{index, time_split}, min(length - time_split * size, size));
       }
     }
   });
@@ -25,8 +29,8 @@ __global__ void __launch_bounds__(kThreads) queue_pieces_kernel(const SweepParam
 
 }  // namespace
 
-void queue_pieces(const SweepParams& params, const Device& device) {
-  if (params.pieces.queue) launch(queue_pieces_kernel, {params.sequences.rows, kThreads}, device, params);
+void queue_time_splits(const ChunkScanParams& params, const Device& device) {
+  if (params.time_splits.queue) launch(ssd_queue_time_splits, {params.sequences.rows, kThreads}, device, params);
 }
 
 }  // namespace jax_ssm::ssd

@@ -1,8 +1,8 @@
-// `ssd` token by token, for decoding. Warps share nothing, so all of a token's loads are in flight with the state's.
+// `ssd` token by token, for decoding. docs/kernels/decode.md describes it.
 #include "common/launch.cuh"
 #include "recurrent/ssd_state.cuh"
 
-namespace jax_ssm {
+namespace jax_ssm::ssd {
 namespace {
 
 constexpr int kMaxThreads = 128;
@@ -37,10 +37,15 @@ struct Token {
   }
 };
 
+// Grid: a block for each sequence, head, and part of the head's rows.
+// Warps: all alike. A thread group keeps four rows of the state in registers. No warp waits for another, so a token's
+//   loads are all in flight together with the state's.
+// Shared memory: none.
+//
 // `T` is the type of B and C, and `S` that of the state. The kernels for one token have no loop, and take only x and
 // z of type `T`, and float32 weights.
 template <typename T, typename S, Steps kSteps>
-__global__ void __launch_bounds__(kMaxThreads) ssd_step_kernel(const Params params) {
+__global__ void __launch_bounds__(kMaxThreads) ssd_step(const Params params) {
   constexpr bool kOneToken = kSteps != Steps::kAny;
   using Input = std::conditional_t<kOneToken, T, void>;
   using Weight = std::conditional_t<kOneToken, float, void>;
@@ -97,11 +102,11 @@ void step(const Call& call) {
   const Steps steps = usual_types ? params.sequences.steps() : Steps::kAny;
   dispatch_state(params, [&]<typename S>(S*) {
     dispatch(params.B.dtype, [&]<typename T>(T) {
-      auto kernel = ssd_step_kernel<void, void, Steps::kAny>;
+      auto kernel = ssd_step<void, void, Steps::kAny>;
       if constexpr (std::is_same_v<S, float> || std::is_same_v<S, T>) {
         if (start_aligned(StatePart<S>::kPiece, params.B, params.C)) {
-          kernel = steps == Steps::kAny ? ssd_step_kernel<T, S, Steps::kAny> : ssd_step_kernel<T, S, Steps::kOne>;
-          if (steps == Steps::kPlain) kernel = ssd_step_kernel<T, S, Steps::kPlain>;
+          kernel = steps == Steps::kAny ? ssd_step<T, S, Steps::kAny> : ssd_step<T, S, Steps::kOne>;
+          if (steps == Steps::kPlain) kernel = ssd_step<T, S, Steps::kPlain>;
         }
       }
       launch(kernel, grid, call.device, params);
@@ -112,4 +117,4 @@ void step(const Call& call) {
 const Register<step> kStep("ssd_step");
 
 }  // namespace
-}  // namespace jax_ssm
+}  // namespace jax_ssm::ssd

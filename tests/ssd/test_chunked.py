@@ -67,11 +67,11 @@ def test_mixed_dtypes(cuda, dtype, other):
     ssd.check(operands, implementation=cuda)
 
 
-@pytest.mark.parametrize("piece_size", [64, 192, 512])
+@pytest.mark.parametrize("time_split_size", [64, 192, 512])
 @pytest.mark.parametrize("reverse", [False, True], ids=["forwards", "reverse"])
-def test_any_division_of_the_work(cuda, monkeypatch, piece_size, reverse):
-    monkeypatch.setattr(chunked._Plan, "piece_size", piece_size)
-    monkeypatch.setattr(chunked._Plan, "splits", lambda self, parts: 1 if reverse else 2)
+def test_any_division_of_the_work(cuda, monkeypatch, time_split_size, reverse):
+    monkeypatch.setattr(chunked._Plan, "time_split_size", time_split_size)
+    monkeypatch.setattr(chunked._Plan, "head_splits", lambda self, parts: 1 if reverse else 2)
     ssd, offsets = subject(5, 8, 1, 8), np.array([2, 67, 67, 140, 460], np.int32)
     operands = ssd.operands(1, 470, "bfloat16", states=4, real=[(np.arange(470) >= 2) & (np.arange(470) < 460)])
     reset = np.array([False, False, True, False])
@@ -79,34 +79,34 @@ def test_any_division_of_the_work(cuda, monkeypatch, piece_size, reverse):
 
 
 @pytest.mark.parametrize("n", [8, 136])
-def test_a_last_wave_of_halved_blocks(cuda, monkeypatch, n):
+def test_a_last_wave_of_chained_blocks(cuda, monkeypatch, n):
     """Each row is a block, and there are two more than the card has multiprocessors, be it emulated or an H100."""
     b = 134 if backend.gpus() else 6
     monkeypatch.setenv("JAX_SSM_EMULATED_REVERSE_BLOCKS", "1")  # so the blocks that would wait start first
     monkeypatch.setattr(chunked, "_MULTIPROCESSORS", 4)
-    monkeypatch.setattr(chunked._Plan, "piece_size", 192)
+    monkeypatch.setattr(chunked._Plan, "time_split_size", 192)
     ssd, lengths = subject(2, 8, 1, n), np.resize(np.int32([190, 30, 0, 129]), b)
     operands = ssd.operands(b, 190, "bfloat16", states=b, real=np.arange(190) < lengths[:, None])
 
     def run(shortest):
-        monkeypatch.setattr(chunked, "_SHORTEST_HALVED", shortest)
+        monkeypatch.setattr(chunked, "_SHORTEST_CHAINED", shortest)
         lowered = jax.jit(training(lambda xs: ssd(xs, lengths=lengths, implementation=cuda))).lower(operands)
-        assert ("halves " in lowered.as_text()) == (shortest == 1)
+        assert ("chained_blocks " in lowered.as_text()) == (shortest == 1)
         return lowered.compile()(operands)
 
     assert_close(run(1), run(4), 0)
 
 
-def test_a_pool_is_updated_in_place_across_pieces(cuda, monkeypatch):
-    monkeypatch.setattr(chunked._Plan, "piece_size", 64)
+def test_a_pool_is_updated_in_place_across_time_splits(cuda, monkeypatch):
+    monkeypatch.setattr(chunked._Plan, "time_split_size", 64)
     ssd = subject(2, 8, 1, 8)
     slots = (np.array([2, 7, -1], np.int32), np.array([2, 0, -1], np.int32))
     ssd.check(ssd.operands(3, 150, states=4), slots=slots, gradients=False, implementation=cuda)
 
 
-@pytest.mark.parametrize("piece_size", [64, 256])
-def test_states_alone(cuda, monkeypatch, piece_size):
-    monkeypatch.setattr(chunked._Plan, "piece_size", piece_size)
+@pytest.mark.parametrize("time_split_size", [64, 256])
+def test_states_alone(cuda, monkeypatch, time_split_size):
+    monkeypatch.setattr(chunked._Plan, "time_split_size", time_split_size)
     ssd = subject(2, 8, 1, 8)
     operands = with_rates_for_each_token(without(ssd.operands(2, 200, "bfloat16", states=2), "z"))
     tokens, state = without(operands, "state"), {"state": operands["state"]}

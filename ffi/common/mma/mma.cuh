@@ -1,7 +1,7 @@
-// Products of 64x64 matrices by a warpgroup, each of whose warps holds a warp tile: on any card, and on Hopper.
+// Products of 64x64 matrices by a warpgroup. Each of its warps holds a WarpTile of the accumulator.
 //
-// A kernel takes one of the two as a template argument. It starts a batch of products with begin(), closes it with
-// commit(), and calls wait() before it touches their operands or results again.
+// A kernel takes MmaSync or Wgmma as its template argument `Mma`. It starts a batch of products with begin(), closes it
+// with commit(), and calls wait() before it touches their operands or accumulators again.
 #pragma once
 
 #include "common/mma/tile.cuh"
@@ -14,9 +14,10 @@ constexpr int kWarpgroup = 128;
 // The warpgroup's index in the block, in a form that the compiler knows to be the same across the warp.
 __device__ __forceinline__ int warpgroup_id() { return __shfl_sync(~0u, threadIdx.x / kWarpgroup, 0); }
 
-// The first row of this warp's warp tile.
+// The row of a tile at which this warp's WarpTile starts.
 __device__ __forceinline__ int warp_tile_row() { return threadIdx.x % kWarpgroup / 32 * 16; }
 
+// Products by mma.sync, on any card. Each has ended when multiply() returns, so most of the other steps do nothing.
 struct MmaSync {
   static constexpr bool kAvailable = true;
 
@@ -52,11 +53,12 @@ struct MmaSync {
 
   __device__ __forceinline__ static void commit() {}
 
-  // Waits for all but the last `kPending` batches. Takes their results.
+  // Waits for all but the last `kPending` batches. Takes their accumulators.
   template <int kPending = 0, typename... WarpTiles>
   __device__ __forceinline__ static void wait(WarpTiles&...) {}
 
-  // Moves registers between the block's warpgroups, where the card can.
+  // Raise and lower this warpgroup's registers to `kCount` a thread, where the card can. Raising waits until other
+  // warpgroups of the block have given up enough.
   template <int kCount>
   __device__ __forceinline__ static void take_registers() {}
 
@@ -64,7 +66,7 @@ struct MmaSync {
   __device__ __forceinline__ static void keep_registers() {}
 };
 
-// For 16-bit types.
+// Products by Hopper's asynchronous wgmma, for 16-bit types. MmaSync says what each function does.
 struct Wgmma {
   static constexpr bool kAvailable = ptx::kHasWarpgroups;
 
@@ -87,7 +89,7 @@ struct Wgmma {
     }
   }
 
-  // One `a` with two tiles, in half as many instructions. Hopper's alone.
+  // One `a` with two tiles, in half as many instructions. MmaSync has no such form.
   template <Layout kLayout, typename T>
   __device__ __forceinline__ static void multiply(WarpTile<float> (&d)[2], const WarpTile<T>& a, const Tile<T> (&b)[2],
                                                   bool add) {

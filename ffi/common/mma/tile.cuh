@@ -34,7 +34,7 @@ __device__ __forceinline__ int lane_id() { return threadIdx.x % 32; }
 __device__ __forceinline__ int fragment_row(int i) { return 8 * i + lane_id() / 4; }
 __device__ __forceinline__ int fragment_column(int j) { return 8 * j + 2 * (lane_id() % 4); }
 
-// Sixteen rows of a tile's width. Four warps' warp tiles make a tile.
+// Sixteen rows of a tile's width. The four warps of a warpgroup hold a tile between them.
 template <typename T>
 struct WarpTile {
   Fragment<T> fragments[4];

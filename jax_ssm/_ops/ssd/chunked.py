@@ -16,7 +16,7 @@ from jax_ssm._ops.step_size import StepSize
 _CHUNK = 64
 _VECTOR = 8  # the kernels take p and n in multiples of this
 _MULTIPROCESSORS = 132  # work is divided as for an H100 on every card, since lowering may see none
-_SHORTEST_HALVED = 16  # in chunks: below this, halving a block costs more than its share of a wave
+_SHORTEST_CHAINED = 16  # in chunks: on shorter rows, chaining blocks costs more than it saves
 _SUMS_OVER_P = frozenset({"d_dt", "d_A", "d_B", "d_C", "d_D", "d_dt_bias"})
 
 Buffers = dict[str, jax.ShapeDtypeStruct | None]
@@ -26,7 +26,7 @@ def forward(wanted: Types, *, step_size: StepSize, reverse: bool, **operands: Ar
     """`x`, `z`, `B` and `C` have one dtype."""
     plan = _Plan.of(operands)
     operands = _padded(operands)
-    buffers = plan.sweep_scratch() | {
+    buffers = plan.chunk_scan_scratch() | {
         "y": _like(operands["x"]) if "y" in wanted else None,
         "state": wanted.get("state"),
     }
@@ -45,7 +45,7 @@ def backward(wanted: Types, *, step_size: StepSize, reverse: bool, **operands: A
     plan = _Plan.of(operands)
     operands = _padded(operands)
     x = _like(operands["x"])
-    buffers = plan.sweep_scratch() | {"d_x": x if "d_x" in wanted else None, "d_state": wanted.get("d_state")}
+    buffers = plan.chunk_scan_scratch() | {"d_x": x if "d_x" in wanted else None, "d_state": wanted.get("d_state")}
     if "z" in operands:
         buffers |= {"d_z": x, "d_ungated": x}
     if wanted.keys() & _SUMS_OVER_P:
@@ -89,46 +89,48 @@ class _Plan:
         )
 
     @property
-    def units(self) -> int:
-        """Of a group."""
+    def head_slices(self) -> int:
+        """How many slices of 64 channels a group's heads have."""
         return self.h // self.g * math.ceil(self.p / _CHUNK)
 
     @property
-    def piece_size(self) -> int:
-        """How many tokens a block of a sweep walks. Cutting a row fills the card, but costs a second sweep."""
-        blocks, chunks = self.b * self.g * math.ceil(self.units / 2), math.ceil(self.t / _CHUNK)
+    def time_split_size(self) -> int:
+        """How many tokens a block of the chunk scan takes. Splitting a row fills the card, but costs a second scan."""
+        blocks, chunks = self.b * self.g * math.ceil(self.head_slices / 2), math.ceil(self.t / _CHUNK)
 
-        def cost(pieces: int) -> float:  # in the time of one chunk
-            sweep = _waves(blocks * pieces) * (math.ceil(chunks / pieces) + 2)
-            return sweep if pieces == 1 else 1.7 * sweep + 4
+        def cost(time_splits: int) -> float:  # in the time of one chunk
+            scan = _waves(blocks * time_splits) * (math.ceil(chunks / time_splits) + 2)
+            return scan if time_splits == 1 else 1.7 * scan + 4
 
         most = math.ceil(_MULTIPROCESSORS / blocks) if self.packed else _MULTIPROCESSORS  # sequences fill the card too
         return _CHUNK * math.ceil(chunks / min(range(1, min(chunks, most) + 1), key=cost))
 
-    def splits(self, parts: int) -> int:
-        """How many blocks of the gradient kernel share a group's units. Each writes a partial sum."""
+    def head_splits(self, parts: int) -> int:
+        """How many blocks of the gradient kernel divide a group's head slices. Each writes a partial sum."""
         blocks = self.b * self.chunks * self.g * parts
 
-        def cost(splits: int) -> int:  # in the time of one unit
-            return _waves(blocks * splits) * (math.ceil(self.units / splits) + (2 if splits == 1 else 5))
+        def cost(splits: int) -> int:  # in the time of one head slice
+            return _waves(blocks * splits) * (math.ceil(self.head_slices / splits) + (2 if splits == 1 else 5))
 
-        return min(range(1, min(self.units, 16) + 1), key=cost)
+        return min(range(1, min(self.head_slices, 16) + 1), key=cost)
 
     def attributes(self, step_size: StepSize, reverse: bool) -> dict[str, Any]:
-        return {"p": self.p, "n": self.n, "piece_size": self.piece_size, "reverse": reverse, **step_size._asdict()}
+        sizes = {"p": self.p, "n": self.n, "time_split_size": self.time_split_size}
+        return {**sizes, "reverse": reverse, **step_size._asdict()}
 
-    def sweep_scratch(self) -> Buffers:
+    def chunk_scan_scratch(self) -> Buffers:
         buffers: Buffers = {"decays": _floats(self.b, self.chunks, self.h, 3, _CHUNK)}
-        cuts = (self.t - 1) // self.piece_size
+        cuts = (self.t - 1) // self.time_split_size
+        fills_card = self.b * self.g * self.head_slices > _MULTIPROCESSORS
         if self.packed:
             buffers["queue"] = jax.ShapeDtypeStruct((self.b, cuts + self.sequences, 2), jnp.int32)
         if cuts:
             slots = (self.b, 2 * cuts if self.packed else cuts + 1, self.h)
-            buffers |= {"pieces": _floats(*slots, self.p, self.n), "kept": _floats(*slots)}
-        elif not self.packed and self.b * self.g * self.units > _MULTIPROCESSORS and self.chunks >= _SHORTEST_HALVED:
+            buffers |= {"time_splits": _floats(*slots, self.p, self.n), "kept": _floats(*slots)}
+        elif not self.packed and fills_card and self.chunks >= _SHORTEST_CHAINED:
             warps = (_MULTIPROCESSORS // 2, 8)
             flags = jax.ShapeDtypeStruct((1 + warps[0] * warps[1],), jnp.int32)  # a counter comes first
-            buffers |= {"halves": _floats(*warps, 16 * 2 * _CHUNK), "flags": flags}
+            buffers |= {"chained_blocks": _floats(*warps, 16 * 2 * _CHUNK), "flags": flags}
         return buffers
 
 
@@ -136,10 +138,10 @@ def _gradient_buffers(plan: _Plan, operands: Arrays, skip: bool) -> Buffers:
     x, A, p = operands["x"], operands["A"], operands["x"].shape[3]
     p_slices, n_slices = math.ceil(plan.p / _CHUNK), math.ceil(plan.n / _CHUNK)
     parts = math.ceil(n_slices / (2 if x.dtype.itemsize == 2 else 1))
-    splits, heads = plan.splits(parts), (plan.b, plan.chunks, plan.h)
+    head_splits, heads = plan.head_splits(parts), (plan.b, plan.chunks, plan.h)
     checkpoints = jax.ShapeDtypeStruct((*heads, n_slices, p, _CHUNK), x.dtype)
     factor = jax.ShapeDtypeStruct(
-        (plan.b, plan.t, splits, *operands["B"].shape[2:]), x.dtype if splits == 1 else jnp.float32
+        (plan.b, plan.t, head_splits, *operands["B"].shape[2:]), x.dtype if head_splits == 1 else jnp.float32
     )
     return {
         "states": checkpoints,

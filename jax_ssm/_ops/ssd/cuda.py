@@ -10,7 +10,7 @@ from jax_ssm._core.sequences.cuda import sequences_per_row
 from jax_ssm._ops.ssd import chunked, step
 
 _MAX_SIZE = 256
-_FEW_TOKENS = 16  # a slot for each token needs the kernel that walks them, and is allowed up to here
+_FEW_TOKENS = 16  # a slot for each token needs the token-by-token kernel, and is allowed up to here
 _FEW_ON_AVERAGE = 2
 
 

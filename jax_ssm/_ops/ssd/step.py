@@ -1,4 +1,4 @@
-"""The operands of the kernel in `ffi/ssd/step.cu`, which walks the tokens one by one."""
+"""The operands of the kernel in `ffi/ssd/step.cu`, which takes the tokens one by one."""
 
 import jax
 from jax import Array

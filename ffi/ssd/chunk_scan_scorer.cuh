@@ -1,15 +1,15 @@
-// Turns a stage's keys, queries and weights into each carrier's scores.
+// The scorer of the chunk scan, which turns a stage's keys, queries and weights into each consumer's scores.
 #pragma once
 
-#include "ssd/sweep.cuh"
+#include "ssd/chunk_scan.cuh"
 
 namespace jax_ssm::ssd {
 
-// Turns a group's G into one head's causal, decayed scores, a block of the warp's warp tile at a time.
+// Turns a group's G into one head's causal, decayed scores, one fragment at a time.
 template <typename T>
-class Decayer {
+class DecayMask {
  public:
-  __device__ __forceinline__ Decayer(const Weights& weights) : weights(weights) {
+  __device__ __forceinline__ DecayMask(const Weights& weights) : weights(weights) {
     border = weights.level_and_give[warp_tile_row()].x;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -19,7 +19,9 @@ class Decayer {
     }
   }
 
-  // Left of the diagonal, a decay is a column's up to the warp tile's first row, times a row's from there.
+  // For a fragment left of the diagonal. Each decay is the product of two: from its column to the warp tile's first
+  // row,
+  // and from there to its own row.
   __device__ __forceinline__ Fragment<T> before(const Fragment<float>& g, int b) const {
     Fragment<T> scores;
 #pragma unroll
@@ -60,9 +62,9 @@ class Decayer {
   float border, level[2], take[2], from_border[2];
 };
 
-// Makes the scores of the first `kHeads` carriers. Two heads at once hide each other's latencies.
+// Makes the scores of the first `kHeads` consumers. Two heads at once hide each other's latencies.
 template <int kHeads, typename Mma, typename T, int kSlices>
-__device__ __forceinline__ void write_scores(const SweepMemory<T, kSlices>& memory, int stage) {
+__device__ __forceinline__ void write_scores(const ChunkScanMemory<T, kSlices>& memory, int stage) {
   WarpTile<float> g;
   Mma::begin();
 #pragma unroll
@@ -72,7 +74,7 @@ __device__ __forceinline__ void write_scores(const SweepMemory<T, kSlices>& memo
   Mma::commit();
 
   const int warp = __shfl_sync(~0u, warp_tile_row() / 16, 0);
-  const Decayer<T> one(memory.weights(stage, 0)), other(memory.weights(stage, kHeads - 1));
+  const DecayMask<T> one(memory.weights(stage, 0)), other(memory.weights(stage, kHeads - 1));
   Mma::wait(g);
 #pragma unroll
   for (int b = 0; b < 4; ++b) {
@@ -88,9 +90,10 @@ __device__ __forceinline__ void write_scores(const SweepMemory<T, kSlices>& memo
   Mma::publish();
 }
 
-// Takes a stage that is loaded, and hands it to the carriers.
+// Takes a stage that is loaded, and hands it to the consumers.
 template <bool kOutputs, typename Mma, typename T, int kSlices>
-__device__ __forceinline__ void score(const Work& work, const SweepMemory<T, kSlices>& memory, PipelineState current) {
+__device__ __forceinline__ void score(const Work& work, const ChunkScanMemory<T, kSlices>& memory,
+                                      PipelineState current) {
   const int stage = current.stage;
   Mma::publish();
   if constexpr (kOutputs) work.one_head ? write_scores<1, Mma>(memory, stage) : write_scores<2, Mma>(memory, stage);

@@ -1,8 +1,8 @@
-// Fills a sweep's stages from global memory, with keys, queries and weights.
+// The producer of the chunk scan, which fills each stage with a chunk's keys, queries and weights.
 #pragma once
 
 #include "common/ptx/prefetch.cuh"
-#include "ssd/sweep.cuh"
+#include "ssd/chunk_scan.cuh"
 
 namespace jax_ssm::ssd {
 
@@ -29,11 +29,11 @@ struct Position {
   }
 };
 
-// Each of its two methods is called once for each chunk, in order, by a whole warpgroup.
+// A whole warpgroup calls fetch() and weigh() once for each chunk, in order, and then finish().
 template <typename T, int kSlices>
-class Loader {
+class Producer {
  public:
-  __device__ __forceinline__ Loader(const Pass& pass, const Work& work) : pass(pass), work(work) {}
+  __device__ __forceinline__ Producer(const Pass& pass, const Work& work) : pass(pass), work(work) {}
 
   // Waits for the stage, and starts to copy the keys and queries.
   __device__ __forceinline__ void fetch(int k, PipelineState current) const {
@@ -50,20 +50,21 @@ class Loader {
     if (params.outputs) fetch_slices(memory.queries(current.stage), params.queries);
   }
 
-  // A thread makes the weights of one row for one carrier.
+  // A thread makes the weights of one row for one consumer.
   __device__ __forceinline__ void weigh(int k, int stage) {
-    if (served < work.units) position.write(memory.weights(stage, served), row, params.backwards);
+    if (served < work.head_slices) position.write(memory.weights(stage, served), row, params.backwards);
     kept *= position.kept();
     position = load_position(min(k + 1, work.chunks - 1));
-    // Without outputs a chunk takes less time than a trip to device memory.
+    // Without outputs a chunk takes less time than a load from device memory, so prefetch several chunks ahead.
     if (k + kAhead < work.chunks && row * kSector < sizeof(Decays)) {
       ptx::prefetch(reinterpret_cast<const char*>(&decays(k + kAhead)) + row * kSector);
     }
   }
 
+  // In a pass that summarizes, stores the decay over the whole time split.
   __device__ __forceinline__ void finish() const {
-    if (pass.summarizes && row == 0 && served < work.units && unit % extents.p_slices() == 0) {
-      params.pieces.kept[int64_t{work.slot} * extents.heads + head] = kept;
+    if (pass.summarizes && row == 0 && served < work.head_slices && head_slice % extents.p_slices() == 0) {
+      params.time_splits.kept[int64_t{work.slot} * extents.heads + head] = kept;
     }
   }
 
@@ -80,14 +81,15 @@ class Loader {
 
   const Pass& pass;
   const Work& work;
-  const SweepParams& params = pass.params;
+  const ChunkScanParams& params = pass.params;
   const Extents& extents = params.extents;
-  const SweepMemory<T, kSlices> memory = SweepMemory<T, kSlices>::of(pass);
+  const ChunkScanMemory<T, kSlices> memory = ChunkScanMemory<T, kSlices>::of(pass);
   const int offset = moved_offset<T>(), moved_place = work.moved_place();
   const int columns_left = keep_in_register(extents.n - pass.first_slice * kTile - moved_column());
   const int column = keep_in_register((work.group + 1) * extents.n - columns_left);
   const int row = threadIdx.x % kChunk, served = threadIdx.x % kWarpgroup / kChunk;
-  const int unit = work.first_unit + min(served, work.units - 1), head = keep_in_register(unit / extents.p_slices());
+  const int head_slice = work.first_head_slice + min(served, work.head_slices - 1),
+            head = keep_in_register(head_slice / extents.p_slices());
   Position position = load_position(0);
   float kept = 1.f;
 };

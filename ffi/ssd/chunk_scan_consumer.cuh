@@ -1,8 +1,8 @@
-// The warpgroup of a sweep that holds one unit's state, as a p x n matrix. Its inputs and outputs are transposed in
-// registers, p x chunk, so that the state is a left operand and never leaves them.
+// A consumer of the chunk scan: the warpgroup whose accumulators hold one head slice's state, as a p x n matrix. It
+// transposes its inputs and outputs to p x chunk, so that the state is a left operand and never leaves the registers.
 #pragma once
 
-#include "ssd/sweep_unit.cuh"
+#include "ssd/chunk_scan_head_slice.cuh"
 
 namespace jax_ssm::ssd {
 
@@ -19,7 +19,8 @@ __device__ __forceinline__ void write_state(WarpTile<float> (&state)[kSlices], c
   Mma::commit();
 }
 
-// Adds to the state what rounding will take from the weighted inputs, which would be half the variance of d_A's error.
+// The weighted inputs are rounded to 16 bits before they reach the state. This adds the rounding error back, which
+// halves the variance of the error in d_A.
 template <typename Mma, typename T, int kSlices>
 __device__ __forceinline__ void write_remainders(WarpTile<float> (&state)[kSlices], const WarpTile<T>& inputs,
                                                  const Weights& weights, const Tile<T>* keys) {
@@ -34,11 +35,11 @@ __device__ __forceinline__ void write_remainders(WarpTile<float> (&state)[kSlice
   Mma::wait(state);
 }
 
-// Advances the state over one chunk. With `kOutputs`, the outputs replace the inputs in `tile`. `head` counts those of
-// the block.
+// Advances the state over one chunk. With `kOutputs`, the outputs replace the inputs in `tile`. `head` says
+// whose weights and scores in the stage to use.
 template <bool kOutputs, typename Mma, typename T, int kSlices>
 __device__ __forceinline__ void advance(WarpTile<float> (&state)[kSlices], WarpTile<T> (&rounded)[kSlices],
-                                        Tile<T>& tile, const SweepMemory<T, kSlices>& memory, int stage, int head,
+                                        Tile<T>& tile, const ChunkScanMemory<T, kSlices>& memory, int stage, int head,
                                         const float (&skip)[2], bool exact) {
   const Weights& weights = memory.weights(stage, head);
 
@@ -53,7 +54,7 @@ __device__ __forceinline__ void advance(WarpTile<float> (&state)[kSlices], WarpT
     Mma::commit();
   }
   WarpTile<T> inputs = load_warp_tile<kTransposed>(tile, warp_tile_row()), stored;
-  Unit<T, kSlices>::each_element(state, [kept = weights.kept](float& value) { value *= kept; });
+  HeadSlice<T, kSlices>::each_element(state, [kept = weights.kept](float& value) { value *= kept; });
   if constexpr (kOutputs) Mma::wait(outputs, state);
   if (sizeof(T) == 2 && exact) write_remainders<Mma>(state, inputs, weights, memory.keys(stage));
 
@@ -84,62 +85,65 @@ __device__ __forceinline__ void advance(WarpTile<float> (&state)[kSlices], WarpT
 }
 
 template <typename T, int kSlices, typename Mma, bool kOutputs>
-__device__ __forceinline__ void carry(const Pass& pass, const Work& work, int carrier) {
-  const SweepParams& params = pass.params;
-  const auto memory = SweepMemory<T, kSlices>::of(pass);
-  const Unit<T, kSlices> unit(pass, work.first_unit + carrier);
-  Tile<T>* const ring = memory.ring(carrier);
+__device__ __forceinline__ void consume(const Pass& pass, const Work& work, int consumer) {
+  const ChunkScanParams& params = pass.params;
+  const auto memory = ChunkScanMemory<T, kSlices>::of(pass);
+  const HeadSlice<T, kSlices> head_slice(pass, work.first_head_slice + consumer);
+  Tile<T>* const input_tiles = memory.input_tiles(consumer);
   const int moved_place = work.moved_place();
   const auto fetch = [&](int k, int place) {
-    if (k < work.chunks) unit.fetch_inputs(ring[place], work.rows(k, moved_place));
+    if (k < work.chunks) head_slice.fetch_inputs(input_tiles[place], work.rows(k, moved_place));
     ptx::commit_copies();
   };
 #pragma unroll 1
   for (int k = 0; k < pass.depth - 1; ++k) fetch(k, k);
 
+  // Prologue: load the starting state into the accumulators.
   const bool whole = work.slot < 0;
-  const Floats slots = {params.pieces.states, DType::kFloat32};
+  const Floats slots = {params.time_splits.states, DType::kFloat32};
   const Ends ends(params, work.sequence, work.index);
   const int read = whole ? ends.read : pass.summarizes ? kNoRow : work.slot;
   WarpTile<float> state[kSlices];
-  unit.each_element(state, [&](float& value) { value = whole ? ends.blank : 0.f; });
-  if (work.half == Half::kSecond) {
-    unit.relay(state, work.job, carrier, false);
+  head_slice.each_element(state, [&](float& value) { value = whole ? ends.blank : 0.f; });
+  if (work.chained_block == ChainedBlock::kSecond) {
+    head_slice.pass_state(state, work.job, consumer, false);
   } else if (read >= 0) {
-    unit.load_state(state, whole ? params.initial : slots, read);
+    head_slice.load_state(state, whole ? params.initial : slots, read);
   }
 
-  const float skip[2] = {unit.skip(0), unit.skip(1)};
-  const int head = keep_in_register(work.one_head ? 0 : carrier);
+  const float skip[2] = {head_slice.skip(0), head_slice.skip(1)};
+  const int head = keep_in_register(work.one_head ? 0 : consumer);
 
+  // The main loop. `place` is the input tile of chunk k.
   PipelineState current;
   for (int k = 0, place = 0;; ++k) {
     // Past this barrier all four warps have this chunk's inputs, and have staged the last one's outputs.
     wait_copies(pass.depth - 2);
-    meet_own_warpgroup();
+    sync_warpgroup();
     const int previous = (place ? place : pass.depth) - 1;
-    if (kOutputs && k > 0) unit.store_outputs(ring[previous], work.rows(k - 1, moved_place));
+    if (kOutputs && k > 0) head_slice.store_outputs(input_tiles[previous], work.rows(k - 1, moved_place));
     if (k == work.chunks) break;
     fetch(k + pass.depth - 1, previous);
-    if (kOutputs && unit.reads_to_store()) unit.prefetch_for_store(work.rows(k, moved_place));
+    if (kOutputs && head_slice.reads_to_store()) head_slice.prefetch_for_store(work.rows(k, moved_place));
 
     WarpTile<T> rounded[kSlices];
 #pragma unroll
     for (int s = 0; s < kSlices; ++s) rounded[s] = round_to<T>(state[s]);
-    if (params.checkpoints) unit.store_checkpoint(rounded, work.number(k));
+    if (params.checkpoints) head_slice.store_checkpoint(rounded, work.number(k));
     memory.pipeline().consumer_wait(current);
-    advance<kOutputs, Mma>(state, rounded, ring[place], memory, current.stage, head, skip, params.exact);
+    advance<kOutputs, Mma>(state, rounded, input_tiles[place], memory, current.stage, head, skip, params.exact);
     memory.pipeline().consumer_release(current);
 
     current.advance(pass.stages);
     place = next_stage(place, pass.depth);
   }
 
-  if (work.half == Half::kFirst) return unit.relay(state, work.job, carrier, true);
+  // Epilogue: store the final state, or pass it to the second chained block.
+  if (work.chained_block == ChainedBlock::kFirst) return head_slice.pass_state(state, work.job, consumer, true);
   const int write = whole ? ends.write : pass.summarizes ? work.slot : kNoRow;
   if (write < 0) return;
-  if (whole && ends.erase) unit.each_element(state, [](float& value) { value = 0.f; });
-  unit.store_state(state, whole ? params.final : slots, write);
+  if (whole && ends.erase) head_slice.each_element(state, [](float& value) { value = 0.f; });
+  head_slice.store_state(state, whole ? params.final : slots, write);
 }
 
 }  // namespace jax_ssm::ssd

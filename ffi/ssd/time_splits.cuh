@@ -1,17 +1,17 @@
-// Which piece a block of a sweep takes, and where its state comes from and goes to.
+// Which time split a block of a chunk scan takes, and where its state comes from and goes to.
 #pragma once
 
 #include "ssd/chunk.cuh"
 
 namespace jax_ssm::ssd {
 
-// A sequence's rows of SweepParams::initial and SweepParams::final, or kNoRow.
+// A sequence's rows of ChunkScanParams::initial and ChunkScanParams::final, or kNoRow.
 struct Ends {
   int read, write;
-  float blank;  // the start without a row
+  float blank;  // the starting state if `read` names no row
   bool erase;   // whether zeros are written instead: a state that was reset gets no gradient
 
-  __device__ Ends(const SweepParams& params, const Sequence& sequence, int index)
+  __device__ Ends(const ChunkScanParams& params, const Sequence& sequence, int index)
       : read(!params.initial    ? kNoRow
              : params.backwards ? index
                                 : sequence.read),
@@ -22,14 +22,14 @@ struct Ends {
         erase(params.backwards && sequence.read == kNoRow) {}
 };
 
-// The slot of the first piece of a sequence that has several. Such a sequence has at most twice as many pieces as whole
-// ones, and whole pieces do not overlap.
-__device__ inline int first_slot(const SweepParams& params, int index) {
+// The slot of scratch for the first time split of a sequence that has several. A sequence gets two slots for each
+// multiple of `size` that it spans in its row, which is never fewer than it has time splits.
+__device__ inline int first_slot(const ChunkScanParams& params, int index) {
   const Sequences& sequences = params.sequences;
-  const int size = params.pieces.size, row = index / sequences.per_row;
+  const int size = params.time_splits.size, row = index / sequences.per_row;
   const int before =
       sequences.first_chunk(index, size) - row * sequences.chunks_per_row(size) - index % sequences.per_row;
-  return row * params.pieces.slots_per_row + 2 * before;
+  return row * params.time_splits.slots_per_row + 2 * before;
 }
 
 // The last sequence of a row whose key(index) is at most `value`, or else its first. Keys never fall. The whole warp
@@ -45,16 +45,17 @@ __device__ __forceinline__ int last_at_most(const Sequences& sequences, int row,
   return low;
 }
 
-// The whole warp asks for the same slot. The piece may lie before or after those of its sequence.
-__device__ __forceinline__ Piece in_slot(const SweepParams& params, int slot) {
+// The time split that owns a slot. For an unused slot, its number lies outside its sequence. The whole warp must ask
+// for the same slot.
+__device__ __forceinline__ TimeSplit in_slot(const ChunkScanParams& params, int slot) {
   const auto first = [&](int index) { return first_slot(params, index); };
-  const int index = last_at_most(params.sequences, slot / params.pieces.slots_per_row, slot, first);
+  const int index = last_at_most(params.sequences, slot / params.time_splits.slots_per_row, slot, first);
   return {index, slot - first(index)};
 }
 
-__device__ __forceinline__ Piece in_queue(const SweepParams& params, int place) {
-  if (params.pieces.queue) return params.pieces.queue[place];
-  const int per_row = params.sequences.chunks_per_row(params.pieces.size), row = place / per_row;
+__device__ __forceinline__ TimeSplit in_queue(const ChunkScanParams& params, int place) {
+  if (params.time_splits.queue) return params.time_splits.queue[place];
+  const int per_row = params.sequences.chunks_per_row(params.time_splits.size), row = place / per_row;
   return {row, place - row * per_row};
 }
 

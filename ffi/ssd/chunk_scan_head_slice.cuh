@@ -1,24 +1,24 @@
-// A unit's traffic with global memory in a sweep: its state, its checkpoints and its outputs.
+// What a consumer of the chunk scan reads and writes in global memory: inputs, states, checkpoints and outputs.
 #pragma once
 
 #include "common/chain_flags.cuh"
 #include "common/math.cuh"
 #include "common/ptx/prefetch.cuh"
-#include "ssd/sweep.cuh"
+#include "ssd/chunk_scan.cuh"
 
 namespace jax_ssm::ssd {
 
 template <typename T, int kSlices>
-struct Unit {
+struct HeadSlice {
   const Pass& pass;
   int head, first_row;  // rows of the state are columns of the inputs and outputs
-  int offset, column;   // of what this thread moves: in a tile, and in a token's row or -1
+  int offset, column;   // of this thread's elements in a tile, and in a token's row (-1 past `p`)
   int in_checkpoint;    // of this lane's first octet, in a slice of a head
 
-  __device__ __forceinline__ Unit(const Pass& pass, int unit) : pass(pass), offset(moved_offset<T>()) {
+  __device__ __forceinline__ HeadSlice(const Pass& pass, int head_slice) : pass(pass), offset(moved_offset<T>()) {
     const Extents& extents = pass.params.extents;
-    head = unit / extents.p_slices();
-    first_row = unit % extents.p_slices() * kTile;
+    head = head_slice / extents.p_slices();
+    first_row = head_slice % extents.p_slices() * kTile;
     column =
         keep_in_register(first_row + moved_column() < extents.p ? head * extents.p + first_row + moved_column() : -1);
     in_checkpoint = keep_in_register((first_row + warp_tile_row() + fragment_row(0)) * kTile + octet_column(0));
@@ -34,7 +34,7 @@ struct Unit {
 
   // D for one of this lane's two rows of the state. Only the first pass adds it.
   __device__ __forceinline__ float skip(int i) const {
-    const SweepParams& params = pass.params;
+    const ChunkScanParams& params = pass.params;
     const int row = first_row + warp_tile_row() + fragment_row(i);
     if (!params.skip || pass.first_slice > 0 || row >= params.extents.state_p) return 0.f;
     return params.skip[params.skip_per_channel ? head * params.extents.state_p + row : head];
@@ -90,12 +90,13 @@ struct Unit {
       for_each_pair([&](int j, int i) { f(state[s].pair(j, i).x), f(state[s].pair(j, i).y); });
   }
 
-  // Passes the registers, as they are, from a job's first half to its second.
-  __device__ __forceinline__ void relay(WarpTile<float> (&state)[kSlices], int job, int carrier, bool gives) const {
-    const Halves& halves = pass.params.halves;
-    const int warp = (job * kMaxCarriers + carrier) * 4 + warp_tile_row() / 16;
-    float4* quads = halves.states + warp * kSlices * 8 * 32 + lane_id();
-    if (!gives) wait_for_flag({halves.flags}, warp);
+  // Stores the accumulators in a job's first chained block (`gives`), or waits for them and loads them in its second.
+  __device__ __forceinline__ void pass_state(WarpTile<float> (&state)[kSlices], int job, int consumer,
+                                             bool gives) const {
+    const ChainedBlocks& chained_blocks = pass.params.chained_blocks;
+    const int warp = (job * kMaxConsumers + consumer) * 4 + warp_tile_row() / 16;
+    float4* quads = chained_blocks.states + warp * kSlices * 8 * 32 + lane_id();
+    if (!gives) wait_for_flag({chained_blocks.flags}, warp);
 #pragma unroll
     for (int j = 0; j < 8 * kSlices; ++j) {
       float2 &upper = state[j / 8].pair(j % 8, 0), &lower = state[j / 8].pair(j % 8, 1);
@@ -106,7 +107,7 @@ struct Unit {
         upper = {quad.x, quad.y}, lower = {quad.z, quad.w};
       }
     }
-    if (gives) signal_flag({halves.flags}, warp);
+    if (gives) signal_flag({chained_blocks.flags}, warp);
   }
 
   __device__ __forceinline__ void store_checkpoint(const WarpTile<T> (&state)[kSlices], int chunk) const {
@@ -134,7 +135,7 @@ struct Unit {
   }
 
   __device__ __forceinline__ void prefetch_for_store(const Rows& rows) const {
-    const SweepParams& params = pass.params;
+    const ChunkScanParams& params = pass.params;
 #pragma unroll
     for (int r = 0; r < 4; ++r) {
       if (column < 0 || rows.indices[r] < 0) continue;
@@ -144,9 +145,10 @@ struct Unit {
     }
   }
 
+  // A chunk's epilogue: adds the earlier passes' outputs to those in `tile`, applies the gate, and stores them.
   __device__ __forceinline__ void store_outputs(Tile<T>& tile, const Rows& rows) const {
     using Octet = Vector<T, 8>;
-    const SweepParams& params = pass.params;
+    const ChunkScanParams& params = pass.params;
     if (column < 0) return;
     const auto at = [&](const void* array, int r) { return find(array, rows, r); };
     const auto staged = [&](int r) { return Octet::load(tile.elements + offset + 16 * r * kTile); };

@@ -1,5 +1,5 @@
-// The recurrence across a sequence's pieces. A thread takes one element of the state.
-#include "ssd/pieces.cuh"
+// The recurrence across a sequence's time splits.
+#include "ssd/time_splits.cuh"
 
 #include "common/launch.cuh"
 
@@ -12,10 +12,10 @@ __host__ __device__ int64_t state_size(const Extents& extents) {
   return int64_t{extents.heads} * extents.state_p * extents.state_n;
 }
 
-__device__ void join(const SweepParams& params, const Sequence& sequence, int index, int64_t element) {
-  const Pieces& pieces = params.pieces;
+__device__ void join(const ChunkScanParams& params, const Sequence& sequence, int index, int64_t element) {
+  const TimeSplits& time_splits = params.time_splits;
   const int64_t size = state_size(params.extents);
-  const int count = ceil_div(sequence.length, pieces.size);
+  const int count = ceil_div(sequence.length, time_splits.size);
   const Ends ends(params, sequence, index);
   const int head = element / (params.extents.state_p * params.extents.state_n), first = first_slot(params, index);
   const auto slot = [&](int k) -> int64_t { return first + (params.backwards ? count - 1 - k : k); };
@@ -25,21 +25,24 @@ __device__ void join(const SweepParams& params, const Sequence& sequence, int in
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
       if (done + k >= count) break;
-      own[k] = pieces.states[slot(done + k) * size + element];
-      kept[k] = pieces.kept[slot(done + k) * params.extents.heads + head];
+      own[k] = time_splits.states[slot(done + k) * size + element];
+      kept[k] = time_splits.kept[slot(done + k) * params.extents.heads + head];
     }
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
       if (done + k >= count) break;
-      pieces.states[slot(done + k) * size + element] = state;
+      time_splits.states[slot(done + k) * size + element] = state;
       state = kept[k] * state + own[k];
     }
   }
   if (ends.write >= 0) params.final.store(ends.write * size + element, ends.erase ? 0.f : state);
 }
 
-// Few of a row's sequences can have several pieces, so a block looks at them all, a thread at each.
-__global__ void __launch_bounds__(kThreads) join_pieces_kernel(const SweepParams params) {
+// Grid: for each row, a thread for each element of the state.
+// Warps: all alike. Few of a row's sequences can have several time splits, so the block first finds those, with a
+//   thread for each sequence. Each thread then joins its element in all of them.
+// Shared memory: a bit for each thread, which says whether its sequence has several.
+__global__ void __launch_bounds__(kThreads) ssd_join_time_splits(const ChunkScanParams params) {
   __shared__ uint32_t long_ones[kThreads / 32];
   const Sequences& sequences = params.sequences;
   const int64_t size = state_size(params.extents);
@@ -47,7 +50,7 @@ __global__ void __launch_bounds__(kThreads) join_pieces_kernel(const SweepParams
   const int64_t element = int64_t{blockIdx.x % blocks} * kThreads + threadIdx.x;
   for (int seen = 0; seen < sequences.per_row; seen += kThreads) {
     const int mine = seen + threadIdx.x;
-    const bool is_long = mine < sequences.per_row && sequences.at(first + mine).length > params.pieces.size;
+    const bool is_long = mine < sequences.per_row && sequences.at(first + mine).length > params.time_splits.size;
     const uint32_t votes = __ballot_sync(~0u, is_long);
     if (threadIdx.x % 32 == 0) long_ones[threadIdx.x / 32] = votes;
     __syncthreads();
@@ -63,9 +66,9 @@ __global__ void __launch_bounds__(kThreads) join_pieces_kernel(const SweepParams
 
 }  // namespace
 
-void join_pieces(const SweepParams& params, const Device& device) {
-  launch(join_pieces_kernel, {params.sequences.rows * ceil_div(state_size(params.extents), kThreads), kThreads}, device,
-         params);
+void join_time_splits(const ChunkScanParams& params, const Device& device) {
+  launch(ssd_join_time_splits, {params.sequences.rows * ceil_div(state_size(params.extents), kThreads), kThreads},
+         device, params);
 }
 
 }  // namespace jax_ssm::ssd

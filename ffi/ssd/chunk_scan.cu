@@ -1,0 +1,154 @@
+// The chunk scan: SSD's forward pass, and the two recurrences of its backward pass. docs/kernels/ssd.md describes it.
+#include "ssd/chunk_scan_consumer.cuh"
+#include "ssd/chunk_scan_producer.cuh"
+#include "ssd/chunk_scan_scorer.cuh"
+
+namespace jax_ssm::ssd {
+namespace {
+
+// The chunk scan on mma.sync, for cards other than Hopper and for float32.
+//
+// Grid: as for ssd_chunk_scan_sm90.
+// Warps: warpgroup 0 is both producer and scorer, and each further warpgroup is a consumer. The copies run `ahead`
+//   chunks before the scores, which run before the consumers if there is a second stage.
+// Shared memory: ChunkScanMemory, with as many stages as fit.
+template <typename T, int kSlices, bool kOutputs>
+__global__ void __launch_bounds__((1 + kMaxConsumers) * kWarpgroup, 1)
+    ssd_chunk_scan_sm80(const __grid_constant__ Pass pass) {
+  const Work work(pass);
+  const int role = warpgroup_id(), ahead = max(pass.stages - 2, 0);
+  if (work.chunks < 0) return;
+  const auto memory = ChunkScanMemory<T, kSlices>::of(pass);
+  memory.start(work.head_slices);
+  if (role > 0) {
+    if (role <= work.head_slices) consume<T, kSlices, MmaSync, kOutputs>(pass, work, role - 1);
+  } else if (work.chunks > 0) {
+    Producer<T, kSlices> producer(pass, work);
+    PipelineState fetched, scored;
+    for (int k = -ahead; k < work.chunks; ++k) {
+      if (k + ahead < work.chunks) producer.fetch(k + ahead, fetched);
+      ptx::commit_copies();
+      fetched.advance(pass.stages);
+      if (k < 0) continue;
+      producer.weigh(k, scored.stage);
+      wait_copies(ahead);
+      sync_warpgroup();
+      score<kOutputs, MmaSync>(work, memory, scored);
+      scored.advance(pass.stages);
+    }
+    producer.finish();
+  }
+}
+
+// The chunk scan on wgmma, for 16-bit types. It covers `kSlices` tiles of `n`.
+//
+// Grid: a block for each row, time split, group, and pair of the group's head slices; then one more block for each of
+//   those that is chained.
+// Warps: warpgroup 0 is the producer, which copies keys and queries and computes weights. Warpgroup 1 is the scorer.
+//   They are apart because the scorer's fences would wait for the producer's loads. Warpgroups 2 and 3 are consumers,
+//   each with one head slice's state in its accumulators.
+// Shared memory: ChunkScanMemory, with up to three stages and four input tiles for each consumer.
+template <typename T, int kSlices, bool kOutputs>
+__global__ void __launch_bounds__((2 + kMaxConsumers) * kWarpgroup, 1)
+    ssd_chunk_scan_sm90(const __grid_constant__ Pass pass) {
+  using Mma = Wgmma;
+  if constexpr (Mma::kAvailable && kSlices > 0) {
+    const Work work(pass);
+    const int role = warpgroup_id();
+    if (work.chunks < 0) return;
+    const auto memory = ChunkScanMemory<T, kSlices>::of(pass);
+    memory.start(work.head_slices);
+    PipelineState current;
+    if (role == 0) {
+      Mma::keep_registers<56>();
+      if (work.chunks == 0) return;
+      Producer<T, kSlices> producer(pass, work);
+#pragma unroll 1
+      for (int k = 0; k < work.chunks; ++k, current.advance(pass.stages)) {
+        producer.fetch(k, current);
+        memory.barriers().loaded[current.stage].arrive_after_copies();
+        producer.weigh(k, current.stage);
+        memory.barriers().loaded[current.stage].arrive();
+      }
+      producer.finish();
+      ptx::commit_copies();
+      ptx::wait_copies<0>();
+    } else if (role == 1) {
+      Mma::keep_registers<88>();
+#pragma unroll 1
+      for (int k = 0; k < work.chunks; ++k, current.advance(pass.stages)) {
+        memory.barriers().loaded[current.stage].wait(current.phase);
+        score<kOutputs, Mma>(work, memory, current);
+      }
+    } else {
+      Mma::take_registers<184>();
+      if (role - 2 < work.head_slices) consume<T, kSlices, Mma, kOutputs>(pass, work, role - 2);
+    }
+  }
+}
+
+// The deepest pipeline that fits the card's shared memory.
+template <typename T, int kSlices>
+ChunkScanMemory<T, kSlices> plan_memory(int head_slices, const Device& device) {
+  constexpr ChunkScanMemory<T, kSlices> kPlans[] = {
+      {2, kMaxStages, kMaxDepth}, {2, 2, 3}, {2, 2, 2}, {2, 1, 2}, {1, 1, 2}};
+  for (auto plan : kPlans) {
+    plan.consumers = std::min(plan.consumers, head_slices);
+    if (plan.bytes() <= device.shared_bytes) return plan;
+  }
+  throw std::runtime_error("the card has too little shared memory");
+}
+
+template <typename T, int kSlices, bool kOutputs>
+void run_slices(Pass pass, const Device& device) {
+  const ChunkScanParams& params = pass.params;
+  const auto memory = plan_memory<T, kSlices>(params.extents.head_slices_per_group(), device);
+  pass.consumers = memory.consumers, pass.stages = memory.stages, pass.depth = memory.depth;
+  const int time_splits =
+      pass.summarizes ? params.time_splits.slots_per_row : params.sequences.chunks_per_row(params.time_splits.size);
+  const int64_t jobs = int64_t{params.sequences.rows} * time_splits * params.extents.groups * pass.blocks_per_group();
+  const int last_wave = jobs % device.multiprocessors;
+  const bool chains = !pass.summarizes && jobs > last_wave &&
+                      last_wave <= std::min(device.multiprocessors / 2, params.chained_blocks.most);
+  pass.jobs = jobs, pass.chained = chains ? last_wave : 0;
+  if (pass.chained) clear({params.chained_blocks.flags, 1 + pass.chained * kMaxConsumers * 4}, device);
+  const auto grid = [&](int others) -> Grid {
+    return {jobs + pass.chained, (others + pass.consumers) * kWarpgroup, memory.bytes()};
+  };
+  if constexpr (sizeof(T) == 2) {
+    if (device.hopper) return launch(ssd_chunk_scan_sm90<T, kSlices, kOutputs>, grid(2), device, pass);
+  }
+  launch(ssd_chunk_scan_sm80<T, kSlices, kOutputs>, grid(1), device, pass);
+}
+
+void run(const ChunkScanParams& params, bool summarizes, const Device& device) {
+  dispatch(params.dtype, [&]<typename T>(T) {
+    constexpr int kMost = slices_at_once(sizeof(T));
+    const int slices = params.extents.n_slices();
+    for (int first = 0; first < slices; first += kMost) {
+      const Pass pass = {
+          .params = params, .summarizes = summarizes, .first_slice = first, .last = first + kMost >= slices};
+      if (first + kMost <= slices) {
+        params.outputs ? run_slices<T, kMost, true>(pass, device) : run_slices<T, kMost, false>(pass, device);
+      } else {
+        params.outputs ? run_slices<T, 1, true>(pass, device) : run_slices<T, 1, false>(pass, device);
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void chunk_scan(const ChunkScanParams& params, const Device& device) {
+  if (params.time_splits.states) {
+    ChunkScanParams summary = params;
+    summary.outputs = summary.checkpoints = nullptr;
+    summary.exact &= params.time_splits.size < 16 * kChunk;  // with longer splits, few chunks start from a joined state
+    run(summary, true, device);
+    join_time_splits(params, device);
+  }
+  const bool all_joined = params.time_splits.states && !params.sequences.has_padding();
+  if (params.outputs || params.checkpoints || !all_joined) run(params, false, device);
+}
+
+}  // namespace jax_ssm::ssd
