@@ -67,6 +67,7 @@ Rope rope(const Call& call) {
   const Buffer frequencies = call.operand("frequencies"), cos = call.operand("cos");
   return {.pairs = frequencies ? frequencies.dim(0) : (cos ? cos.dim(1) : 0),
           .interleaved = call.flag("interleaved"),
+          .scale = call.real("rope_scale"),
           .frequencies = frequencies.as<float>(),
           .cos = cos.floats(),
           .sin = call.operand("sin").floats(),

@@ -37,6 +37,7 @@ enum InputName : int { kKey, kValue, kQuery };
 struct Rope {
   int pairs;  // 0 without RoPE
   bool interleaved;
+  float scale;               // multiplies the rotated features
   const float* frequencies;  // [pair], or null for tables
   Floats cos, sin;           // [position, pair]
   int table_size;

@@ -51,7 +51,7 @@ class Turns {
     const Features other = partners(x);
     return Features::of([&](int i) {
       const float turned = x.at[i] * cos.at[i] + (is_second(i) ? other.at[i] : -other.at[i]) * sin.at[i];
-      return feature + (kEven ? 0 : i) < 2 * rope.pairs ? turned : x.at[i];
+      return feature + (kEven ? 0 : i) < 2 * rope.pairs ? rope.scale * turned : x.at[i];
     });
   }
 

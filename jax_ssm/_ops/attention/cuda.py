@@ -9,7 +9,7 @@ from jax import Array, ShapeDtypeStruct
 from jax_ssm._core.call import Arrays, Types
 from jax_ssm._core.extension import call_handler
 from jax_ssm._ops.attention.settings import Settings
-from jax_ssm._ops.attention.xla import count_tokens, rotated
+from jax_ssm._ops.attention.xla import count_tokens
 
 _MAX_HEAD_SIZE = 256
 _MAX_BLOCKS = 512  # that share the keys of a call among them, on any card
@@ -28,8 +28,6 @@ def obstacle(sizes: Mapping[str, int], settings: Settings) -> str | None:
 
 def forward(wanted: Types, *, settings: Settings, **operands: Array) -> Arrays:
     """Appends if there is a `k`, and attends if `out` or `weights` is wanted."""
-    if settings.rope_scale != 1:
-        operands = rotated(operands, settings)
     results = {name: y for name, y in wanted.items() if name != "past"}
     if "k" in operands:
         results |= {name: ShapeDtypeStruct(operands[name].shape, operands[name].dtype) for name in ("keys", "values")}
@@ -43,6 +41,7 @@ def forward(wanted: Types, *, settings: Settings, **operands: Array) -> Arrays:
         in_place=("keys", "values"),
         ring=settings.ring,
         interleaved=settings.interleaved,
+        rope_scale=settings.rope_scale,
         scale=settings.scale,
         window=settings.window or 0,
         softcap=settings.softcap or 0.0,

@@ -61,13 +61,6 @@ def _tokens(operands: Arrays) -> _Tokens:
     return _Tokens(past, past + count if "k" in operands else past, past + token, token < count)
 
 
-def rotated(operands: Arrays, settings: Settings) -> Arrays:
-    """The operands of the same call with `q` and `k` already rotated."""
-    inputs = {name: _input(name, operands, settings, _tokens(operands)) for name in "qk" if name in operands}
-    used = ("q_", "k_", "frequencies", "cos", "sin", "positions")
-    return {name: x for name, x in operands.items() if name == "sinks" or not name.startswith(used)} | inputs
-
-
 def count_tokens(operands: Arrays, t: int) -> tuple[Array, Array]:
     """Each row's old tokens and real new ones, clipped so that their sum is an int32."""
     past = operands["past"].clip(0, jnp.iinfo(jnp.int32).max - t)
