@@ -13,7 +13,7 @@ enum Kernel { kDecode, kWarpgroups, kGeneral };
 
 Kernel choose(const Params& p, const Device& device) {
   const DType dtype = p.inputs[kQuery].dtype;
-  if (size_of(dtype) != 2 || p.mask || p.bias || p.head_mask || p.weights || p.beams || p.out_dtype != dtype) {
+  if (p.needs_float32() || p.mask || p.bias || p.head_mask || p.weights || p.beams || p.out_dtype != dtype) {
     return kGeneral;
   }
   const bool same_type = p.cache.dtype == dtype, bytes = size_of(p.cache.dtype) == 1 && p.head_size % 16 == 0;

@@ -186,7 +186,7 @@ class Pass {
       const int token = n & 2 ? lower.token : upper.token, head = n & 2 ? lower.head : upper.head;
       const int cell = Row::own_cell(p, index);
       const bool seen = !p.mask || p.mask.flag(row.id, head, token, cell);
-      float logit = logits[n] + (p.bias ? kLog2E * p.bias.number(row.id, head, token, cell) : 0.f);
+      float logit = logits[n] + (p.bias ? to_base_2(p.bias.number(row.id, head, token, cell)) : 0.f);
       if (p.cache.table && row.locate(p, index) == kNoCell) logit = not_a_number();
       logits[n] = logit = seen ? logit : -INFINITY;
       used |= uint32_t{seen} << (n & ~2);
@@ -272,7 +272,7 @@ Attender of_16_bits(const Params& p) {
 
 Attender general_kernel(const Params& p) {
   const DType dtype = p.inputs[kQuery].dtype;
-  if (dtype == DType::kFloat32 || (p.cache.dtype != dtype && size_of(p.cache.dtype) > 1)) {
+  if (p.needs_float32()) {
     return p.head_size <= 128 ? attender<Shape<float, 128, 4, 1>>() : attender<Shape<float, 256, 2, 1, 2>>();
   }
   return dtype == DType::kBfloat16 ? of_16_bits<bfloat16>(p) : of_16_bits<float16>(p);

@@ -102,6 +102,13 @@ struct Params {
   __host__ __device__ bool appends() const { return inputs[kKey].data != nullptr; }
   __host__ __device__ int heads() const { return inputs[kQuery].heads; }
   __host__ __device__ int queries() const { return tokens * heads_per_group; }  // of one row and group
+
+  // Whether the call cannot be computed in the queries' 16-bit type. The 16-bit kernels approximate tanh within about
+  // 3e-7, and the cap multiplies that error.
+  bool needs_float32() const {
+    const DType dtype = inputs[kQuery].dtype;
+    return dtype == DType::kFloat32 || (cache.dtype != dtype && size_of(cache.dtype) > 1) || softcap > 256.f;
+  }
 };
 
 // What starting and ending a row costs a block, in tiles of keys.

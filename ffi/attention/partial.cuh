@@ -1,6 +1,8 @@
 // A softmax-weighted sum over some of a query's keys, and the output that the sum over all of them gives.
 #pragma once
 
+#include <cfloat>
+
 #include "attention/features.cuh"
 #include "attention/rows.cuh"
 
@@ -8,6 +10,12 @@ namespace jax_ssm::attention {
 
 // Logits are in base 2. What weights are relative to: the largest logit, or 0 while there is none.
 __device__ __forceinline__ float baseline(float top) { return top == -INFINITY ? 0.f : top; }
+
+// A bias or a sink as a logit. It stays finite if it was, since additive masks are often the lowest float32.
+__device__ __forceinline__ float to_base_2(float x) {
+  const float logit = __fmul_rn(kLog2E, x);
+  return fabsf(logit) == INFINITY && fabsf(x) != INFINITY ? copysignf(FLT_MAX, x) : logit;
+}
 
 struct alignas(8) Partial {
   float top = -INFINITY, total = 0.f;
@@ -36,7 +44,7 @@ __device__ __forceinline__ float final_total(const Params& p, const Row& row, in
 
 // What a head's sums are multiplied by.
 __device__ __forceinline__ float output_factor(const Params& p, int head, int group, float top, float total) {
-  const float sink = p.sinks ? ptx::exp2(kLog2E * p.sinks[head] - top) : 0.f;
+  const float sink = p.sinks ? ptx::exp2(to_base_2(p.sinks[head]) - top) : 0.f;
   return p.cache.scales[kValue].factor(group) * p.out_scale.factor() * ptx::reciprocal(total + sink);
 }
 

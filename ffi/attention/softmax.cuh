@@ -56,15 +56,16 @@ class Softmax {
     return {__reduce_max_sync(~0u, both.low), __reduce_min_sync(~0u, both.high)};
   }
 
-  // Turns products into logits, from key `first` on: the scale, the cap and ALiBi.
+  // Turns products into logits, from key `first` on: the scale, the cap and ALiBi. __fmul_rn keeps the compiler
+  // from fusing a product into the later subtraction of the maximum; see `weigh`.
   template <bool kExact, int kBlocks>
   __device__ __forceinline__ void shape(const Params& p, Fragment<float> (&scores)[kBlocks], int first) const {
     if (p.softcap == 0.f) {
-      for_each_score(scores, [scale = kLog2E * scale_](float& score, int, int) { score *= scale; });
+      for_each_score(scores, [scale = kLog2E * scale_](float& score, int, int) { score = __fmul_rn(score, scale); });
     } else {
       const float inner = scale_ * ptx::reciprocal(p.softcap), outer = kLog2E * p.softcap;
       for_each_score(scores, [&](float& score, int, int) {
-        score = outer * (kExact ? tanhf(inner * score) : 2.f * sigmoid(2.f * inner * score) - 1.f);
+        score = __fmul_rn(outer, kExact ? tanhf(inner * score) : 2.f * sigmoid(2.f * inner * score) - 1.f);
       });
     }
     if (p.slopes) {
@@ -80,31 +81,58 @@ class Softmax {
     for_each_score(scores, [&](float& score, int i, int key) { score = sees(i, first + key) ? score : -INFINITY; });
   }
 
-  // Turns `scale` times the scores into weights, for a positive `scale`. Returns what earlier sums are multiplied by.
+  // Turns logits into weights. Returns the factors that bring earlier sums to the new maxima.
   template <int kBlocks>
-  __device__ __forceinline__ float2 weigh(Fragment<float> (&scores)[kBlocks], float scale = 1.f) {
-    float largest[2] = {-INFINITY, -INFINITY}, base[2], shrink[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-#pragma unroll
-      for (const Fragment<float>& block : scores) {  // in fours, since one long chain would be slow
-        const float2 a = block.pairs[0][i], b = block.pairs[1][i];
-        largest[i] = fmaxf(largest[i], fmaxf(fmaxf(a.x, a.y), fmaxf(b.x, b.y)));
-      }
-      largest[i] = fmaxf(largest[i], __shfl_xor_sync(~0u, largest[i], 1));
-      largest[i] = fmaxf(top[i], scale * fmaxf(largest[i], __shfl_xor_sync(~0u, largest[i], 2)));
-      base[i] = baseline(largest[i]);
-      shrink[i] = ptx::exp2(top[i] - base[i]);
-      top[i] = largest[i];
-      total[i] *= shrink[i];
+  __device__ __forceinline__ float2 weigh(Fragment<float> (&logits)[kBlocks]) {
+    const float2 correction = update_top(logits, 1.f);
+    const float base[2] = {baseline(top[0]), baseline(top[1])};
+    for_each_score(logits, [&](float& logit, int i, int) { total[i] += logit = ptx::exp2(logit - base[i]); });
+    return correction;
+  }
+
+  // The same for the logits `scale * scores`, with a positive `scale`, in one instruction fewer for each score.
+  //
+  // The fused multiply-add does not round its product, but the maximum that it subtracts is rounded. So the largest
+  // exponent is not 0 but that rounding error, which overflows once logits are large. Such a tile rounds its logits
+  // first, and then the maximum is exactly one of them.
+  template <int kBlocks>
+  __device__ __forceinline__ float2 weigh(Fragment<float> (&scores)[kBlocks], float scale) {
+    constexpr float kLargestFusedLogit = 0x1p20f;  // whose rounding error is at most 1/16
+    const float2 correction = update_top(scores, scale);
+    const float base[2] = {baseline(top[0]), baseline(top[1])};
+    if (__any_sync(~0u, fmaxf(fabsf(base[0]), fabsf(base[1])) > kLargestFusedLogit)) {
+      for_each_score(scores, [&](float& score, int, int) { score = __fmul_rn(score, scale); });
+      scale = 1.f;
     }
-    for_each_score(scores, [&](float& score, int i, int) { total[i] += score = ptx::exp2(score * scale - base[i]); });
-    return {shrink[0], shrink[1]};
+    for_each_score(scores,
+                   [&](float& score, int i, int) { total[i] += score = ptx::exp2(fmaf(score, scale, -base[i])); });
+    return correction;
   }
 
   __device__ __forceinline__ void close() { total[0] = warp_sum(total[0], 4), total[1] = warp_sum(total[1], 4); }
 
  private:
+  // Raises `top` to the largest of `scale * scores`, and brings `total` to it. Returns the factors that did so.
+  template <int kBlocks>
+  __device__ __forceinline__ float2 update_top(const Fragment<float> (&scores)[kBlocks], float scale) {
+    float correction[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      float largest = -INFINITY;
+#pragma unroll
+      for (const Fragment<float>& block : scores) {  // four at a time, which shortens the chain of dependent steps
+        const float2 a = block.pairs[0][i], b = block.pairs[1][i];
+        largest = fmaxf(largest, fmaxf(fmaxf(a.x, a.y), fmaxf(b.x, b.y)));
+      }
+      largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 1));
+      largest = fmaxf(top[i], scale * fmaxf(largest, __shfl_xor_sync(~0u, largest, 2)));
+      correction[i] = ptx::exp2(top[i] - baseline(largest));
+      top[i] = largest;
+      total[i] *= correction[i];
+    }
+    return {correction[0], correction[1]};
+  }
+
   float scale_, slope_[2];
   Range seen_[2];
   int own_key_[2];

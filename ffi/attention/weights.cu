@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kThreads) normalize(const __grid_constant__ Pa
     return distance >= 0 && distance < seen.size() ? weights[cell] : -INFINITY;
   };
 
-  const float sink = p.sinks ? kLog2E * p.sinks[head] : -INFINITY;
+  const float sink = p.sinks ? to_base_2(p.sinks[head]) : -INFINITY;
   float top = sink, total = 0.f;
   for (int64_t cell = threadIdx.x; cell < cells; cell += kThreads) top = fmaxf(top, logit(cell));
   top = baseline(thread_group_max(top, kThreads));

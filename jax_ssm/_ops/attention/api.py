@@ -16,6 +16,7 @@ from jax_ssm._ops.attention.operands import Operands
 from jax_ssm._ops.attention.rope import Rope
 
 DECODE_ATTENTION = Op("decode_attention", xla.forward, cuda.forward, whole_groups=True)
+_MAX_SOFTCAP = 1e30  # under a larger one, `score / softcap` would underflow in float32
 
 
 def decode_attention(
@@ -112,7 +113,7 @@ def decode_attention(
     operands.static |= {
         "scale": check.sizes["p"] ** -0.5 if scale is None else check.real("scale", scale),
         "window": None if window is None else min(check.integer("window", window, minimum=1), 2**31 - 1),
-        "softcap": None if softcap is None else check.real("softcap", softcap),
+        "softcap": None if softcap is None else min(check.real("softcap", softcap), _MAX_SOFTCAP),
         "return_weights": check.flag("return_weights", return_weights),
     }
     if softcap is not None and not 0 < softcap < math.inf:
