@@ -5,15 +5,30 @@ A test that takes `implementation` runs on "xla", on "cuda", and on "cuda" with 
 """
 
 import functools
+import gc
+import os
 
 import jax
+import jaxlib.version
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 from jax_ssm._core import backend, extension
 from tests import emulator
 
 jax.config.update("jax_num_cpu_devices", 8)
-jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of the suite's time
+
+# Tracing and compiling are most of the suite's time, and running the programs is very little of it.
+jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+_XLA_FLAGS = ["--xla_cpu_parallel_codegen_split_count=1"]
+if jaxlib.version.__version_info__ < (0, 11):  # later releases have only the slower emitters, and refuse the flag
+    _XLA_FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+os.environ["XLA_FLAGS"] = " ".join([*_XLA_FLAGS, os.environ.get("XLA_FLAGS", "")])
+gc.set_threshold(100_000)
+
+# JAX_SSM_PORTABLE is read at lowering, so JAX's caches must keep apart the programs of its two values.
+_PORTABLE = jax.make_user_context(False)
 
 
 def pytest_addoption(parser):
@@ -79,11 +94,21 @@ def _choose(request, monkeypatch):
     if request.param == "cuda":
         yield "cuda"
         return
-    # The setting is read at lowering, so programs that were lowered under the other value must go.
     monkeypatch.setenv("JAX_SSM_PORTABLE", "1")
-    jax.clear_caches()
-    yield "cuda"
-    jax.clear_caches()
+    with _PORTABLE(True):
+        yield "cuda"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _share_compiled_programs(request, tmp_path_factory):
+    """Gives the processes of a run on the CPU one cache of compiled programs, which lasts for that run."""
+    if backend.gpus() or jax.config.jax_compilation_cache_dir:
+        return
+    own = tmp_path_factory.getbasetemp()
+    folder = own.parent if hasattr(request.config, "workerinput") else own
+    jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compilation_cache.reset_cache()
 
 
 @pytest.fixture

@@ -15,20 +15,24 @@ def per_head(B, heads):
 
 
 def plain(x, a, B):
-    y = jnp.tanh(a * x) * per_head(B, a.size)
+    y = jnp.tanh(a[None, None] * x) * per_head(B, a.size)
     return y, y.sum(axis=1)
 
 
 def _forward(wanted, *, x, a, B):
     launches.append(("forward", x.shape, set(wanted)))
-    return dict(zip(("y", "total"), plain(x, a, B), strict=True)) | {"squashed": jnp.tanh(a * x)}
+    return dict(zip(("y", "total"), plain(x, a, B), strict=True)) | {"squashed": jnp.tanh(a[None, None] * x)}
 
 
 def _backward(wanted, *, x, a, B, squashed, d_y=0, d_total=None):
     launches.append(("backward", x.shape, set(wanted)))
     d_y = d_y + (0 if d_total is None else d_total[:, None])
     inner = d_y * per_head(B, a.size) * (1 - squashed**2)
-    return {"d_x": inner * a, "d_a": (inner * x).sum(axis=1), "d_B": (d_y * squashed).reshape(*B.shape, -1).sum(axis=3)}
+    return {
+        "d_x": inner * a[None, None],
+        "d_a": (inner * x).sum(axis=1),
+        "d_B": (d_y * squashed).reshape(*B.shape, -1).sum(axis=3),
+    }
 
 
 GATE = Op("gate", lambda **xs: dict(zip(("y", "total"), plain(**xs), strict=True)), _forward, _backward)

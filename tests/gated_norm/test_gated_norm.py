@@ -9,15 +9,17 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from jax_ssm._ops.gated_norm.api import gated_norm, plain_gated_norm
+from jax_ssm.reference._recurrence import widen
 from tests.support.accuracy import assert_close, assert_matches, in_float64, normal
 from tests.support.meshes import cpu_mesh, place, run, training
 
 
 def reference(x, z, scale, num_groups=1, epsilon=1e-5, norm_before_gate=False):
+    dtype, (x, z, scale) = x.dtype, widen(x, z, jnp.broadcast_to(scale, x.shape))
     gate = jax.nn.silu(z)
     groups = (x if norm_before_gate else x * gate).reshape(*x.shape[:-1], num_groups, x.shape[-1] // num_groups)
     y = (groups / jnp.sqrt((groups**2).mean(-1, keepdims=True) + epsilon)).reshape(x.shape) * scale
-    return (y * gate if norm_before_gate else y).astype(x.dtype)
+    return (y * gate if norm_before_gate else y).astype(dtype)
 
 
 def operands(shape, dtypes=("float32",) * 3):

@@ -12,8 +12,6 @@ from jax_ssm.nn._projection import Block
 from tests.support.accuracy import DTYPES, LIMITS, assert_close, normal
 from tests.support.layers import randomized
 
-pytestmark = pytest.mark.hopper
-
 WIDTH = 64
 INT_MAX = 2**31 - 1
 # Both sides round the projections, the convolution, the scan and the normalised input, each in its own way.
@@ -46,6 +44,7 @@ def check(f, cuda, shape, *, dtype="float32", calls="layer", **settings):
     assert_close(got, want, ROUNDINGS * LIMITS[settings.get("param_dtype", "float32")][0])
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_dtypes(cuda, dtype):
     check(nn.Mamba2.extend, cuda, (2, 1, 2), dtype=dtype, param_dtype=dtype)
@@ -112,6 +111,7 @@ def test_a_donated_pool_is_not_copied(cuda):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 def test_overlapping_kernels_never_read_the_last_token_s_scratch(cuda):
     """At this width the kernels last long enough to overlap, and every token reuses the same scratch."""
 

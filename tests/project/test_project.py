@@ -13,6 +13,8 @@ from tests.support.accuracy import DTYPES, LIMITS, assert_close, assert_matches,
 EPSILON = 0.1
 
 
+@jax.numpy_rank_promotion("allow")
+@jax.numpy_dtype_promotion("standard")
 def formula(x, kernels, biases=None, gate=None, scale=None, residual=None, groups=1):
     if gate is not None:
         x = x * jax.nn.silu(gate)

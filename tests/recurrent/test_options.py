@@ -27,7 +27,6 @@ def packing(t):
 
 
 @pytest.mark.anywhere
-@pytest.mark.hopper
 @pytest.mark.parametrize(("t", "dtype"), [(1, "float16"), (3, "float32"), (150, "float32"), (150, "bfloat16")])
 def test_state_and_reset(subject, implementation, t, dtype):
     operands = subject.operands(2, t, dtype, states=2)

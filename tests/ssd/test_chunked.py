@@ -40,6 +40,14 @@ def test_sizes(cuda, dtype, t, h, p, g, n):
     ssd.check(with_rates_for_each_token(without(ssd.operands(1, t, dtype, states=1), "z")), implementation=cuda)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_reset_hides_a_state_of_nan(cuda, dtype):
+    ssd = subject()
+    operands = ssd.operands(2, 150, dtype, states=2)
+    operands["state"][1] = np.nan
+    ssd.check(operands, reset=np.array([False, True]), implementation=cuda)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("b", "t", "h", "p", "g", "n"), [(3, 700, 10, 64, 1, 128), (1, 3000, 4, 128, 2, 64)])
 def test_sizes_with_many_blocks(cuda, b, t, h, p, g, n):

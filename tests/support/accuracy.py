@@ -1,5 +1,7 @@
 """Compares an op, and its gradients, with its reference in float64."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -69,19 +71,12 @@ def assert_all_match(op, reference, calls, *, implementation, gradients=True):
     static = {name: x for name, x in calls[0][1].items() if not is_traced(x)}
     arguments = [(operands, {k: x for k, x in options.items() if k not in static}) for operands, options in calls]
 
-    def served(f, **extra):
-        def call(operands, traced, cotangents):
-            def results(operands):
-                return f(**operands, **traced, **static, **extra)
-
-            return with_gradients(results)(operands, cotangents) if gradients else (results(operands), {})
-
-        return call
+    forward, exact = _reference_programs(reference, gradients, **static)
+    ours = jax.jit(_programs(op, gradients, **static, implementation=implementation)[1])
 
     rng = np.random.default_rng(1)
-    types = jax.eval_shape(lambda xs, traced: reference(**xs, **traced, **static), *arguments[0])
+    types = jax.eval_shape(forward, *arguments[0])
     arguments = [(*each, jax.tree.map(lambda y: normal(rng, y.shape, y.dtype), types)) for each in arguments]
-    ours, exact = jax.jit(served(op, implementation=implementation)), served(reference)
     each_got = [ours(*each) for each in arguments]
     got, want = stacked(each_got), stacked([in_float64(exact, *each) for each in arguments])
 
@@ -93,6 +88,24 @@ def assert_all_match(op, reference, calls, *, implementation, gradients=True):
         is_sum = name == "A" or all(np.ndim(x) <= 1 for x in jax.tree.leaves(operand))
         assert_close({name: got[1][name]}, {name: want[1][name]}, of_sums if is_sum else of_gradients)
     return [results for results, _ in each_got]
+
+
+def _programs(f, gradients, /, **static):
+    """(operands, traced options) -> results, and (operands, traced options, cotangents) -> (results, gradients)."""
+
+    def forward(operands, traced):
+        return f(**operands, **traced, **static)
+
+    def both(operands, traced, cotangents):
+        if not gradients:
+            return forward(operands, traced), {}
+        return with_gradients(lambda operands: forward(operands, traced))(operands, cotangents)
+
+    return forward, both
+
+
+# JAX caches by function, so a test's implementations can share one tracing and one compilation of the reference.
+_reference_programs = functools.lru_cache(maxsize=32)(_programs)
 
 
 def stacked(trees):
