@@ -71,8 +71,13 @@ list(TRANSFORM folders APPEND /*.c[cu])
 file(GLOB sources CONFIGURE_DEPENDS ffi/common/*.c[cu] ${folders})
 list(REMOVE_DUPLICATES sources)
 
-# nvcc spends seconds on any file's headers, so the n-th files of all folders are compiled as one. Two of one folder
-# cannot be, since they may give their private things the same names.
+# nvcc spends seconds on any file's headers, so under pip the n-th files of all folders are compiled as one. Two of one
+# folder cannot be, since they may give their private things the same names. A development build compiles each file
+# apart, so that an edit recompiles only what it touches.
+set(unity OFF)
+if(SKBUILD)
+  set(unity ON)
+endif()
 foreach(source IN LISTS sources)
   string(REGEX REPLACE "^.*/([^/]+)/[^/]+\\.(c[cu])$" "\\1_\\2" kind "${source}")
   math(EXPR seen_${kind} "${seen_${kind}} + 1")
@@ -89,7 +94,7 @@ set_property(GLOBAL PROPERTY JOB_POOLS cores=${cores})
 set(CMAKE_JOB_POOL_COMPILE cores)
 
 add_library(handlers OBJECT ${sources})
-set_target_properties(handlers PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP
+set_target_properties(handlers PROPERTIES UNITY_BUILD ${unity} UNITY_BUILD_MODE GROUP
                       POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)
 target_include_directories(handlers PUBLIC ffi)
 target_include_directories(handlers SYSTEM PUBLIC "${xla_headers}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

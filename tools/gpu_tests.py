@@ -32,6 +32,19 @@ def digest_of_kernels() -> str:
     return digest.hexdigest()
 
 
+def check_record(path: Path) -> None:
+    """Exits with the reason unless the record at `path` shows that today's ffi/ has passed every pass."""
+    fix = "Run tools/gpu_tests.py on a GPU, and commit its record."
+    if not path.exists():
+        sys.exit(f"There is no record at {path}. {fix}")
+    record = json.loads(path.read_text("utf-8"))
+    if record["ffi_sha256"] != digest_of_kernels():
+        sys.exit(f"ffi/ has changed since {path.name} was written. {fix}")
+    if lacking := [name for name in PASSES if not (record["passes"].get(name) or {}).get("ok")]:
+        sys.exit(f"{path.name} has no success for these passes: {', '.join(lacking)}. {fix}")
+    print(f"The kernels in ffi/ have passed the GPU suite on an {record['card']}.")
+
+
 def describe_machine() -> dict[str, Any]:
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     card, driver = subprocess.check_output(query, text=True).splitlines()[0].rsplit(", ", 1)
@@ -65,10 +78,13 @@ def run_pass(name: str, workers: int, pytest_arguments: list[str]) -> dict[str, 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--out", type=Path, default=ROOT / "benchmarks" / "results" / "gpu-tests.json")
+    parser.add_argument("--check", action="store_true", help="run nothing; fail unless the record covers ffi/")
     parser.add_argument("--no-build", action="store_true", help="test the kernels that are already built")
     parser.add_argument("--passes", default=",".join(PASSES), help="which to run (default: %(default)s)")
     parser.add_argument("--workers", type=int, default=min(len(os.sched_getaffinity(0)), 16))
     arguments, pytest_arguments = parser.parse_known_args()
+    if arguments.check:
+        return check_record(arguments.out)
     passes = arguments.passes.split(",")
     if not set(passes) <= set(PASSES):
         parser.error(f"--passes takes some of {','.join(PASSES)}")

@@ -9,7 +9,15 @@ permissions:
   contents: read
 
 jobs:
+  gpu-record:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v5
+      - name: Check that these very kernels have passed the GPU suite
+        run: python3 tools/gpu_tests.py --check
+
   kernels:
+    needs: gpu-record
     strategy:
       matrix:
         runner: [ubuntu-24.04, ubuntu-24.04-arm]
@@ -23,6 +31,7 @@ jobs:
           path: dist/
 
   pure:
+    needs: gpu-record
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v5
