@@ -43,6 +43,7 @@ nav:
   - Inside:
       - architecture.md
       - adding-an-op.md
+      - testing.md
       - kernels/shared.md
       - kernels/ssd.md
       - kernels/scan.md

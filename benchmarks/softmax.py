@@ -13,7 +13,7 @@ SCALE = 0.125
 
 def with_jax(x: Array, mask: Array | None = None) -> Array:
     logits = x.astype(jnp.float32) * SCALE
-    return jax.nn.softmax(logits if mask is None else logits + mask).astype(x.dtype)
+    return jax.nn.softmax(logits if mask is None else logits + mask.astype(jnp.float32)).astype(x.dtype)
 
 
 def row(shape: tuple[int, ...], dtype: DTypeLike = jnp.bfloat16, *, masked: bool = False) -> Row:
