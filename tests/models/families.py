@@ -1,5 +1,6 @@
 """A tiny config of each family, with every option that changes the result set away from its default."""
 
+import jax
 import numpy as np
 from flax import nnx
 
@@ -79,7 +80,13 @@ CONFIGS = {name: {"model_type": name} | _SHARED | own for name, own in _OWN.item
 
 
 def random_model(family, changes=None, **options):
-    return randomized(lambda: models.CausalLM(CONFIGS[family] | (changes or {}), **options, rngs=nnx.Rngs(0)))
+    def build():
+        return models.CausalLM(CONFIGS[family] | (changes or {}), **options, rngs=nnx.Rngs(0))
+
+    model = randomized(build)
+    if nnx.state(model, nnx.Not(nnx.Param)):  # such as RoPE's frequencies, which must be those of the config
+        nnx.update(model, jax.jit(lambda: nnx.state(build(), nnx.Not(nnx.Param)))())
+    return model
 
 
 def random_tokens(*shape, seed=0):

@@ -79,9 +79,9 @@ def test_new_prompts_and_limits_compile_nothing(model):
 
 def test_the_end_token_comes_from_the_generation_config_and_then_the_config(model):
     source = dataclasses.replace(model.source, config='{"eos_token_id": 3}')
-    assert (model.source.end_tokens(None), source.end_tokens(None)) == ((), 3)
+    assert (model.source.end_tokens(None), source.end_tokens(None)) == ((), (3,))
     files = (("generation_config.json", b'{"eos_token_id": [4, 5]}'),)
-    assert dataclasses.replace(source, files=files).end_tokens(None) == [4, 5]
+    assert dataclasses.replace(source, files=files).end_tokens(None) == (4, 5)
 
 
 def test_beam_search(model):

@@ -1,7 +1,6 @@
 """Compares with `transformers`, on checkpoints that it writes."""
 
 import copy
-import textwrap
 
 import jax
 import pytest
@@ -49,18 +48,6 @@ def test_logits_in_one_call_and_token_by_token_and_after_saving(family, tmp_path
     torch.testing.assert_close(reloaded.state_dict(), theirs.state_dict(), rtol=0, atol=0)
     assert_close(their_logits(reloaded, tokens), want, 1e-5)  # their sums depend on the weights' alignment
     assert_close(jax.tree.leaves(models.load(tmp_path / "ours")), jax.tree.leaves(model), 0)
-
-
-def test_the_advice_for_a_pickle_works(tmp_path, monkeypatch):
-    theirs = write("mamba", tmp_path)
-    want = models.load(tmp_path)
-    (tmp_path / "model.safetensors").unlink()
-    torch.save(theirs.state_dict(), tmp_path / "pytorch_model.bin")
-    with pytest.raises(FileNotFoundError, match="convert it") as error:
-        models.load(tmp_path)
-    monkeypatch.chdir(tmp_path)
-    exec(textwrap.dedent(str(error.value).split("\n\n")[1]), {})
-    assert_close(models.load(tmp_path), want, 0)
 
 
 def test_beam_search(tmp_path):

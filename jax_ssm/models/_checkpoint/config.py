@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from jax_ssm._core.checks import Arguments
 
 _MAX_SIZE = 2**24
+_MAX_LAYERS = 2**12
 
 
 def parse_json(check: Arguments, name: str, data: bytes | str) -> dict[str, Any]:
@@ -64,6 +65,8 @@ class Config:
     def check_depth(self, key: str, depth: int) -> None:
         if depth > self.stored_layers:
             self.check.fail(f"the config's {key} gives {depth} layers, but the checkpoint holds {self.stored_layers}.")
+        if depth > _MAX_LAYERS:
+            self.check.fail(f"the config's {key} gives {depth} layers, but the limit is {_MAX_LAYERS}.")
 
     def number(self, key: str, default: float | None = None) -> float:
         return float(self.get(key, default, lambda x: _is_number(x) and math.isfinite(x), "a finite number"))

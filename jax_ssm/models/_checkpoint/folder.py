@@ -1,97 +1,117 @@
-"""Finds a checkpoint's files, and lists its tensors without reading them."""
+"""Finds a checkpoint's files, on disk or on the hub."""
 
-import json
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import NamedTuple, NoReturn
-
-import huggingface_hub
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
-from safetensors import SafetensorError, safe_open
+from typing import NoReturn
 
 from jax_ssm._core.checks import Arguments
-from jax_ssm.models._checkpoint.config import parse_json
-
-CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-SHARDS = "model-*.safetensors"
-
-_CONVERT = """\
-jax_ssm does not open pickles such as pytorch_model.bin. If you trust it, convert it once, with PyTorch, in a folder \
-that has its config.json:
-
-    import glob, safetensors.torch, torch
-    files = [torch.load(name, "cpu", weights_only=True) for name in glob.glob("pytorch_model*.bin")]
-    tensors = {key: value.contiguous().clone() for file in files for key, value in file.items()}
-    safetensors.torch.save_file(tensors, "model.safetensors")"""
+from jax_ssm.models._checkpoint import staging
+from jax_ssm.models._checkpoint.hub import Repository
+from jax_ssm.models._checkpoint.index import INDEX, WEIGHTS
 
 
-class Stored(NamedTuple):
-    """Where a tensor is."""
+class Folder:
+    """A checkpoint's files on disk. A name is relative to the folder, with forward slashes."""
 
-    file: Path
-    name: str
-    shape: tuple[int, ...]
-    dtype: str  # as safetensors spells it
+    def __init__(self, check: Arguments, path: Path) -> None:
+        self.check, self.path = check, path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def has(self, name: str) -> bool:
+        return self.fetch([name])[0].is_file()
+
+    def is_on_disk(self, name: str) -> bool:
+        return self.has(name)
+
+    def find(self, patterns: Sequence[str]) -> list[str]:
+        """The names that match any of these glob patterns."""
+        return staging.matching(self.path, patterns)
+
+    def fetch(self, names: Sequence[str]) -> list[Path]:
+        """Where these files are, after any download."""
+        return [self.path / name for name in names]
+
+    def read(self, names: Sequence[str]) -> dict[str, bytes]:
+        return {name: path.read_bytes() for name, path in zip(names, self.fetch(names), strict=True)}
+
+    def fail_without(self, what: str, advice: str) -> NoReturn:
+        self.check.fail(f"{self} has no {what}. {advice}", FileNotFoundError)
 
 
-def find_folder(check: Arguments, folder_or_hub_id: str | os.PathLike[str], patterns: Sequence[str]) -> Path:
-    """The folder itself, or the hub's cache with those of the repository's files that match `patterns`."""
+class _StagingFolder(Folder):
+    """The checkpoint of a save that was killed after its commit. Some weights may already have moved up a level."""
+
+    def fetch(self, names: Sequence[str]) -> list[Path]:
+        sharded = (self.path / INDEX).exists()
+
+        def locate(name: str) -> Path:
+            may_have_moved = name.endswith(".safetensors") and sharded == (name != WEIGHTS)
+            return (self.path.parent if may_have_moved and not (self.path / name).exists() else self.path) / name
+
+        return list(map(locate, names))
+
+
+class _HubFolder(Folder):
+    def __init__(self, check: Arguments, repository: Repository) -> None:
+        self.check, self.repository = check, repository
+
+    def __str__(self) -> str:
+        return self.repository.hub_id
+
+    def has(self, name: str) -> bool:
+        return name in self.repository.files
+
+    def is_on_disk(self, name: str) -> bool:
+        return self.repository.is_cached(name)
+
+    def find(self, patterns: Sequence[str]) -> list[str]:
+        def matches(name: str) -> bool:
+            return any(fnmatchcase(name, each) and name.count("/") == each.count("/") for each in patterns)
+
+        return sorted(filter(matches, self.repository.files))
+
+    def fetch(self, names: Sequence[str]) -> list[Path]:
+        return self.repository.download(names)
+
+    def fail_without(self, what: str, advice: str) -> NoReturn:
+        if self.repository.obstacle is None:
+            super().fail_without(what, advice)
+        self.check.fail(f"the cached copy of {self} has no {what}, and {self.repository.obstacle}", FileNotFoundError)
+
+
+@contextlib.contextmanager
+def open_folder(check: Arguments, folder_or_hub_id: str | os.PathLike[str], revision: str | None) -> Iterator[Folder]:
+    """While a folder on disk is open, a save into it waits."""
+    if not isinstance(folder_or_hub_id, str | os.PathLike):
+        check.fail(f"folder_or_hub_id is a {type(folder_or_hub_id).__name__}. Pass a path or a string.", TypeError)
+    if revision is not None and not (isinstance(revision, str) and revision):
+        check.fail(f"revision is {revision!r}. Pass a branch, a tag or a commit, as a string.", TypeError)
     path = Path(folder_or_hub_id).expanduser()
     if path.is_dir():
-        return path
-    if path.exists():
+        if revision is not None:
+            check.fail(f"revision is {revision!r}, but {path} is a folder, and only a hub id has revisions. Drop it.")
+        with staging.lock(path, exclusive=False):
+            staged = staging.committed(path)
+            yield Folder(check, path) if staged is None else _StagingFolder(check, staged)
+    elif path.exists():
         check.fail(f"{path} is a file. Pass the folder that holds it.", NotADirectoryError)
-    if not isinstance(folder_or_hub_id, str):
+    elif isinstance(folder_or_hub_id, str):
+        yield _HubFolder(check, Repository(check, folder_or_hub_id, revision))
+    else:
         check.fail(f"there is no folder {path}.", FileNotFoundError)
-    try:
-        return Path(huggingface_hub.snapshot_download(folder_or_hub_id, allow_patterns=list(patterns)))
-    except HFValidationError:
-        check.fail(f"{folder_or_hub_id!r} is neither a folder nor a hub id.", FileNotFoundError)
-    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
-        check.fail(f"{folder_or_hub_id!r} is not a folder, and the hub did not give it: {error}", FileNotFoundError)
 
 
-def list_tensors(check: Arguments, folder: Path) -> list[Stored]:
-    tensors = []
-    for file in _weight_files(check, folder):
-        try:
-            with safe_open(file, "numpy") as shard:
-                for name in shard.keys():  # noqa: SIM118 (it is not a mapping)
-                    view = shard.get_slice(name)
-                    tensors.append(Stored(file, name, tuple(view.get_shape()), view.get_dtype()))
-        except SafetensorError as error:
-            _explain_damage(check, file, error)
-    if not tensors:
-        check.fail(f"the safetensors files in {folder} hold no tensor.")
-    return tensors
-
-
-def _weight_files(check: Arguments, folder: Path) -> list[Path]:
-    if (folder / WEIGHTS).is_file():
-        return [folder / WEIGHTS]
-    if not (folder / INDEX).is_file():
-        check.fail(f"{folder} has neither {WEIGHTS} nor {INDEX}. {_CONVERT}", FileNotFoundError)
-    homes = parse_json(check, INDEX, (folder / INDEX).read_bytes()).get("weight_map")
-    if not isinstance(homes, dict):
-        check.fail(f"{folder / INDEX} has no weight_map from each tensor to its file.")
-    for name, file in homes.items():
-        if not (folder / str(file)).is_file():
-            check.fail(f"{folder} has no {file}, which should hold {name}. Download it again.", FileNotFoundError)
-    return [folder / file for file in sorted(set(homes.values()))]
-
-
-def _explain_damage(check: Arguments, file: Path, error: SafetensorError) -> NoReturn:
-    """The library says only that a file is too short. Its header tells which tensor is cut."""
-    size = file.stat().st_size
-    try:
-        with file.open("rb") as stream:
-            header = json.loads(stream.read(min(size, int.from_bytes(stream.read(8), "little"))))
-            room = size - stream.tell()
-        ends = {name: entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"}
-        first = min((name for name in ends if ends[name] > room), key=ends.__getitem__)
-    except (ValueError, KeyError, TypeError, AttributeError):
-        check.fail(f"{file} is not a whole safetensors file ({error}). Download it again.")
-    check.fail(f"{file} is truncated: it ends before the end of {first}. Download it again.")
+def find_folder(
+    check: Arguments, folder_or_hub_id: str | os.PathLike[str], patterns: Sequence[str], revision: str | None = None
+) -> Path:
+    """A folder on disk with those of the checkpoint's small files that match `patterns`, for another library."""
+    with open_folder(check, folder_or_hub_id, revision) as folder:
+        if not isinstance(folder, _HubFolder):
+            return folder.path
+        folder.fetch(folder.find(patterns))
+        return folder.repository.snapshot or folder.fail_without(f"file among {', '.join(patterns)}", "Check the name.")

@@ -1,52 +1,57 @@
 """Opens a checkpoint."""
 
 import dataclasses
+import json
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
-from safetensors import safe_open
 from tqdm.auto import tqdm
 
 from jax_ssm._core.call import Implementation
 from jax_ssm._core.checks import Arguments
 from jax_ssm.models import _families
 from jax_ssm.models._architecture import Architecture
+from jax_ssm.models._checkpoint.abstract import abstract_model, derived_values
 from jax_ssm.models._checkpoint.config import Config, parse_json
-from jax_ssm.models._checkpoint.folder import CONFIG, INDEX, SHARDS, WEIGHTS, Stored, find_folder, list_tensors
-from jax_ssm.models._checkpoint.source import COMPANIONS
+from jax_ssm.models._checkpoint.differences import DTYPES
+from jax_ssm.models._checkpoint.folder import open_folder
+from jax_ssm.models._checkpoint.source import COMPANIONS, CONFIG, Source
 from jax_ssm.models._checkpoint.tensors import HEAD, Tensor, tensors_of
+from jax_ssm.models._checkpoint.weights import Stored, find_weights, open_weights
 from jax_ssm.models._families.original import modernize
 from jax_ssm.models._model import CausalLM
 from jax_ssm.nn import MeshAxes
-from jax_ssm.nn._projection import Settings
 
-_DTYPES = {"F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16, "F64": jnp.float32}
 _DERIVED = ".rotary_emb.inv_freq"  # older checkpoints store this, though it follows from the config
 
 
 def load(
     folder_or_hub_id: str | os.PathLike[str],
     *,
+    revision: str | None = None,
     dtype: DTypeLike | None = None,
     param_dtype: DTypeLike | None = None,
     mesh_axes: MeshAxes | None = None,
     remat: bool = False,
     implementation: Implementation = None,
 ) -> CausalLM:
-    """Opens a safetensors checkpoint in the form of `transformers`, or of the Mamba authors' code.
+    """Opens a checkpoint in the form of `transformers`, or of the Mamba authors' code.
 
-    Every name and shape is checked before any weight is read. The weights then go to the devices one tensor at a time.
+    The config is checked before any weight is downloaded, and every name and shape before any weight is read. The
+    weights then go to the devices one tensor at a time.
 
     Args:
       folder_or_hub_id: A folder with a `config.json`, or a name on the Hugging Face hub.
+      revision: With a hub id, a branch, a tag or a commit; by default the main branch.
       dtype: To compute in; by default `param_dtype`.
       param_dtype: To hold the weights in; by default as in the checkpoint.
       mesh_axes: How to shard the weights. Call this under `jax.set_mesh`.
@@ -54,32 +59,45 @@ def load(
       implementation: As for the ops.
     """
     check = Arguments("load")
-    folder = find_folder(check, folder_or_hub_id, [CONFIG, WEIGHTS, INDEX, SHARDS, *COMPANIONS])
-    if not (folder / CONFIG).is_file():
-        check.fail(f"{folder} has no {CONFIG}. Pass the folder of a checkpoint.", FileNotFoundError)
-    listed = list_tensors(check, folder)
-    layers = {number for each in listed for number in re.findall(r"\blayers\.(\d+)\.", each.name)}
-    config = Config(check, parse_json(check, str(folder / CONFIG), (folder / CONFIG).read_bytes()), len(layers))
-    config = dataclasses.replace(config, values=modernize(config))
-    plan = _families.describe(config)
-    stored = _by_name(check, listed, plan)
+    given = {"dtype": dtype, "param_dtype": param_dtype, "mesh_axes": mesh_axes, "implementation": implementation}
+    options = {name: value for name, value in given.items() if value is not None} | {"remat": remat}
 
-    if param_dtype is None:
-        param_dtype = _DTYPES[max(stored.values(), key=lambda each: np.prod(each.shape)).dtype]
+    with open_folder(check, folder_or_hub_id, revision) as folder:
+        if not folder.has(CONFIG):
+            folder.fail_without(CONFIG, "Pass the folder or hub id of a checkpoint.")
+        values = parse_json(check, f"{folder}/{CONFIG}", folder.read([CONFIG])[CONFIG])
+        config, plan = _describe(Config(check, values))
+        # These come before the weights, so that a cache which has the weights has them too.
+        companions = tuple(folder.read(folder.find(COMPANIONS)).items())
+        Source(json.dumps(config), companions).end_tokens(check)
+        files = find_weights(check, folder)
+        if not all(map(folder.is_on_disk, files.names)):
+            abstract_model(config, **options)  # the layers have checks of their own
 
-    def build() -> CausalLM:
-        settings = Settings(dtype, param_dtype, mesh_axes, implementation)
-        return CausalLM(config.values, **vars(settings), remat=remat, rngs=nnx.Rngs(0))
+        with open_weights(check, folder, files) as listed:
+            layers = {number for each in listed for number in re.findall(r"\blayers\.(\d+)\.", each.name)}
+            _describe(Config(check, values, len(layers)))  # quicker than building layers that the checkpoint lacks
+            stored = _by_name(check, listed, plan)
+            options.setdefault("param_dtype", _main_dtype(stored))
+            model = abstract_model(config, **options)
+            tensors = tensors_of(model, plan.names)
+            _check_tensors(check, tensors, stored)
+            _read_weights(tensors, stored, sharded=mesh_axes is not None)
 
-    model = nnx.eval_shape(build)
-    tensors = tensors_of(model, plan.names)
-    _check_tensors(check, tensors, stored)
-    _read_weights(tensors, stored, sharded=mesh_axes is not None)
-    if jax.tree.leaves(nnx.state(model, nnx.Not(nnx.Param))):  # such as RoPE's frequencies, which no checkpoint holds
-        nnx.update(model, jax.jit(lambda: nnx.state(build(), nnx.Not(nnx.Param)))())
-    files = tuple((name, (folder / name).read_bytes()) for name in COMPANIONS if (folder / name).is_file())
-    model.source = dataclasses.replace(model.source, files=files)
+    nnx.update(model, derived_values(model, tensors, **options))
+    model.source = dataclasses.replace(model.source, files=companions)
     return model
+
+
+def _describe(config: Config) -> tuple[dict[str, Any], Architecture]:
+    """The config's values in the form of `transformers`, and what they describe."""
+    values = modernize(config)
+    return values, _families.describe(dataclasses.replace(config, values=values))
+
+
+def _main_dtype(stored: Mapping[str, Stored]) -> str:
+    name = max(stored.values(), key=lambda each: math.prod(each.shape)).dtype
+    return "float32" if name == "float64" else name
 
 
 def _by_name(check: Arguments, listed: Sequence[Stored], plan: Architecture) -> dict[str, Stored]:
@@ -91,7 +109,7 @@ def _by_name(check: Arguments, listed: Sequence[Stored], plan: Architecture) -> 
             continue
         for alias, usual in plan.names.aliases.items():
             name = usual + name.removeprefix(alias) if name.startswith(alias) else name
-        if each.dtype not in _DTYPES:
+        if each.dtype not in DTYPES:
             check.fail(f"{each.name} has dtype {each.dtype}, but quantised weights are not supported.")
         if name in stored:
             check.fail(f"the checkpoint holds {name} twice: in {stored[name].file.name} and in {each.file.name}.")
@@ -100,7 +118,7 @@ def _by_name(check: Arguments, listed: Sequence[Stored], plan: Architecture) -> 
     if plan.tied and HEAD in stored:  # a tied pair may be stored under either name, or under both
         head = stored.pop(HEAD)
         embedding = stored.setdefault(f"{plan.names.embed}.weight", head)
-        if embedding != head and not np.array_equal(_read(head), _read(embedding)):
+        if embedding is not head and not np.array_equal(head.read(), embedding.read()):
             check.fail(f"{HEAD} differs from {embedding.name}, but the config ties them. Untie them in the config.")
     return stored
 
@@ -125,18 +143,13 @@ def _read_weights(tensors: Sequence[Tensor], stored: Mapping[str, Stored], shard
     total = sum(tensor.nbytes for tensor in tensors)
     with tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, leave=False, delay=0.5) as progress:
         for tensor in tensors:
-            for part, value in zip(tensor.parts, tensor.split(_read(stored[tensor.name])), strict=True):
+            for part, value in zip(tensor.parts, tensor.split(stored[tensor.name].read()), strict=True):
                 part.set_raw_value(_place(value.astype(part.dtype, copy=False), part, sharded).block_until_ready())
             progress.update(tensor.nbytes)
 
 
-def _read(stored: Stored) -> np.ndarray:
-    with safe_open(stored.file, "numpy") as shard:
-        return shard.get_tensor(stored.name)
-
-
-def _place(value: np.ndarray, parameter: nnx.Param, sharded: bool) -> Array:
+def _place(value: np.ndarray, variable: nnx.Variable, sharded: bool) -> Array:
     if not sharded:
         return jax.device_put(value)
-    sharding = NamedSharding(jax.sharding.get_mesh(), PartitionSpec(*parameter.get_metadata("out_sharding")))
+    sharding = NamedSharding(jax.sharding.get_mesh(), PartitionSpec(*variable.get_metadata("out_sharding", ())))
     return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)

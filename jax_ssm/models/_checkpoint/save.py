@@ -1,93 +1,105 @@
 """Writes a checkpoint."""
 
 import json
+import math
 import os
 import secrets
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
 from safetensors.numpy import save_file
 
 from jax_ssm._core.checks import Arguments
 from jax_ssm.models import _families
+from jax_ssm.models._checkpoint import hub, staging
+from jax_ssm.models._checkpoint.abstract import abstract_model, derived_values
 from jax_ssm.models._checkpoint.config import Config
-from jax_ssm.models._checkpoint.folder import CONFIG, INDEX, SHARDS, WEIGHTS
+from jax_ssm.models._checkpoint.differences import differences
+from jax_ssm.models._checkpoint.index import INDEX, WEIGHTS
+from jax_ssm.models._checkpoint.source import CHAT_TEMPLATES, TOKENIZER
 from jax_ssm.models._checkpoint.tensors import Tensor, tensors_of
 from jax_ssm.models._model import CausalLM
 
 _SHARD_BYTES = 4 << 30
+_FAULTS_SHOWN = 4
 
 
 def save(model: CausalLM, folder: str | os.PathLike[str]) -> None:
     """Writes what `transformers` and `load` both open, with the tokenizer and generation config of the model's source.
 
-    The weights keep their dtypes. A checkpoint that is already in `folder` stays as it is until the new one is wholly
-    on disk, and other files are left alone.
+    The weights keep their dtypes. A model that no longer matches its config is refused before anything is written. If
+    the process is killed, `load` opens either the folder's old checkpoint or the new one. Other files are left alone.
+
+    Args:
+      model: The model to write.
+      folder: It is created if need be, and a checkpoint in it is replaced.
     """
     check = Arguments("save")
     if not isinstance(model, CausalLM):
         check.fail(f"model is a {type(model).__name__}. Pass a CausalLM, and then the folder.", TypeError)
-    if not all(x.is_fully_addressable for x in jax.tree.leaves(model) if isinstance(x, jax.Array)):
-        check.fail("the model is spread over several processes. Store it with Orbax, and save it from one process.")
-    config = model.config
-    tensors = tensors_of(model, _families.describe(Config(check, config)).names)
-    dtype = jnp.dtype(model.embed.embedding.dtype).name
-    config |= {"dtype": dtype} | ({"torch_dtype": dtype} if "torch_dtype" in config else {})
-    files = {**dict(model.source.files), CONFIG: json.dumps(config, indent=2).encode()}
-
     target = Path(folder).expanduser()
+    if target.exists() and not target.is_dir():
+        check.fail(f"{target} is a file. Pass a folder.", NotADirectoryError)
+    if hub.is_snapshot(target):
+        check.fail(f"{target} is the hub cache's copy of a published model. Pass a folder of your own.")
+    tensors = _checked_tensors(check, model)
+
+    config = model.config
+    dtype = max(tensors, key=lambda tensor: math.prod(tensor.shape)).parts[0].dtype.name
+    config |= {"dtype": dtype} | ({"torch_dtype": dtype} if "torch_dtype" in config else {})
+    config.pop("transformers_weights", None)  # it would send `transformers` to the source's file
+
     target.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=target) as name:
-        staged = Path(name)
-        for file, data in files.items():
-            (staged / file).write_bytes(data)
+    with staging.replacing(target, json.dumps(config, indent=2).encode()) as staged:
+        for name, data in model.source.files:
+            _write(staged / name, data)
+        for name in _tokenizer_to_keep(staged, target):
+            _write(staged / name, (target / name).read_bytes())
         _write_weights(tensors, staged)
-        for path in staged.iterdir():
-            path.chmod((staged / CONFIG).stat().st_mode)  # safetensors makes its files private
-            with path.open("r+b") as stream:
-                os.fsync(stream.fileno())
-        _publish(staged, target, list(files))
+
+
+def _checked_tensors(check: Arguments, model: CausalLM) -> list[Tensor]:
+    """The model's tensors, if `load` would make the same model of them."""
+    names = _families.describe(Config(check, model.config)).names
+    expected = abstract_model(model.config)
+    if faults := list(differences(model, expected, derived_values(expected, tensors_of(expected, names)))):
+        more = [f"And {len(faults) - _FAULTS_SHOWN} more."] if len(faults) > _FAULTS_SHOWN else []
+        check.fail("\n  ".join(["a checkpoint cannot hold this model as it is.", *faults[:_FAULTS_SHOWN], *more]))
+    return tensors_of(model, names)
+
+
+def _tokenizer_to_keep(staged: Path, target: Path) -> list[str]:
+    """The files of two tokenizers are never mixed. A model that brings only chat templates replaces only those."""
+    if staging.matching(staged, TOKENIZER):
+        return []
+    return staging.matching(target, TOKENIZER + (() if staging.matching(staged, CHAT_TEMPLATES) else CHAT_TEMPLATES))
+
+
+def _write(path: Path, data: bytes) -> None:
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(data)
 
 
 def _write_weights(tensors: Sequence[Tensor], folder: Path) -> None:
     shards = list(_shards(tensors))
-    tag = secrets.token_hex(4)  # so that no new shard replaces one that the old index still names
-    homes: dict[str, str] = {}
+    tag = secrets.token_hex(4)  # so that a new shard never takes the name of a file that is already there
+    weight_map: dict[str, str] = {}
     for i, shard in enumerate(shards):
         file = WEIGHTS if len(shards) == 1 else f"model-{tag}-{i + 1:05}-of-{len(shards):05}.safetensors"
         save_file({tensor.name: tensor.join() for tensor in shard}, folder / file, metadata={"format": "pt"})
-        homes |= {tensor.name: file for tensor in shard}
+        weight_map |= {tensor.name: file for tensor in shard}
     if len(shards) > 1:
-        index = {"metadata": {"total_size": sum(tensor.nbytes for tensor in tensors)}, "weight_map": homes}
+        index = {"metadata": {"total_size": sum(tensor.nbytes for tensor in tensors)}, "weight_map": weight_map}
         (folder / INDEX).write_text(json.dumps(index, indent=2))
 
 
 def _shards(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     shard: list[Tensor] = []
+    size = 0
     for tensor in tensors:
-        if shard and sum(each.nbytes for each in (*shard, tensor)) > _SHARD_BYTES:
+        if shard and size + tensor.nbytes > _SHARD_BYTES:
             yield shard
-            shard = []
+            shard, size = [], 0
         shard.append(tensor)
+        size += tensor.nbytes
     yield shard
-
-
-def _publish(staged: Path, target: Path, small: Sequence[str]) -> None:
-    """Readers take `WEIGHTS` if it is there and otherwise `INDEX`, so one rename or unlink switches all the weights."""
-    entry, other = (INDEX, WEIGHTS) if (staged / INDEX).exists() else (WEIGHTS, INDEX)
-    old_shards = list(target.glob(SHARDS))
-    old_files = {name: (target / name).read_bytes() for name in small if (target / name).exists()}
-    try:
-        for name in [*(path.name for path in staged.glob(SHARDS)), *small, entry]:
-            os.replace(staged / name, target / name)
-        (target / other).unlink(missing_ok=True)
-    except BaseException:
-        if (staged / entry).exists() or (entry == INDEX and (target / WEIGHTS).exists()):  # the old weights still count
-            for name, data in old_files.items():
-                (target / name).write_bytes(data)
-        raise
-    for path in old_shards:
-        path.unlink()

@@ -1,6 +1,5 @@
-"""`load` and `save`, on checkpoints as people really have them, and on broken ones."""
+"""`load`, on folders as people really have them, and on broken ones."""
 
-import itertools
 import json
 import os
 import shutil
@@ -9,39 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from flax import nnx
 
 from jax_ssm import models
-from jax_ssm.models._checkpoint import save as _save
-from tests.models.families import random_model
-from tests.support.accuracy import assert_close
-
-EMBEDDING, OUT = "backbone.embeddings.weight", "backbone.layers.1.mixer.out_proj.weight"
-
-
-@pytest.fixture(scope="module")
-def model():
-    return random_model("mamba")
-
-
-@pytest.fixture
-def folder(model, tmp_path):
-    models.save(model, tmp_path / "model")
-    return tmp_path / "model"
-
-
-def assert_same_weights(got, want):
-    assert_close(jax.tree.leaves(got), jax.tree.leaves(want), 0)
+from tests.checkpoints.folders import EMBEDDING, INDEX, OUT, assert_same_weights, edit_json, edit_tensors, save, write
+from tests.models.families import CONFIGS, random_model
 
 
 def edit_config(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
-
-
-def edit_tensors(folder, change):
-    tensors = load_file(folder / "model.safetensors")
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors")
+    edit_json(folder / "config.json", **changes)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -91,16 +66,6 @@ def test_dtypes_follow_the_checkpoint_unless_given(folder):
     assert (model.dtype, mamba.out_proj.kernel.dtype, mamba.A_log.dtype) == (jnp.bfloat16, jnp.bfloat16, jnp.float32)
 
 
-def test_the_tokenizer_and_generation_config_outlive_their_folder(folder, tmp_path):
-    files = {"tokenizer.json": "{}", "generation_config.json": '{"eos_token_id": 7}', "chat_template.jinja": "{{ 1 }}"}
-    for name, text in files.items():
-        (folder / name).write_text(text)
-    model = models.load(folder)
-    shutil.rmtree(folder)
-    models.save(model, tmp_path / "copy")
-    assert {name: (tmp_path / "copy" / name).read_text() for name in files} == files
-
-
 def truncate(folder):
     os.truncate(folder / "model.safetensors", (folder / "model.safetensors").stat().st_size - 4)
 
@@ -115,14 +80,19 @@ def truncate(folder):
         (lambda f: edit_tensors(f, lambda x: x.update({"lm_head.weight": -x[EMBEDDING]})), "the config ties them"),
         (truncate, "truncated: it ends before the end of backbone.norm_f.weight"),
         (lambda f: (f / "model.safetensors").write_text("version https://git-lfs"), "not a whole safetensors file"),
-        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "convert it once"),
+        (lambda f: (f / "model.safetensors").unlink(), "has no weights"),
+        (lambda f: edit_config(f, eos_token_id="2"), 'eos_token_id in config.json is "2", but must be'),
+        (lambda f: edit_config(f, eos_token_id=[2, True]), r"eos_token_id in config.json is \[2, true\]"),
+        (lambda f: write(f, {"generation_config.json": '{"eos_token_id": -1}'}), "in generation_config.json is -1"),
+        (lambda f: write(f, {"generation_config.json": "{"}), "generation_config.json is not valid JSON"),
         (lambda f: (f / "config.json").write_text('{"a": 1,}'), "config.json is not valid JSON.*line 1"),
         (lambda f: (f / "config.json").unlink(), "has no config.json"),
         (shutil.rmtree, "there is no folder"),
         # A model of any of these sizes would fit in no memory.
         (lambda f: edit_config(f, hidden_size=2**22, vocab_size=2**24), rf"{EMBEDDING} has shape \(40, 16\)"),
         (lambda f: edit_config(f, state_size=10**30), "state_size is 1000"),
-        (lambda f: edit_config(f, num_hidden_layers=10**7), "10000000 layers, but the checkpoint holds 2"),
+        (lambda f: edit_config(f, num_hidden_layers=4000), "4000 layers, but the checkpoint holds 2"),
+        (lambda f: edit_config(f, num_hidden_layers=10**7), "10000000 layers, but the limit is 4096"),
     ],
 )
 def test_a_fault_is_named(folder, damage, message):
@@ -131,38 +101,43 @@ def test_a_fault_is_named(folder, damage, message):
         models.load(folder)
 
 
-def test_a_missing_shard_is_named(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(_save, "_SHARD_BYTES", 8000)
-    models.save(model, tmp_path)
+def test_a_folder_has_no_revisions(folder):
+    with pytest.raises(ValueError, match="only a hub id has revisions"):
+        models.load(folder, revision="main")
+
+
+def test_a_missing_shard_is_named(model, tmp_path):
+    save(model, tmp_path, sharded=True)
     next(tmp_path.glob("model-*-00001-of-*")).unlink()
     with pytest.raises(FileNotFoundError, match=f"which should hold {EMBEDDING}"):
         models.load(tmp_path)
 
 
-@pytest.mark.parametrize(("old_shard", "new_shard"), list(itertools.product([16000, 2**30], repeat=2)))
-def test_an_interrupted_save_leaves_the_old_checkpoint(model, tmp_path, monkeypatch, old_shard, new_shard):
-    """Interrupts at each rename in turn, until a save gets through."""
-    monkeypatch.setattr(_save, "_SHARD_BYTES", old_shard)
-    models.save(model, tmp_path)
-    (tmp_path / "notes.txt").write_text("the user's own")
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    new = random_model("mamba", {"state_size": 2})
-    monkeypatch.setattr(_save, "_SHARD_BYTES", new_shard)
-    replace = os.replace
-    for allowed in itertools.count():
-        renames = itertools.count()
+@pytest.mark.parametrize("file", ["../outside.safetensors", "a/../../outside.safetensors", "absolute", "", None, 3])
+def test_an_index_cannot_name_a_file_outside_its_folder(folder, tmp_path, file):
+    outside = (folder / "model.safetensors").rename(tmp_path / "outside.safetensors")
+    (folder / "a").mkdir()
+    write(folder, {INDEX: json.dumps({"weight_map": {OUT: str(outside) if file == "absolute" else file}})})
+    with pytest.raises(ValueError, match=f"puts {OUT} in .* not a file within the checkpoint"):
+        models.load(folder)
 
-        def interrupted(source, target, renames=renames, allowed=allowed):
-            if next(renames) == allowed:
-                raise KeyboardInterrupt
-            replace(source, target)
 
-        monkeypatch.setattr(os, "replace", interrupted)
-        try:
-            models.save(new, tmp_path)
-            break
-        except KeyboardInterrupt:
-            assert {path: path.read_bytes() for path in before} == before
-    assert allowed >= 2
-    assert_same_weights(models.load(tmp_path), new)
-    assert len(list(tmp_path.iterdir())) == allowed + 1  # one file for each rename, and the notes
+def test_variables_that_no_tensor_holds_follow_from_the_config(tmp_path):
+    built = jax.jit(lambda: models.CausalLM(CONFIGS["llama"], rngs=nnx.Rngs(0)))()
+    assert jax.tree.leaves(nnx.state(built, nnx.Not(nnx.Param)))
+    models.save(built, tmp_path)
+    assert_same_weights(models.load(tmp_path), built)
+
+
+def test_a_stored_variable_need_not_be_a_param(model, folder, monkeypatch):
+    """As with a router's bias, which no gradient trains."""
+    build = models.CausalLM.__init__
+
+    def with_a_buffer(self, *arguments, **options):
+        build(self, *arguments, **options)
+        self.norm.scale = nnx.Variable(self.norm.scale[...])
+
+    monkeypatch.setattr(models.CausalLM, "__init__", with_a_buffer)
+    loaded = models.load(folder)
+    assert not isinstance(loaded.norm.scale, nnx.Param)
+    assert_same_weights(loaded, model)
