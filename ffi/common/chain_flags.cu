@@ -8,7 +8,9 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// Grid: a thread for each word. No shared memory.
+// Grid: a thread for each word.
+// Warps: all alike.
+// Shared memory: none.
 __global__ void __launch_bounds__(kThreads) clear_chain_flags(const ChainFlags chain) {
   if (const int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < chain.size) chain.words[i] = 0;
 }

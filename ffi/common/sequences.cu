@@ -17,8 +17,10 @@ struct ClearParams {
   int64_t bytes;  // even
 };
 
-// A warp looks at one token.
-__global__ void __launch_bounds__(32 * kWarps) clear_padding_kernel(const ClearParams params) {
+// Grid: a warp for each token.
+// Warps: all alike. A warp zeroes its token if that is padding.
+// Shared memory: none.
+__global__ void __launch_bounds__(32 * kWarps) clear_padding_tokens(const ClearParams params) {
   const Sequences& sequences = params.sequences;
   const int index = blockIdx.x * kWarps + threadIdx.x / 32, lane = threadIdx.x % 32;
   if (index >= sequences.rows * sequences.tokens) return;
@@ -60,7 +62,7 @@ Sequences sequences_of(const Call& call) {
 void clear_padding(const Sequences& sequences, const Buffer& array, const Device& device) {
   if (!sequences.has_padding() || !array) return;
   const int tokens = sequences.rows * sequences.tokens;
-  launch(clear_padding_kernel, {ceil_div(tokens, kWarps), 32 * kWarps}, device,
+  launch(clear_padding_tokens, {ceil_div(tokens, kWarps), 32 * kWarps}, device,
          {sequences, array.as<char>(), array.size() / tokens * size_of(array.dtype)});
 }
 

@@ -1,20 +1,21 @@
+// The convolution's backward pass. It computes the sums before the activation again.
 #include "common/launch.cuh"
 #include "conv/chunk.cuh"
 
 namespace jax_ssm::conv {
 namespace {
 
-constexpr int kWarps = 4, kBlocks = 3;  // of a block, and of a multiprocessor
+constexpr int kWarps = 4, kBlocks = 3;  // warps in a block, and blocks that fit a multiprocessor
 
 // A thread's running sums: the gradient of each tap, and then that of the bias.
 template <typename S>
 using FilterGradient = float[S::kWidth + 1][S::kSize];
 
-// Both values are computed, so this takes no branch, which would keep the channels' work from overlapping.
+// Both values are computed first, so the choice needs no branch. A branch would keep the channels from overlapping.
 __device__ __forceinline__ float select(bool condition, float yes, float no) { return condition ? yes : no; }
 
-// Writes d_x for a chunk, and d_state for a sequence's first one, as far as they come from d_y. With `kUsual` the
-// chunk is not a first one, its places are plain, and there is a SiLU.
+// Writes the part of d_x that comes from d_y, and for a sequence's first chunk that of d_state. `kUsual` promises that
+// the chunk is not the first, that all its windows are whole, and that there is a SiLU.
 template <bool kUsual, typename S>
 __device__ __forceinline__ void pull_back_outputs(const BackwardParams& params, const Chunk& chunk,
                                                   const Places<S>& places, const Lane<S>& lane, const Filter<S>& filter,
@@ -48,7 +49,7 @@ __device__ __forceinline__ void pull_back_outputs(const BackwardParams& params, 
     for (int c = 0; c < S::kSize; ++c)
       d_sums[c] = select(kUsual || in.silu, d_sums[c] * silu_slope(sums[c]), d_sums[c]);
 
-    // Hand it to each input and tap that the sum saw.
+    // Add it to the gradient of each input and tap that the sum used.
 #pragma unroll
     for (int back = 0; back < S::kWidth; ++back) {
       const auto add = [&](float& sum, float a, float b) { sum = select(sees(place, back), fmaf(a, b, sum), sum); };
@@ -60,7 +61,7 @@ __device__ __forceinline__ void pull_back_outputs(const BackwardParams& params, 
       }
     }
 
-    // The window's oldest input has had its last share.
+    // The window's oldest input reaches no later output, so its gradient is complete.
     const int done = place - S::kPast;
     if (done >= S::kPast) {
       const int token = places.token(done);
@@ -101,11 +102,11 @@ template <typename S>
 __device__ __forceinline__ void store_filter_gradient(const BackwardParams& params, int tile, int64_t part,
                                                       const FilterGradient<S>& d_filter) {
   constexpr int kTile = 32 * S::kSize;
-  __shared__ __align__(16) float shares[kWarps][S::kWidth + 1][kTile];
+  __shared__ __align__(16) float of_warps[kWarps][S::kWidth + 1][kTile];
   const Inputs& in = params.in;
 #pragma unroll
   for (int i = 0; i <= S::kWidth; ++i) {
-    Vector<float, S::kSize>::from(d_filter[i]).store(&shares[threadIdx.x / 32][i][threadIdx.x % 32 * S::kSize]);
+    Vector<float, S::kSize>::from(d_filter[i]).store(&of_warps[threadIdx.x / 32][i][threadIdx.x % 32 * S::kSize]);
   }
   __syncthreads();
   for (int item = threadIdx.x; item < (S::kWidth + 1) * kTile; item += 32 * kWarps) {
@@ -113,13 +114,16 @@ __device__ __forceinline__ void store_filter_gradient(const BackwardParams& para
     if (channel >= in.channels) continue;
     float sum = 0;
 #pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) sum += shares[warp][i][item % kTile];
+    for (int warp = 0; warp < kWarps; ++warp) sum += of_warps[warp][i][item % kTile];
     if (i < in.width) params.d_weight[(part * in.width + in.width - 1 - i) * in.channels + channel] = sum;
     if (i == S::kWidth && params.d_bias) params.d_bias[part * in.channels + channel] = sum;
   }
 }
 
-// A block serves one tile of one part of a row. Its warps take neighbouring chunks, whose shared edges stay in cache.
+// Grid: `parts` blocks for each row and tile of channels.
+// Warps: four, all alike. They take neighbouring chunks, so the inputs that two chunks need stay in cache. A thread
+//   sums the filter's gradient over its chunks in registers.
+// Shared memory: each warp's sums, which the block adds up at the end.
 template <typename S>
 __global__ void __launch_bounds__(32 * kWarps, kBlocks) conv_backward(const BackwardParams params) {
   const Inputs& in = params.in;

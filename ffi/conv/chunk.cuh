@@ -1,4 +1,4 @@
-// A warp's piece of a sequence: kChunk positions, and those around them that the filter reaches.
+// A warp's chunk of a sequence: kChunk positions, and the halo around them that the filter reaches.
 #pragma once
 
 #include "conv/window.cuh"
@@ -8,10 +8,11 @@ namespace jax_ssm::conv {
 constexpr int kChunk = 16;
 static_assert(kChunk + 2 * (kMaxWidth - 1) <= 32, "each lane describes one position");
 
-// Within the block. The shuffle tells the compiler that what follows from it is the same across the warp.
+// The warp's number within its block. The shuffle tells the compiler that it is the same across the warp.
 __device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
-// Place i is position `first - kPast + i`, so the chunk's own places start at kPast. The whole warp builds it.
+// The tokens of a chunk and its halo, and which of them see each other. Place i is position `first - kPast + i`, so the
+// chunk's own places start at kPast. The whole warp constructs it.
 template <typename S>
 class Places {
  public:
@@ -28,7 +29,7 @@ class Places {
     }
   }
 
-  // Past the sequence's ends it is some other token, so that loads need no guard. The whole warp must call it.
+  // Beyond the sequence's ends it gives some valid token, so that loads need no guard. The whole warp must call it.
   __device__ __forceinline__ int token(int place) const { return __shfl_sync(~0u, token_, place); }
 
   // Whether a place is real, and the input `back` places before it is within the filter's width and the same segment.
@@ -90,7 +91,7 @@ __device__ __forceinline__ Window<S> window_of(const typename Column<S>::Value* 
   return window;
 }
 
-// The same, or before a sequence's first chunk its state.
+// The window before a chunk: the sequence's state if the chunk is its first, and otherwise window_of(x).
 template <typename S>
 __device__ __forceinline__ Window<S> window_before(const Inputs& in, const Chunk& chunk, int channel,
                                                    const typename Column<S>::Value* x) {

@@ -1,10 +1,11 @@
+// The convolution's forward pass, for any number of tokens.
 #include "common/launch.cuh"
 #include "conv/chunk.cuh"
 
 namespace jax_ssm::conv {
 namespace {
 
-constexpr int kWarps = 4, kBlocks = 5;  // of a block, and of a multiprocessor
+constexpr int kWarps = 4, kBlocks = 5;  // warps in a block, and blocks that fit a multiprocessor
 
 // The state may be updated in place, so the thread that read it for the first chunk is the one that writes it.
 template <typename S>
@@ -20,7 +21,9 @@ __device__ __forceinline__ void store_final_state(const ForwardParams& params, c
   window.store(in, params.state, sequence.write, channel);
 }
 
-// A warp serves one chunk of one tile. Neighbouring warps have neighbouring tiles, so the grid sweeps x in order.
+// Grid: a warp for each chunk and tile of channels. Neighbouring warps have neighbouring tiles, so x is read in order.
+// Warps: four, all alike and independent. A thread slides its channels' window over the chunk, in registers.
+// Shared memory: none.
 template <typename S>
 __global__ void __launch_bounds__(32 * kWarps, kBlocks) conv_forward(const ForwardParams params) {
   const Inputs& in = params.in;

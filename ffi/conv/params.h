@@ -37,8 +37,8 @@ struct BackwardParams {
   float* d_bias;    // [b, parts, d], or null
 };
 
-// For a few tokens, or for the state alone. It alone stores a state after each token, and it zeroes the padding of y
-// itself.
+// For a few tokens, or for the final state alone. Only this kernel can store a state after each token. It zeroes the
+// padding of y itself.
 void step(const ForwardParams& params, const Device& device);
 
 // For any number of tokens. These leave the padding of y and d_x unwritten.

@@ -1,3 +1,4 @@
+// The convolution for a few tokens, as in decoding, or for the final state alone.
 #include "common/launch.cuh"
 #include "conv/window.cuh"
 
@@ -11,8 +12,10 @@ __host__ __device__ int blocks_per_sequence(const Inputs& in) {
   return ceil_div(in.channels, kThreads * S::kSize);
 }
 
-// A thread walks the whole of one sequence, so no other touches its part of the state. For the final state alone it
-// walks only the last tokens.
+// Grid: for each sequence, as many blocks as cover its channels.
+// Warps: four, all alike. A thread runs over the whole sequence, so no other touches its part of the state. If only the
+//   final state is wanted, it reads only the last tokens.
+// Shared memory: none.
 template <typename S>
 __global__ void __launch_bounds__(kThreads) conv_step(const ForwardParams params) {
   const Inputs& in = params.in;

@@ -14,7 +14,8 @@ struct Shape {
   static constexpr int kWidth = kMostTaps, kPast = kMostTaps - 1, kSize = kChannels;
 };
 
-// Calls `f` with the shape for real models if the call fits it, and otherwise with the one that fits every call.
+// Calls `f` with the call's shape: 8 bytes of channels a thread if the arrays are aligned and there are at most 4 taps,
+// as in published models, and otherwise one channel a thread.
 template <typename F, typename... Arrays>
 void dispatch_shape(const Inputs& in, F&& f, const Arrays&... others) {
   dispatch(in.x.dtype, [&]<typename T>(T) {

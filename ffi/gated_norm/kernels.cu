@@ -1,21 +1,25 @@
-// y = x * silu(z) * r * scale, with r = 1 / sqrt(mean(v^2) + epsilon). v is x * silu(z) or, before the gate, x.
+// y = x * silu(z) * r * scale, with r = 1 / sqrt(mean(v^2) + epsilon). v is x * silu(z), or x if the norm comes
+// before the gate.
 #include "common/math.cuh"
 #include "common/thread_group.cuh"
-#include "gated_norm/share.cuh"
+#include "gated_norm/features.cuh"
 
 namespace jax_ssm::gated_norm {
 namespace {
 
+// Grid: `parts` blocks for each batch index and group. A block takes every `parts`-th row.
+// Warps: all alike. A thread holds its features of one row in registers while the block sums the squares.
+// Shared memory: a word for each warp and each sum over the group.
 template <typename S>
 __global__ void __launch_bounds__(kMaxThreads, 1) gated_norm_forward(const ForwardParams params) {
   const Inputs& in = params.in;
-  S share(in);
+  S features(in);
   float scale[S::kFeatures];
-  share.load_scale(in.scale, scale);
+  features.load_scale(in.scale, scale);
 
-  for (; share.has_row(); share.next_row()) {
-    const auto packed_x = share.load(in.x), packed_z = share.load(in.z);
-    share.prefetch_next(in.x), share.prefetch_next(in.z);
+  for (; features.has_row(); features.next_row()) {
+    const auto packed_x = features.load(in.x), packed_z = features.load(in.z);
+    features.prefetch_next(in.x), features.prefetch_next(in.z);
     float x[S::kFeatures], z[S::kFeatures], y[S::kFeatures], squares = 0;
     packed_x.to(x), packed_z.to(z);
 #pragma unroll
@@ -27,20 +31,23 @@ __global__ void __launch_bounds__(kMaxThreads, 1) gated_norm_forward(const Forwa
     const float r = rsqrtf(thread_group_sum(squares, blockDim.x) / in.width + in.epsilon);
 #pragma unroll
     for (int i = 0; i < S::kFeatures; ++i) y[i] = y[i] * r * scale[i];
-    share.store(params.y, y);
+    features.store(params.y, y);
   }
 }
 
+// Grid: `parts` blocks for each batch index and group. A block takes every `parts`-th row.
+// Warps: all alike. A thread holds its features of one row in registers, and sums their d_scale over its rows.
+// Shared memory: a word for each warp and each sum over the group.
 template <typename S>
 __global__ void __launch_bounds__(kMaxThreads, 1) gated_norm_backward(const BackwardParams params) {
   const Inputs& in = params.in;
-  S share(in);
+  S features(in);
   float scale[S::kFeatures], d_scale[S::kFeatures] = {};
-  share.load_scale(in.scale, scale);
+  features.load_scale(in.scale, scale);
 
-  for (; share.has_row(); share.next_row()) {
-    const auto packed_x = share.load(in.x), packed_z = share.load(in.z), packed_d_y = share.load(params.d_y);
-    share.prefetch_next(in.x), share.prefetch_next(in.z), share.prefetch_next(params.d_y);
+  for (; features.has_row(); features.next_row()) {
+    const auto packed_x = features.load(in.x), packed_z = features.load(in.z), packed_d_y = features.load(params.d_y);
+    features.prefetch_next(in.x), features.prefetch_next(in.z), features.prefetch_next(params.d_y);
     float x[S::kFeatures], z[S::kFeatures], d_y[S::kFeatures];
     packed_x.to(x), packed_z.to(z), packed_d_y.to(d_y);
 
@@ -64,21 +71,21 @@ __global__ void __launch_bounds__(kMaxThreads, 1) gated_norm_backward(const Back
       d_z[i] = d_gated * x[i] * silu_slope(z[i]);
       d_scale[i] += d_y[i] * r * gated;
     }
-    share.store(params.d_x, d_x), share.store(params.d_z, d_z);
+    features.store(params.d_x, d_x), features.store(params.d_z, d_z);
   }
-  share.store_partial_sums(params.d_scale, d_scale);
+  features.store_partial_sums(params.d_scale, d_scale);
 }
 
 }  // namespace
 
 void forward(const ForwardParams& params, const Device& device) {
   const auto start = [&]<typename S>(S*) { launch(gated_norm_forward<S>, S::grid(params.in), device, params); };
-  dispatch_share(params.in, start, params.y);
+  dispatch_features(params.in, start, params.y);
 }
 
 void backward(const BackwardParams& params, const Device& device) {
   const auto start = [&]<typename S>(S*) { launch(gated_norm_backward<S>, S::grid(params.in), device, params); };
-  dispatch_share(params.in, start, params.d_y, params.d_x, params.d_z, params.d_scale);
+  dispatch_features(params.in, start, params.d_y, params.d_x, params.d_z, params.d_scale);
 }
 
 }  // namespace jax_ssm::gated_norm

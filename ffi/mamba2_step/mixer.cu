@@ -1,5 +1,4 @@
-// The convolution and the scan of a Mamba-2 layer, token by token. A block has one head of one sequence. Each thread
-// convolves one of the head's p + 2n channels into shared memory, and then advances its part of the state.
+// The convolution and the scan of a Mamba-2 layer in one kernel, token by token, for decoding.
 #include "mamba2_step/mixer.h"
 
 #include <string>
@@ -122,21 +121,26 @@ class Channel {
   float weights_[kTaps], bias_, window_[kTaps - 1];
 };
 
+// Grid: a block for each head of each sequence.
+// Warps: all alike. Each of the first p + 2n threads convolves one channel of x, B or C. After a barrier, each thread
+//   advances its part of the state, which it holds in registers.
+// Shared memory: two stages of one token's convolved x, B and C.
+//
 // `S` is the type of the state. A `T` other than void marks the common case, with nothing left to decide at run time:
 // one token, a state that the block holds whole, float32 weights in the scan, and all else of type `T`.
 template <typename T, typename S, int kTaps>
 __global__ void __launch_bounds__(std::is_void_v<T> ? kMaxChannels : kMaxThreads)
-    mixer_step_kernel(const __grid_constant__ Params params) {
+    mamba2_step_mixer(const __grid_constant__ Params params) {
   constexpr bool kOnePass = !std::is_void_v<T>;
   using Weight = std::conditional_t<kOnePass, float, void>;
-  // x, B and C after the convolution. C follows B at once. Tokens alternate between the two, so each needs one barrier.
+  // x starts at 0, B at kMaxSize, and C right after B. Tokens alternate between the stages, so each needs one barrier.
   __shared__ __align__(16) float convolved[2][kMaxChannels];
   const int index = blockIdx.x / params.by_heads, head = blockIdx.x - index * params.heads;
   const Sequences sequences = params.sequences.known<kOnePass ? Steps::kOne : Steps::kAny>();
   const Sequence sequence = params.sequence(sequences, index);
   Channel<T, kTaps> channel(params, head);
   const int rows = (blockDim.x >> params.thread_group_bits) * kStateRows;
-  int turn = 0;
+  int stage = 0;
   if (params.pdl.launches_dependents) ptx::pdl_launch_dependents();
 
 #pragma unroll 1
@@ -166,12 +170,12 @@ __global__ void __launch_bounds__(std::is_void_v<T> ? kMaxChannels : kMaxThreads
     const bool last_pass = kOnePass || first_row + rows >= params.p;
 
 #pragma unroll 1
-    for (int position = 0; position < sequence.length; ++position, turn ^= 1) {
+    for (int position = 0; position < sequence.length; ++position, stage ^= 1) {
       if (position > 0 && sequence.fresh(position)) {
         channel.clear();
         state.clear();
       }
-      if (channel.exists) convolved[turn][channel.place] = channel.advance(input);
+      if (channel.exists) convolved[stage][channel.place] = channel.advance(input);
       const float delta = step_size(params.step_size, dt.value(params.dt) + bias);
       const float decay = ptx::exp2(rate * delta);
       const int current = token;
@@ -179,10 +183,10 @@ __global__ void __launch_bounds__(std::is_void_v<T> ? kMaxChannels : kMaxThreads
       __syncthreads();
 
       Columns<float, StatePart<S>::kPiece, 2> B_and_C;
-      B_and_C.load({convolved[turn]}, kMaxSize, 2, params.n, params.thread_group_bits);
+      B_and_C.load({convolved[stage]}, kMaxSize, 2, params.n, params.thread_group_bits);
       float BC[2 * kStateColumns];
       B_and_C.to(BC);
-      const float x = row < params.p ? convolved[turn][row] : 0.f;
+      const float x = row < params.p ? convolved[stage][row] : 0.f;
       float y = state.advance(decay, delta * x, BC, BC + kStateColumns);
       if (params.D) y = fmaf(D, x, y);
       if (state.writes_output()) Element<T>::store(params.y, params.place(current, head, row), y);
@@ -229,12 +233,12 @@ void serve(const Call& call, Pdl pdl) {
   dispatch_state(params, [&]<typename S>(S*) {
     dispatch(params.x.dtype, [&]<typename T>(T) {
       if constexpr (std::is_same_v<S, float> || std::is_same_v<S, T>) {
-        if (params.width <= 4 && common) return run(mixer_step_kernel<T, S, 4>, kMaxThreads);
+        if (params.width <= 4 && common) return run(mamba2_step_mixer<T, S, 4>, kMaxThreads);
       }
       if constexpr (!std::is_void_v<S>) {
-        if (params.width <= 4) return run(mixer_step_kernel<void, S, 4>, kLoopThreads);
+        if (params.width <= 4) return run(mamba2_step_mixer<void, S, 4>, kLoopThreads);
       }
-      run(mixer_step_kernel<void, void, 8>, kLoopThreads);
+      run(mamba2_step_mixer<void, void, 8>, kLoopThreads);
     });
   });
 }

@@ -1,10 +1,11 @@
+// The fused convolution and scan, as one of the kernels of a custom call.
 #pragma once
 
 #include "common/call.h"
 
 namespace jax_ssm::mixer {
 
-// An early start reads the states and the weights.
+// If the kernel starts early, it reads the states and the weights before the previous kernel has ended.
 void serve(const Call& call, Pdl pdl);
 
 }  // namespace jax_ssm::mixer

@@ -25,8 +25,8 @@ struct Params {
   Floats residual;  // [rows, columns]
   DType rounding;   // what a product is rounded to before the residual is added
   int count;
-  Matrix matrices[kMaxMatrices];  // whose kernels have one type
-  Pdl pdl;                        // an early start reads the kernels
+  Matrix matrices[kMaxMatrices];  // all of one type
+  Pdl pdl;                        // after an early start, only the matrices are read at first
 };
 
 void serve(const Call& call, Pdl pdl);

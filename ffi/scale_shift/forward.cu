@@ -7,7 +7,9 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// A thread serves one 16-byte vector.
+// Grid: a thread for each 16-byte vector of x.
+// Warps: all alike.
+// Shared memory: none.
 template <typename T>
 __global__ void __launch_bounds__(kThreads) scale_shift_forward(const Params params) {
   constexpr int kSize = Vector<T>::kSize;

@@ -1,5 +1,6 @@
-// The backward pass: a block walks one segment from its end. For each chunk it replays the states from a checkpoint
-// into registers, and then takes the gradient G back through them. With a = exp(Δ·A) and u = Δ·x, for each token:
+// The selective scan's backward pass. A block runs over one time split from its end. For each chunk it recomputes the
+// states from a checkpoint, and takes the state's gradient G back through them. With a = exp(Δ·A) and u = Δ·x, each
+// token computes
 //
 //   G ← G + d_sum · C      d_C = Σ d_sum · S      d_B = Σ G · u      d_u = Σ G · B
 //   G ← a · G              w = G · S_before       d_A = Σ w · Δ      d_Δ = Σ w · A + d_u · x
@@ -18,18 +19,18 @@ enum ByChannel { kOutput, kInputGradient, kStepGradient };  // the sums over sta
 enum ByElement { kB, kC };                                  // the sums over channels: d_B and d_C
 
 struct Shared {
-  Inbox<2> x, dt, z, d_y, checkpoint;
-  Inbox<1> own_weights;
+  StagingBuffer<2> x, dt, z, d_y, checkpoint;
+  StagingBuffer<1> own_weights;
   ChannelTables channels;
-  Octets<kThreads> kept_x, kept_slope, kept_gate;  // from before the recurrence to after it
+  Octets<kThreads> kept_x, kept_slope, kept_gate;  // from the prologue to the epilogue
 
   // Indices with a `^` are swizzled against bank conflicts.
-  float4 steps[kChunk][4][2][8];  // [token][pair][channel][octet ^ 4 * channel]: Δ, u, d_sum and the wipe
-  float4 weights[kChunk][4][8];   // [token][turn][(quad of B, then of C) ^ 4 * (turn % 2)], in that turn's order
+  float4 steps[kChunk][4][2][8];  // [token][pair][channel][octet ^ 4 * channel]: Δ, u, d_sum, reset exponent
+  float4 weights[kChunk][4][8];   // [token][element_xor][(quad of B, then of C) ^ 4 * (element_xor % 2)]
 
-  // What is left of the sums after the shuffles.
-  float4 by_channel[3][kChunk][4][8];  // [which][token][pair][octet]: two shares of each of two channels
-  float4 by_element[2][kChunk][8][4];  // [which][token][share][quad]
+  // The partial sums that the shuffles leave for the epilogue.
+  float4 by_channel[3][kChunk][4][8];  // [which][token][pair][octet]: two partial sums for each of two channels
+  float4 by_element[2][kChunk][8][4];  // [which][token][partial][quad]
 
   uint32_t block_index;  // if blocks are chained
 };
@@ -37,7 +38,7 @@ static_assert(sizeof(Shared) <= kPortableSharedBytes);
 
 // The recurrence, as one thread sees it.
 template <typename T>
-struct Walker {
+struct Recurrence {
   Shared& shared;
   const Cell& cell;
   Values rates, gradient, d_A = {};
@@ -48,11 +49,11 @@ struct Walker {
   };
 
   __device__ __forceinline__ Operands load(int t) const {
-    const int flip = 4 * (cell.turn % 2);
+    const int flip = 4 * (cell.element_xor % 2);
     const auto steps = [&](int channel) { return shared.steps[t][cell.pair][channel][cell.octet ^ 4 * channel]; };
-    return {{steps(cell.swap), steps(cell.swap ^ 1)},
-            shared.weights[t][cell.turn][cell.quad ^ flip],
-            shared.weights[t][cell.turn][(4 + cell.quad) ^ flip]};
+    return {{steps(cell.channel_xor), steps(cell.channel_xor ^ 1)},
+            shared.weights[t][cell.element_xor][cell.quad ^ flip],
+            shared.weights[t][cell.element_xor][(4 + cell.quad) ^ flip]};
   }
 
   __device__ __forceinline__ float decay(const Operands& now, int c, int s) const {
@@ -89,11 +90,12 @@ struct Walker {
     reinterpret_cast<float*>(&shared.by_channel[which][t][cell.pair][cell.octet])[cell.quad] = sum;
   }
   __device__ __forceinline__ void publish(ByElement which, int t, float sum) const {
-    reinterpret_cast<float*>(&shared.by_element[which][t][2 * cell.pair + cell.octet % 2][cell.quad])[cell.turn] = sum;
+    reinterpret_cast<float*>(
+        &shared.by_element[which][t][2 * cell.pair + cell.octet % 2][cell.quad])[cell.element_xor] = sum;
   }
 
-  // states[0] is the checkpoint. Loads cannot pass stores, so both loops load a token ahead.
-  __device__ __forceinline__ void walk(Values (&states)[kChunk + 1]) {
+  // states[0] is the checkpoint. Both loops load a token ahead, as the compiler cannot move loads above stores.
+  __device__ __forceinline__ void run(Values (&states)[kChunk + 1]) {
     Operands next = load(0);
     unrolled<kChunk>([&](int t) {
       const Operands now = next;
@@ -108,7 +110,7 @@ struct Walker {
       publish(kOutput, t, output);
       publish(kC, t, token_d_C);
     });
-    __syncwarp();  // or the compiler may keep the operands and decays of the loop above, for which there is no room
+    __syncwarp();  // stops the compiler from keeping the operands and decays of the loop above, which would spill
 
     unrolled<kChunk>([&](int i) {
       const int t = kChunk - 1 - i;
@@ -138,7 +140,7 @@ __device__ __forceinline__ float4& own_steps(Shared& shared, int i) {
   return shared.steps[own_row()][i / 2][i % 2][own_octet() ^ 4 * (i % 2)];
 }
 
-// Turns this thread's token, which has arrived, into what the recurrence reads.
+// The prologue: turns this thread's token, whose copies have finished, into what the recurrence reads.
 template <typename T>
 __device__ __forceinline__ void prepare(const BackwardParams& params, Shared& shared, const Columns<T>& columns,
                                         const WeightColumns<T>& weights, Token token, Octet& d_D) {
@@ -161,16 +163,16 @@ __device__ __forceinline__ void prepare(const BackwardParams& params, Shared& sh
   shared.kept_x.store(x);
   shared.kept_slope.store(slope);
   unrolled<8>([&](int i) {
-    own_steps(shared, i) = {delta[i], delta[i] * x[i], d_sum[i], token.wipe()};
+    own_steps(shared, i) = {delta[i], delta[i] * x[i], d_sum[i], token.reset_exponent()};
     d_D[i] = fmaf(d_sum[i], x[i], d_D[i]);
   });
-  unrolled<4>([&](int turn) {
-    const float4 turned = {part(own, turn), part(own, 1 ^ turn), part(own, 2 ^ turn), part(own, 3 ^ turn)};
-    shared.weights[own_row()][turn][own_octet() ^ 4 * (turn % 2)] = turned;
+  unrolled<4>([&](int order) {
+    const float4 permuted = {part(own, order), part(own, 1 ^ order), part(own, 2 ^ order), part(own, 3 ^ order)};
+    shared.weights[own_row()][order][own_octet() ^ 4 * (order % 2)] = permuted;
   });
 }
 
-// Writes the gradients of this thread's token, which is real.
+// The epilogue: writes the gradients of this thread's token, which must be real.
 template <typename T>
 __device__ __forceinline__ void finish(const BackwardParams& params, Shared& shared, const Work& work,
                                        const Columns<T>& columns, Token token, Octet& d_dt_bias) {
@@ -178,16 +180,16 @@ __device__ __forceinline__ void finish(const BackwardParams& params, Shared& sha
   const int which = own_octet() / 4;
   float4 total = shared.by_element[which][own_row()][which][own_octet() % 4];
   unrolled<7>([&](int k) {
-    const float4 share = shared.by_element[which][own_row()][(k + 1) ^ which][own_octet() % 4];
-    total = {total.x + share.x, total.y + share.y, total.z + share.z, total.w + share.w};
+    const float4 partial = shared.by_element[which][own_row()][(k + 1) ^ which][own_octet() % 4];
+    total = {total.x + partial.x, total.y + partial.y, total.z + partial.z, total.w + partial.w};
   });
   if (params.d_weights) reinterpret_cast<float4*>(params.d_weights)[8 * place + own_octet()] = total;
 
   Octet sums[3];
   unrolled<12>([&](int i) {
-    const float4 shares = shared.by_channel[i / 4][own_row()][i % 4][own_octet()];
-    sums[i / 4][i % 4 * 2] = shares.x + shares.y;
-    sums[i / 4][i % 4 * 2 + 1] = shares.z + shares.w;
+    const float4 partials = shared.by_channel[i / 4][own_row()][i % 4][own_octet()];
+    sums[i / 4][i % 4 * 2] = partials.x + partials.y;
+    sums[i / 4][i % 4 * 2 + 1] = partials.z + partials.w;
   });
   if (params.sums) {
     unrolled<3>([&](int k) {
@@ -213,31 +215,35 @@ __device__ __forceinline__ void finish(const BackwardParams& params, Shared& sha
   columns.store(params.d_z, token, d_z);
 }
 
-// Adds up the rows' shares of d_D and d_dt_bias.
+// Adds up the rows' partial sums of d_D and d_dt_bias.
 __device__ __forceinline__ void store_channel_sums(const BackwardParams& params, Shared& shared, const Work& work,
                                                    const Octet& d_D, const Octet& d_dt_bias) {
   shared.kept_x.store(d_D);
   shared.kept_slope.store(d_dt_bias);
   __syncthreads();
   const int channel = threadIdx.x % kTile;
-  const Octets<kThreads>& shares = threadIdx.x < kTile ? shared.kept_x : shared.kept_slope;
+  const Octets<kThreads>& partials = threadIdx.x < kTile ? shared.kept_x : shared.kept_slope;
   float* target = threadIdx.x < kTile ? params.d_D : params.d_dt_bias;
   float sum = 0.f;
   unrolled<kChunk>([&](int row) {
-    sum += reinterpret_cast<const float*>(&shares.quads[channel / 4 % 2][8 * row + channel / 8])[channel % 4];
+    sum += reinterpret_cast<const float*>(&partials.quads[channel / 4 % 2][8 * row + channel / 8])[channel % 4];
   });
   if (target && channel < work.channels)
-    target[int64_t{work.segment} * params.in.channels + work.channel + channel] = sum;
+    target[int64_t{work.time_split} * params.in.channels + work.channel + channel] = sum;
 }
 
-// A block whose segment does not exist walks no chunk, and so writes zeros for its shares of the weights' gradients.
+// Grid: a block for each time split and tile of channels. A block whose time split is empty runs no chunk, and so
+//   writes zeros as its partial sums of the weights' gradients.
+// Warps: four, all alike. For each chunk a thread prepares one token, recomputes its cell's 16 states in registers,
+//   takes the gradient back through them, and finishes the gradients of its token.
+// Shared memory: `Shared`, with the staging buffers of the next chunk, the tables of this one, and its partial sums.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 2) backward_kernel(const BackwardParams params) {
+__global__ void __launch_bounds__(kThreads, 2) scan_backward(const BackwardParams params) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const Inputs& in = params.in;
   const Plan& plan = params.plan;
-  const uint32_t block = params.relay ? take_block_index(params.relay, shared.block_index) : blockIdx.x;
-  const Work work(in, plan, own_work<true>(in, plan, bool{params.relay}, block));
+  const uint32_t block = params.chain ? take_block_index(params.chain, shared.block_index) : blockIdx.x;
+  const Work work(in, plan, own_work<true>(in, plan, bool{params.chain}, block));
   const Columns<T> columns(in, plan, work);
   const WeightColumns<T> weights(in, plan, work);
   const Cell cell(true);
@@ -261,16 +267,16 @@ __global__ void __launch_bounds__(kThreads, 2) backward_kernel(const BackwardPar
   Token next(work, position);
   if (position >= work.begin) fetch(next);
 
-  Walker<T> walker = {shared, cell};
-  view.load_rates(walker.rates);
-  if (kIsAny<T>) view.load_constant(in.B, walker.B), view.load_constant(in.C, walker.C);
-  if (work.exists() && params.carry.starts && !(params.relay ? work.last() : work.whole())) {
-    if (params.relay) wait_for_flag(params.relay, view.flag());
-    view.load_slice(params.carry.starts, walker.gradient);
+  Recurrence<T> recurrence = {shared, cell};
+  view.load_rates(recurrence.rates);
+  if (kIsAny<T>) view.load_constant(in.B, recurrence.B), view.load_constant(in.C, recurrence.C);
+  if (work.exists() && params.carry.starts && !(params.chain ? work.last() : work.whole())) {
+    if (params.chain) wait_for_flag(params.chain, view.flag());
+    view.load_slice(params.carry.starts, recurrence.gradient);
   } else if (params.carry.from) {
-    view.load(params.carry.from, work.index, walker.gradient);
+    view.load(params.carry.from, work.index, recurrence.gradient);
   } else {
-    view.fill(0.f, walker.gradient);
+    view.fill(0.f, recurrence.gradient);
   }
   Octet d_D = {}, d_dt_bias = {};
   shared.channels.fill(in, work);
@@ -283,36 +289,40 @@ __global__ void __launch_bounds__(kThreads, 2) backward_kernel(const BackwardPar
     __syncwarp();
     Values states[kChunk + 1];
     for_cell([&](int c, int s) {
-      states[0][c][s] =
-          reinterpret_cast<const float*>(&shared.checkpoint.quads[c ^ cell.swap][cell.copier()])[s ^ cell.turn];
+      states[0][c][s] = reinterpret_cast<const float*>(
+          &shared.checkpoint.quads[c ^ cell.channel_xor][cell.loading_thread()])[s ^ cell.element_xor];
     });
     prepare(params, shared, columns, weights, token, d_D);
     __syncwarp();
     if (position > work.begin) fetch(next);
     __syncthreads();
-    walker.walk(states);
+    recurrence.run(states);
     __syncthreads();
     if (token.real()) finish(params, shared, work, columns, token, d_dt_bias);
   }
 
-  if (params.relay && work.exists() && !work.first()) {
-    view.store_slice(params.carry.starts, walker.gradient, -1);
-    signal_flag(params.relay, view.flag(-1));
+  if (params.chain && work.exists() && !work.first()) {
+    view.store_slice(params.carry.starts, recurrence.gradient, -1);
+    signal_flag(params.chain, view.flag(-1));
   }
   if (work.first() && params.carry.to) {
-    if (work.sequence.read < 0) view.fill(0.f, walker.gradient);
-    view.store(params.carry.to, work.index, walker.gradient);
+    if (work.sequence.read < 0) view.fill(0.f, recurrence.gradient);
+    view.store(params.carry.to, work.index, recurrence.gradient);
   }
-  if (params.d_A) view.store(params.d_A, work.segment, walker.d_A);
+  if (params.d_A) view.store(params.d_A, work.time_split, recurrence.d_A);
   if (kIsAny<T> && in.B.constant() && params.d_B)
-    view.store(static_cast<float*>(params.d_B.data), work.segment, walker.d_B);
+    view.store(static_cast<float*>(params.d_B.data), work.time_split, recurrence.d_B);
   if (kIsAny<T> && in.C.constant() && params.d_C)
-    view.store(static_cast<float*>(params.d_C.data), work.segment, walker.d_C);
+    view.store(static_cast<float*>(params.d_C.data), work.time_split, recurrence.d_C);
   store_channel_sums(params, shared, work, d_D, d_dt_bias);
 }
 
-// Adds up the tiles' shares of d_B and d_C. A warp has one token and one group, and a lane one element of either.
-__global__ void __launch_bounds__(32 * kSumWarps) sum_tiles_kernel(const BackwardParams params) {
+// Adds up the tiles' partial sums of d_B and d_C.
+//
+// Grid: a block for each group and each four tokens.
+// Warps: each has one token. Lanes 0 to 15 each add up an element of d_B, and the others one of d_C.
+// Shared memory: none.
+__global__ void __launch_bounds__(32 * kSumWarps) scan_sum_tiles(const BackwardParams params) {
   const Inputs& in = params.in;
   const Sequences& sequences = in.sequences;
   const int lane = threadIdx.x % 32, group = blockIdx.x % in.groups, column = params.plan.column + lane % kSlice;
@@ -324,10 +334,10 @@ __global__ void __launch_bounds__(32 * kSumWarps) sum_tiles_kernel(const Backwar
   const int row = index / sequences.tokens;
   const int token = sequences.order ? row * sequences.tokens + sequences.order[index] / 2 : index;
   const int tiles = sequences.padding(row, index % sequences.tokens) < 0 ? params.plan.tiles / groups : 0;
-  const float* shares = params.d_weights + (int64_t{token} * params.plan.tiles + group * tiles) * 32 + lane;
+  const float* partials = params.d_weights + (int64_t{token} * params.plan.tiles + group * tiles) * 32 + lane;
   float sum = 0.f;
 #pragma unroll 8
-  for (int tile = 0; tile < tiles; ++tile) sum += shares[int64_t{32} * tile];
+  for (int tile = 0; tile < tiles; ++tile) sum += partials[int64_t{32} * tile];
   target.store((int64_t{token} * groups + group) * in.state_size + column, sum);
 }
 
@@ -335,12 +345,12 @@ __global__ void __launch_bounds__(32 * kSumWarps) sum_tiles_kernel(const Backwar
 
 void backward(const BackwardParams& params, const Device& device) {
   const Sequences& sequences = params.in.sequences;
-  const Grid grid = {int64_t{params.plan.segments(sequences)} * params.plan.tiles, kThreads, sizeof(Shared)};
-  clear(params.relay, device);
-  dispatch_tokens(params.in, params.plan, [&]<typename T>(T) { launch(backward_kernel<T>, grid, device, params); });
+  const Grid grid = {int64_t{params.plan.time_splits(sequences)} * params.plan.tiles, kThreads, sizeof(Shared)};
+  clear(params.chain, device);
+  dispatch_tokens(params.in, params.plan, [&]<typename T>(T) { launch(scan_backward<T>, grid, device, params); });
   if (!params.d_weights) return;
   const int64_t blocks = int64_t{ceil_div(sequences.rows * sequences.tokens, kSumWarps)} * params.in.groups;
-  launch(sum_tiles_kernel, {blocks, 32 * kSumWarps}, device, params);
+  launch(scan_sum_tiles, {blocks, 32 * kSumWarps}, device, params);
 }
 
 }  // namespace jax_ssm::scan

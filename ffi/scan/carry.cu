@@ -1,6 +1,6 @@
-// Finds what each segment starts from, so that all can then run at once. A segment takes a state S to decay * S +
-// added: one kernel finds those two for every segment, and a second chains them. Backwards, the same holds of the
-// gradient.
+// Finds the state that each time split starts from, so that all can then run at once. A time split turns a state S into
+// decay * S + added. One kernel finds `decay` and `added` for every time split, and a second applies them in order. The
+// backward pass does the same with the state's gradient.
 #include <algorithm>
 
 #include "common/launch.cuh"
@@ -9,20 +9,24 @@
 namespace jax_ssm::scan {
 namespace {
 
-constexpr int kChainThreads = 128, kChainBlocks = 2048;
-constexpr int kChainBatch = 8;  // segments whose loads are in flight together
+constexpr int kJoinThreads = 128, kJoinBlocks = 2048;
+constexpr int kJoinBatch = 8;  // time splits whose loads are in flight together
 
 template <typename T>
 struct Shared {
-  TokenInbox<T> source, dt, z;
-  Inbox<1> weights;
+  TokenStagingBuffer<T> source, dt, z;
+  StagingBuffer<1> weights;
   ChannelTables channels;
   ChunkTables chunks[2];
 };
 
 // Leaves `added` in carry.starts and `decay` in carry.decays.
+//
+// Grid: a block for each time split and tile of channels.
+// Warps: four, all alike. For each chunk a thread prepares one token, and advances its cell from a zero state.
+// Shared memory: `Shared`, with the staging buffers of the next chunk and two stages of a chunk's tables.
 template <bool kBackward, typename T>
-__global__ void __launch_bounds__(kThreads, kIsAny<T> ? 4 : 5) summary_kernel(const CarryParams params) {
+__global__ void __launch_bounds__(kThreads, kIsAny<T> ? 4 : 5) scan_summarize_time_splits(const CarryParams params) {
   __shared__ Shared<T> shared;
   const Inputs& in = params.in;
   const Plan& plan = params.plan;
@@ -47,7 +51,7 @@ __global__ void __launch_bounds__(kThreads, kIsAny<T> ? 4 : 5) summary_kernel(co
   const Cell cell(false);
   const CellView view = {in, plan, work, cell};
   Values rates, added = {};
-  float elapsed[2] = {}, wipe = 0.f;
+  float elapsed[2] = {}, reset = 0.f;
   view.load_rates(rates);
   shared.channels.fill(in, work);
   __syncthreads();
@@ -74,14 +78,14 @@ __global__ void __launch_bounds__(kThreads, kIsAny<T> ? 4 : 5) summary_kernel(co
     unrolled<kChunk>([&](int i) {
       const int t = kBackward ? kChunk - 1 - i : i;
       const float4 steps = chunk.steps[t][cell.pair][cell.octet];
-      const float4 token_weights = chunk.weights[t][4 * kBackward + cell.quad], wipes = chunk.wipes[t / 4];
+      const float4 token_weights = chunk.weights[t][4 * kBackward + cell.quad], resets = chunk.resets[t / 4];
       for_cell([&](int c, int s) {
-        const float decay = ptx::exp2(fmaf(part(steps, 2 * c), rates[c][s], part(wipes, t % 4)));
+        const float decay = ptx::exp2(fmaf(part(steps, 2 * c), rates[c][s], part(resets, t % 4)));
         const float input = part(steps, 2 * c + 1), weight = part(token_weights, s);
         added[c][s] = kBackward ? decay * fmaf(input, weight, added[c][s]) : fmaf(decay, added[c][s], input * weight);
       });
       unrolled<2>([&](int c) { chunk_elapsed[c] += part(steps, 2 * c); });
-      wipe += part(wipes, t % 4);
+      reset += part(resets, t % 4);
     });
     unrolled<2>([&](int c) { elapsed[c] += chunk_elapsed[c]; });
   }
@@ -93,17 +97,17 @@ __global__ void __launch_bounds__(kThreads, kIsAny<T> ? 4 : 5) summary_kernel(co
     for_cell([&](int c, int s) { added[c][s] *= constant[c][s]; });
   }
   Values decays;
-  for_cell([&](int c, int s) { decays[c][s] = ptx::exp2(fmaf(elapsed[c], rates[c][s], wipe)); });
+  for_cell([&](int c, int s) { decays[c][s] = ptx::exp2(fmaf(elapsed[c], rates[c][s], reset)); });
   view.store_slice(params.carry.starts, added);
   view.store_slice(params.carry.decays, decays);
 }
 
-// Takes one element along one sequence, and replaces each segment's `added` by what the segment starts from.
+// Takes one element along one sequence, and replaces each time split's `added` by what the time split starts from.
 template <bool kBackward>
-__device__ __forceinline__ void chain(const CarryParams& params, int index, int64_t element) {
+__device__ __forceinline__ void join(const CarryParams& params, int index, int64_t element) {
   const auto& [in, plan, carry, d_y, finish] = params;
   const Sequence sequence = in.sequences.at(index);
-  const int count = sequence.length > plan.whole ? ceil_div(sequence.length, plan.segment) : 1;
+  const int count = sequence.length > plan.longest_whole ? ceil_div(sequence.length, plan.time_split_size) : 1;
   const int summaries = finish ? count : count - 1;
   if (summaries == 0) return;
 
@@ -113,14 +117,14 @@ __device__ __forceinline__ void chain(const CarryParams& params, int index, int6
   float value = kBackward ? 0.f : sequence.blank();
   if (kBackward ? bool(carry.from) : sequence.read >= 0) value = carry.from[in_row(kBackward ? index : sequence.read)];
 
-  const int first = in.sequences.first_chunk(index, plan.segment);
+  const int first = in.sequences.first_chunk(index, plan.time_split_size);
   const auto at = [&](int i) { return (first + (kBackward ? count - 1 - i : i)) * elements + element; };
-  for (int done = 0; done < summaries; done += kChainBatch) {
-    float added[kChainBatch], decays[kChainBatch];
-    unrolled<kChainBatch>([&](int i) {
+  for (int done = 0; done < summaries; done += kJoinBatch) {
+    float added[kJoinBatch], decays[kJoinBatch];
+    unrolled<kJoinBatch>([&](int i) {
       if (done + i < summaries) added[i] = carry.starts[at(done + i)], decays[i] = carry.decays[at(done + i)];
     });
-    unrolled<kChainBatch>([&](int i) {
+    unrolled<kJoinBatch>([&](int i) {
       if (done + i >= summaries) return;
       carry.starts[at(done + i)] = value;
       value = fmaf(decays[i], value, added[i]);
@@ -133,27 +137,30 @@ __device__ __forceinline__ void chain(const CarryParams& params, int index, int6
   }
 }
 
-// A thread has one element of several sequences, since most of a packed row's need nothing.
+// Grid: a thread for each element of a slice of the state, for as many sequences at once as make about kJoinBlocks.
+// Warps: all alike. A thread loops over several sequences, because most sequences of a packed row are not split.
+// Shared memory: none.
 template <bool kBackward>
-__global__ void __launch_bounds__(kChainThreads) chain_kernel(const CarryParams params) {
+__global__ void __launch_bounds__(kJoinThreads) scan_join_time_splits(const CarryParams params) {
   const Inputs& in = params.in;
   const int64_t elements = int64_t{in.channels} * kSlice;
-  const int blocks = ceil_div(elements, kChainThreads);
-  const int64_t element = int64_t{kChainThreads} * (blockIdx.x % blocks) + threadIdx.x;
+  const int blocks = ceil_div(elements, kJoinThreads);
+  const int64_t element = int64_t{kJoinThreads} * (blockIdx.x % blocks) + threadIdx.x;
   if (element >= elements || params.plan.column + element % kSlice >= in.state_size) return;
   for (int index = blockIdx.x / blocks; index < in.sequences.count(); index += gridDim.x / blocks) {
-    chain<kBackward>(params, index, element);
+    join<kBackward>(params, index, element);
   }
 }
 
 template <bool kBackward>
 void carry(const CarryParams& params, const Device& device) {
   const Inputs& in = params.in;
-  const Grid grid = {int64_t{params.plan.segments(in.sequences)} * params.plan.tiles, kThreads};
-  dispatch_tokens(in, params.plan, [&]<typename T>(T) { launch(summary_kernel<kBackward, T>, grid, device, params); });
-  const int blocks = ceil_div(int64_t{in.channels} * kSlice, kChainThreads);
-  const int64_t at_once = std::min(in.sequences.count(), ceil_div(kChainBlocks, blocks));
-  launch(chain_kernel<kBackward>, {at_once * blocks, kChainThreads}, device, params);
+  const Grid grid = {int64_t{params.plan.time_splits(in.sequences)} * params.plan.tiles, kThreads};
+  dispatch_tokens(in, params.plan,
+                  [&]<typename T>(T) { launch(scan_summarize_time_splits<kBackward, T>, grid, device, params); });
+  const int blocks = ceil_div(int64_t{in.channels} * kSlice, kJoinThreads);
+  const int64_t at_once = std::min(in.sequences.count(), ceil_div(kJoinBlocks, blocks));
+  launch(scan_join_time_splits<kBackward>, {at_once * blocks, kJoinThreads}, device, params);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The forward pass: a block walks one segment for one tile of channels, with the state in registers.
+// The selective scan's forward pass.
 #include "common/chain_flags.cuh"
 #include "common/launch.cuh"
 #include "scan/staging.cuh"
@@ -10,28 +10,29 @@ constexpr int kBatch = 2;  // tokens whose outputs are stored together
 
 template <typename T>
 struct Shared {
-  TokenInbox<T> x[2], z[2], dt;  // x and z stay until y is finished, so chunks take turns
-  Inbox<1> weights;
+  TokenStagingBuffer<T> x[2], z[2], dt;  // the epilogue reads x and z, so they have two stages
+  StagingBuffer<1> weights;
   ChannelTables channels;
   ChunkTables chunk;
-  float4 outputs[kChunk][4][2][8];  // [token][pair][half][octet ^ 4 * half]: two quads' shares of two channels' S·C
-  uint32_t block_index;             // if blocks are chained
+  // [token][pair][half][octet ^ 4 * half]: two quads' partial sums of S·C, for two channels
+  float4 outputs[kChunk][4][2][8];
+  uint32_t block_index;  // if blocks are chained
 };
 
-// Takes a cell's state through chunks.
+// Advances a cell's state over the 16 tokens of a chunk.
 template <typename T>
-struct Walker {
+struct Recurrence {
   Shared<T>& shared;
   const Cell& cell;
   Values rates, state, B, C;
 
-  // For a chunk in which no token clears the state.
-  __device__ __forceinline__ void walk() {
+  // For a chunk in which no token resets the state.
+  __device__ __forceinline__ void run() {
     const ChunkTables& chunk = shared.chunk;
     float4 next_steps = chunk.steps[0][cell.pair][cell.octet], next_B = chunk.weights[0][cell.quad];
     float2 outputs[kBatch];
     unrolled<kChunk>([&](int t) {
-      // Loads cannot pass the stores below, so they run a token ahead.
+      // The compiler cannot move loads above the stores below, so they are written a token ahead.
       const float4 steps = next_steps, token_B = next_B, token_C = chunk.weights[t][4 + cell.quad];
       if (t + 1 < kChunk) {
         next_steps = chunk.steps[t + 1][cell.pair][cell.octet];
@@ -42,25 +43,25 @@ struct Walker {
     });
   }
 
-  __device__ __forceinline__ void walk_and_wipe() {
+  __device__ __forceinline__ void run_with_resets() {
     const ChunkTables& chunk = shared.chunk;
 #pragma unroll 1
     for (int t = 0; t < kChunk; ++t) {
       const float4* weights = chunk.weights[t] + cell.quad;
-      const float wipe = reinterpret_cast<const float*>(chunk.wipes)[t];
-      output(t) = advance(chunk.steps[t][cell.pair][cell.octet], weights[0], weights[4], true, wipe);
+      const float reset = reinterpret_cast<const float*>(chunk.resets)[t];
+      output(t) = advance(chunk.steps[t][cell.pair][cell.octet], weights[0], weights[4], true, reset);
     }
   }
 
  private:
-  // Gives the cell's shares of its two channels' S·C.
-  __device__ __forceinline__ float2 advance(float4 steps, float4 token_B, float4 token_C, bool wipes,
-                                            float wipe = 0.f) {
+  // Advances the state by one token, and returns the cell's partial sums of its two channels' S·C.
+  __device__ __forceinline__ float2 advance(float4 steps, float4 token_B, float4 token_C, bool resets,
+                                            float reset = 0.f) {
     Values decays;
     float sums[2] = {};
     for_cell([&](int c, int s) {
       const float delta = part(steps, 2 * c);
-      decays[c][s] = ptx::exp2(wipes ? fmaf(delta, rates[c][s], wipe) : delta * rates[c][s]);
+      decays[c][s] = ptx::exp2(resets ? fmaf(delta, rates[c][s], reset) : delta * rates[c][s]);
     });
     for_cell([&](int c, int s) {
       const float write = part(token_B, s) * (kIsAny<T> ? B[c][s] : 1.f);
@@ -89,71 +90,75 @@ __device__ __forceinline__ void collect_outputs(const Shared<T>& shared, Octet& 
   });
 }
 
+// Grid: a block for each time split and tile of channels.
+// Warps: four, all alike. For each chunk a thread prepares one token, advances its cell of the state in registers, and
+//   finishes y for its token.
+// Shared memory: `Shared`, with the staging buffers of the next chunk, the tables of this one, and its partial sums.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 5 : 4) forward_kernel(const ForwardParams params) {
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 5 : 4) scan_forward(const ForwardParams params) {
   Shared<T>& shared = *reinterpret_cast<Shared<T>*>(shared_memory());
   const Inputs& in = params.in;
   const Plan& plan = params.plan;
-  const uint32_t block = params.relay ? take_block_index(params.relay, shared.block_index) : blockIdx.x;
-  const Work work(in, plan, own_work<false>(in, plan, bool{params.relay}, block));
+  const uint32_t block = params.chain ? take_block_index(params.chain, shared.block_index) : blockIdx.x;
+  const Work work(in, plan, own_work<false>(in, plan, bool{params.chain}, block));
   if (!work.exists()) return;
   const Columns<T> columns(in, plan, work);
   const WeightColumns<T> weights(in, plan, work);
-  const auto side_of = [](uint32_t position) { return position / kChunk % 2; };
-  const auto fetch = [&](Token token, int side) {
-    columns.fetch(shared.x[side], in.x, token);
+  const auto stage_of = [](uint32_t position) { return position / kChunk % 2; };
+  const auto fetch = [&](Token token, int stage) {
+    columns.fetch(shared.x[stage], in.x, token);
     columns.fetch(shared.dt, in.dt, token);
-    if (in.z) columns.fetch(shared.z[side], in.z, token);
+    if (in.z) columns.fetch(shared.z[stage], in.z, token);
     weights.fetch(shared.weights, token);
     ptx::commit_copies();
   };
   Token next(work, work.begin);
-  fetch(next, side_of(work.begin));
+  fetch(next, stage_of(work.begin));
 
   const Cell cell(false);
   const CellView view = {in, plan, work, cell};
-  Walker<T> walker = {shared, cell};
-  view.load_rates(walker.rates);
-  if (kIsAny<T>) view.load_constant(in.B, walker.B), view.load_constant(in.C, walker.C);
+  Recurrence<T> recurrence = {shared, cell};
+  view.load_rates(recurrence.rates);
+  if (kIsAny<T>) view.load_constant(in.B, recurrence.B), view.load_constant(in.C, recurrence.C);
   shared.channels.fill(in, work);
-  if (params.carry.starts && !(params.relay ? work.first() : work.whole())) {
-    if (params.relay) wait_for_flag(params.relay, view.flag());
-    view.load_slice(params.carry.starts, walker.state);
+  if (params.carry.starts && !(params.chain ? work.first() : work.whole())) {
+    if (params.chain) wait_for_flag(params.chain, view.flag());
+    view.load_slice(params.carry.starts, recurrence.state);
   } else if (work.sequence.read >= 0) {
-    view.load(params.carry.from, work.sequence.read, walker.state);
+    view.load(params.carry.from, work.sequence.read, recurrence.state);
   } else {
-    view.fill(work.sequence.blank(), walker.state);
+    view.fill(work.sequence.blank(), recurrence.state);
   }
   CheckpointCursor checkpoint(view, params.checkpoints, work.begin);
   __syncthreads();
 
   for (int position = work.begin; position < work.end; position += kChunk) {
-    // 1. Prepare this chunk's tokens, and send for the next one's.
+    // 1. The prologue: prepare this chunk's tokens, and start to copy the next one's.
     const Token token = next;
-    const int side = side_of(position);
+    const int stage = stage_of(position);
     next = Token(work, position + kChunk);
     Octet x, delta, input, unused;
     ptx::wait_copies<0>();
-    columns.read(shared.x[side], in.x, x);
+    columns.read(shared.x[stage], in.x, x);
     columns.read(shared.dt, in.dt, delta);
     const float4 own_weights = weights.read(shared.weights);
     to_step_sizes(in.step_size, shared.channels, token, delta, unused);
     unrolled<8>([&](int i) { input[i] = delta[i] * x[i]; });
     shared.chunk.fill(token, delta, input, own_weights);
-    fetch(next, side ^ 1);
+    fetch(next, stage ^ 1);
     if (params.checkpoints.states) {
       unrolled<2>([&](int c) {
         if (c < checkpoint.channels)
-          Vector<float>::from(walker.state[c]).store(checkpoint.elements + c * params.checkpoints.width);
+          Vector<float>::from(recurrence.state[c]).store(checkpoint.elements + c * params.checkpoints.width);
       });
       checkpoint.move(in, params.checkpoints, 1);
     }
 
     // 2. The recurrence.
-    __syncthreads_or(token.fresh()) ? walker.walk_and_wipe() : walker.walk();
+    __syncthreads_or(token.fresh()) ? recurrence.run_with_resets() : recurrence.run();
     __syncthreads();
 
-    // 3. Finish y.
+    // 3. The epilogue: add up S·C, apply D and the gate, and store y.
     Octet y, D, z;
     collect_outputs(shared, y);
     if (params.sums && token.real()) {
@@ -162,35 +167,35 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 5 : 4) forward_kern
     }
     if (plan.column + kSlice < in.state_size) continue;
     shared.channels.D.load(D);
-    columns.read(shared.x[side], in.x, x);
+    columns.read(shared.x[stage], in.x, x);
     unrolled<8>([&](int i) { y[i] = fmaf(D[i], x[i], y[i]); });
     if (in.z) {
-      columns.read(shared.z[side], in.z, z);
+      columns.read(shared.z[stage], in.z, z);
       unrolled<8>([&](int i) { y[i] *= silu(z[i]); });
     }
     columns.store(params.y, token, y);
   }
 
   ptx::wait_copies<0>();
-  // Worked out again, since the loop has no registers to spare.
+  // The work is derived again, because the loop has no registers to keep it in.
   const Work same(in, plan,
-                  own_work<false>(in, plan, bool{params.relay}, params.relay ? shared.block_index : blockIdx.x));
+                  own_work<false>(in, plan, bool{params.chain}, params.chain ? shared.block_index : blockIdx.x));
   const CellView same_view = {in, plan, same, cell};
   if (same.last()) {
-    if (same.sequence.write >= 0) same_view.store(params.carry.to, same.sequence.write, walker.state);
-  } else if (params.relay) {
-    same_view.store_slice(params.carry.starts, walker.state, 1);
-    signal_flag(params.relay, same_view.flag(1));
+    if (same.sequence.write >= 0) same_view.store(params.carry.to, same.sequence.write, recurrence.state);
+  } else if (params.chain) {
+    same_view.store_slice(params.carry.starts, recurrence.state, 1);
+    signal_flag(params.chain, same_view.flag(1));
   }
 }
 
 }  // namespace
 
 void forward(const ForwardParams& params, const Device& device) {
-  const int64_t blocks = int64_t{params.plan.segments(params.in.sequences)} * params.plan.tiles;
-  clear(params.relay, device);
+  const int64_t blocks = int64_t{params.plan.time_splits(params.in.sequences)} * params.plan.tiles;
+  clear(params.chain, device);
   dispatch_tokens(params.in, params.plan, [&]<typename T>(T) {
-    launch(forward_kernel<T>, {blocks, kThreads, sizeof(Shared<T>)}, device, params);
+    launch(scan_forward<T>, {blocks, kThreads, sizeof(Shared<T>)}, device, params);
   });
 }
 

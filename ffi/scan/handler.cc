@@ -41,8 +41,8 @@ Plan plan_of(const Call& call, const Inputs& in, const Arrays&... further) {
   };
   return {
       .tiles = in.groups * ceil_div(width, kTile),
-      .segment = static_cast<int>(call.integer("segment")),
-      .whole = static_cast<int>(call.integer("whole")),
+      .time_split_size = static_cast<int>(call.integer("time_split_size")),
+      .longest_whole = static_cast<int>(call.integer("longest_whole")),
       .column = 0,
       .aligned_tokens = width % 8 == 0 && std::ranges::all_of(std::array{in.x, in.dt, in.z, further...}, is_aligned),
       .aligned_weights = moves_whole(in.B) && moves_whole(in.C),
@@ -72,18 +72,18 @@ void serve_step(const Call& call) {
 
 void serve_forward(const Call& call) {
   const Inputs in = inputs_of(call);
-  const Buffer y = call.result("y"), checkpoints = call.result("checkpoints"), relay = call.result("relay");
+  const Buffer y = call.result("y"), checkpoints = call.result("checkpoints"), chain = call.result("chain_flags");
   ForwardParams params = {.in = in,
                           .plan = plan_of(call, in, y.floats()),
                           .carry = carry_of(call, "state"),
-                          .relay = {relay.as<int>(), relay.size()},
+                          .chain = {chain.as<int>(), chain.size()},
                           .checkpoints = checkpoints_of(checkpoints),
                           .y = y.floats(),
                           .sums = call.result("sums").as<float>()};
   const bool only_state = !y && !checkpoints;
-  queue_segments(in, params.plan, call.device);
+  queue_time_splits(in, params.plan, call.device);
   for (; params.plan.column < in.state_size; params.plan.column += kSlice) {
-    if (params.carry.starts && !relay) carry_forward({in, params.plan, params.carry, {}, only_state}, call.device);
+    if (params.carry.starts && !chain) carry_forward({in, params.plan, params.carry, {}, only_state}, call.device);
     if (!only_state) forward(params, call.device);
   }
   clear_padding(in.sequences, y, call.device);
@@ -93,11 +93,11 @@ void serve_backward(const Call& call) {
   const Inputs in = inputs_of(call);
   const Floats d_y = call.operand("d_y").floats();
   const Buffer d_x = call.result("d_x"), d_dt = call.result("d_dt"), d_z = call.result("d_z");
-  const Buffer checkpoints = call.operand("checkpoints"), relay = call.result("relay");
+  const Buffer checkpoints = call.operand("checkpoints"), chain = call.result("chain_flags");
   BackwardParams params = {.in = in,
                            .plan = plan_of(call, in, d_y, d_x.floats(), d_dt.floats(), d_z.floats()),
                            .carry = carry_of(call, "d_state"),
-                           .relay = {relay.as<int>(), relay.size()},
+                           .chain = {chain.as<int>(), chain.size()},
                            .checkpoints = checkpoints_of(checkpoints),
                            .d_y = d_y,
                            .d_x = d_x.floats(),
@@ -111,9 +111,9 @@ void serve_backward(const Call& call) {
                            .d_weights = call.result("d_weights").as<float>(),
                            .sums = call.result("sums").as<float>()};
   const bool only_state = !checkpoints;
-  queue_segments(in, params.plan, call.device);
+  queue_time_splits(in, params.plan, call.device);
   for (; params.plan.column < in.state_size; params.plan.column += kSlice) {
-    if (params.carry.starts && !relay) carry_backward({in, params.plan, params.carry, d_y, only_state}, call.device);
+    if (params.carry.starts && !chain) carry_backward({in, params.plan, params.carry, d_y, only_state}, call.device);
     if (!only_state) backward(params, call.device);
   }
   for (const Buffer& gradient : {d_x, d_dt, d_z}) clear_padding(in.sequences, gradient, call.device);

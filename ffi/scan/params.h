@@ -33,24 +33,24 @@ struct Inputs {
   Floats D, dt_bias;  // [d], or absent
 };
 
-// How a launch is cut into blocks: each has one tile of channels, and one segment of one sequence.
+// How a launch is divided into blocks. Each block has one tile of channels, and one time split of one sequence.
 struct Plan {
-  int tiles;             // of all groups; none spans two
-  int segment;           // tokens, a multiple of kChunk
-  int whole;             // a sequence of up to this many tokens is one segment, though it has the numbers of several
+  int tiles;             // in all groups together; no tile spans two groups
+  int time_split_size;   // in tokens, a multiple of kChunk
+  int longest_whole;     // a sequence of up to this many tokens is not split: one block runs all of it
   int column;            // where this launch's slice of the state starts
   bool aligned_tokens;   // whether x and the arrays like it can move 8 channels at a time
   bool aligned_weights;  // whether B and C can move 16 bytes at a time
-  int* queue;            // [segment], each row's in the order in which blocks take them; null without offsets
+  int* queue;            // [time split], each row's in the order in which blocks take them; null without offsets
 
-  __host__ __device__ int segments(const Sequences& s) const { return s.rows * s.chunks_per_row(segment); }
+  __host__ __device__ int time_splits(const Sequences& s) const { return s.rows * s.chunks_per_row(time_split_size); }
 };
 
-// What a pass carries along a sequence: the state or, backwards, its gradient.
+// What a pass carries along a sequence: the state in the forward pass, and its gradient in the backward pass.
 struct Carry {
   Floats from, to;  // [m, d, n], or absent; they may be one buffer
-  float* starts;    // [segment, d, kSlice]; null unless sequences are split, or only `to` is wanted
-  float* decays;    // likewise
+  float* starts;    // [time split, d, kSlice]; null if no sequence is split and more than `to` is wanted
+  float* decays;    // as `starts`, but null if blocks are chained
 };
 
 // The state before each chunk.
@@ -63,7 +63,7 @@ struct ForwardParams {
   Inputs in;
   Plan plan;
   Carry carry;
-  ChainFlags relay;  // [segment, tile, warp]; given this, each segment writes carry.starts for the one after it
+  ChainFlags chain;  // flags [time split, tile, warp]; if present, a block writes carry.starts for the next one
   Checkpoints checkpoints;
   Floats y;     // [token, d], or absent
   float* sums;  // [token, tile, kTile], over the slices so far; null if there is one slice
@@ -73,15 +73,15 @@ struct BackwardParams {
   Inputs in;
   Plan plan;
   Carry carry;
-  ChainFlags relay;  // as above, but for the segment before
+  ChainFlags chain;  // as above, but a block writes carry.starts for the time split before its own
   Checkpoints checkpoints;
   Floats d_y;             // [token, d], or absent
   Floats d_x, d_dt, d_z;  // [token, d], or absent
-  Floats d_B, d_C;        // as B and C, or absent; if constant, float32 [segment, d, n]
-  float* d_A;             // [segment, d, n], or null
-  float* d_D;             // [segment, d], or null
-  float* d_dt_bias;       // [segment, d], or null
-  float* d_weights;       // [token, tile, B or C, kSlice]; null unless one that varies by token is wanted
+  Floats d_B, d_C;        // as B and C, or absent; if constant, float32 [time split, d, n]
+  float* d_A;             // [time split, d, n], or null
+  float* d_D;             // [time split, d], or null
+  float* d_dt_bias;       // [time split, d], or null
+  float* d_weights;       // [token, tile, B or C, kSlice]; null unless d_B or d_C is wanted and varies by token
   float* sums;            // [token, tile, 3, kTile], over the slices so far; null if there is one slice
 };
 
@@ -90,7 +90,7 @@ struct CarryParams {
   Plan plan;
   Carry carry;
   Floats d_y;   // backwards only, and may be absent
-  bool finish;  // whether to go through each sequence's last segment too, and write carry.to
+  bool finish;  // whether to go through each sequence's last time split too, and write carry.to
 };
 
 struct StepParams {
@@ -101,13 +101,13 @@ struct StepParams {
 
 // None of these writes the padding of y, d_x, d_dt or d_z.
 
-// For a few tokens, and all slices at once. It alone stores a state after each token.
+// Serves a few tokens, and all slices at once. Only this kernel can store a state after each token.
 void step(const StepParams& params, const Device& device);
 
 // Fills plan.queue, if there is one.
-void queue_segments(const Inputs& in, const Plan& plan, const Device& device);
+void queue_time_splits(const Inputs& in, const Plan& plan, const Device& device);
 
-// Fill carry.starts for one slice. A sequence of one segment needs none, and is left out unless `finish` is set.
+// Fill carry.starts for one slice. A sequence of one time split needs none, and is left out unless `finish` is set.
 void carry_forward(const CarryParams& params, const Device& device);
 void carry_backward(const CarryParams& params, const Device& device);
 

@@ -18,10 +18,10 @@ void dispatch_tokens(const Inputs& in, const Plan& plan, F&& f) {
   usual ? dispatch(in.x.dtype, f) : f(Any{});
 }
 
-// Shared memory that holds up to 4 * kQuads elements for each thread. No other thread touches them, so a wait for its
-// own copies is all that a thread needs.
+// Shared memory in which cp.async leaves up to 4 * kQuads elements for each thread. No other thread touches them, so a
+// thread waits only for its own copies, and needs no barrier.
 template <int kQuads>
-struct Inbox {
+struct StagingBuffer {
   uint4 quads[kQuads][kThreads];
 
   // Element `i` exists even if it is not `valid`.
@@ -51,7 +51,7 @@ struct Inbox {
 
 // Room for 8 elements of a token.
 template <typename T>
-using TokenInbox = Inbox<sizeof(T) == 2 ? 1 : 2>;
+using TokenStagingBuffer = StagingBuffer<sizeof(T) == 2 ? 1 : 2>;
 
 // An octet for each thread, or for each thread of a row, in shared memory.
 template <int kOwners>
@@ -95,19 +95,19 @@ struct Columns {
   __device__ __forceinline__ int64_t at(Token token) const { return uint64_t{token.index()} * channels + first; }
 
   template <int kQuads>
-  __device__ __forceinline__ void fetch(Inbox<kQuads>& inbox, const Floats& array, Token token) const {
-    if (!aligned) return inbox.gather(array, at(token), token.real() ? count : 0);
+  __device__ __forceinline__ void fetch(StagingBuffer<kQuads>& buffer, const Floats& array, Token token) const {
+    if (!aligned) return buffer.gather(array, at(token), token.real() ? count : 0);
     const bool valid = token.real() && count > 0;
-    inbox.copy(0, known<T>(array), at(token), valid);
-    if (known<T>(array).dtype == DType::kFloat32) inbox.copy(kQuads - 1, known<float>(array), at(token) + 4, valid);
+    buffer.copy(0, known<T>(array), at(token), valid);
+    if (known<T>(array).dtype == DType::kFloat32) buffer.copy(kQuads - 1, known<float>(array), at(token) + 4, valid);
   }
 
   template <int kQuads>
-  __device__ __forceinline__ void read(const Inbox<kQuads>& inbox, const Floats& array, Octet& values) const {
+  __device__ __forceinline__ void read(const StagingBuffer<kQuads>& buffer, const Floats& array, Octet& values) const {
     const DType dtype = aligned ? known<T>(array).dtype : DType::kFloat32;
     AnyVector<8> bits = {};
-    inbox.words(0, bits.words);
-    if (dtype == DType::kFloat32) inbox.words(kQuads - 1, bits.words + 4);
+    buffer.words(0, bits.words);
+    if (dtype == DType::kFloat32) buffer.words(kQuads - 1, bits.words + 4);
     bits.to(dtype, values);
   }
 
@@ -141,25 +141,25 @@ struct WeightColumns {
     if (!kNarrow && aligned && array.dtype != DType::kFloat32) first &= ~7u;  // two threads copy the same 16 bytes
   }
 
-  __device__ __forceinline__ void fetch(Inbox<1>& inbox, Token token) const {
+  __device__ __forceinline__ void fetch(StagingBuffer<1>& buffer, Token token) const {
     if (constant) return;
     const int64_t at = uint64_t{token.index()} * stride + first;
     if constexpr (kNarrow) {
-      return ptx::copy_async_narrow(reinterpret_cast<uint2*>(&inbox) + threadIdx.x,
+      return ptx::copy_async_narrow(reinterpret_cast<uint2*>(&buffer) + threadIdx.x,
                                     static_cast<const T*>(array.data) + at, token.real() && count > 0);
     }
-    aligned ? inbox.copy(0, array, at, token.real() && count > 0) : inbox.gather(array, at, token.real() ? count : 0);
+    aligned ? buffer.copy(0, array, at, token.real() && count > 0) : buffer.gather(array, at, token.real() ? count : 0);
   }
 
-  __device__ __forceinline__ float4 read(const Inbox<1>& inbox) const {
+  __device__ __forceinline__ float4 read(const StagingBuffer<1>& buffer) const {
     if (constant) return {1.f, 1.f, 1.f, 1.f};
     const DType dtype = aligned ? array.dtype : DType::kFloat32;
     AnyVector<4> bits;
     if constexpr (kNarrow) {
-      const uint2 own = reinterpret_cast<const uint2*>(&inbox)[threadIdx.x];
+      const uint2 own = reinterpret_cast<const uint2*>(&buffer)[threadIdx.x];
       bits = {own.x, own.y};
     } else {
-      inbox.words(0, bits.words);
+      buffer.words(0, bits.words);
       if (dtype != DType::kFloat32 && own_octet() % 2) bits.words[0] = bits.words[2], bits.words[1] = bits.words[3];
     }
     float values[4];
@@ -202,18 +202,18 @@ __device__ __forceinline__ void add_over_slices(const Inputs& in, const Plan& pl
   if (plan.column + kSlice < in.state_size) Floats8::from(values).store(sums);
 }
 
-// A chunk as the kernels with one pass over it read it.
+// What the recurrence reads of a chunk, in the forward pass and in the summaries of time splits.
 struct ChunkTables {
   float4 steps[kChunk][4][8];  // [token][pair][octet]: the step size and the input, of two channels
   float4 weights[kChunk][8];   // [token][quad of B, then of C]
-  float4 wipes[kChunk / 4];    // [token]
+  float4 resets[kChunk / 4];   // [token]
 
   __device__ __forceinline__ void fill(Token token, const Octet& delta, const Octet& input, float4 own_weights) {
     unrolled<4>([&](int j) {
       steps[own_row()][j][own_octet()] = {delta[2 * j], input[2 * j], delta[2 * j + 1], input[2 * j + 1]};
     });
     weights[own_row()][own_octet()] = own_weights;
-    if (own_octet() == 0) reinterpret_cast<float*>(wipes)[own_row()] = token.wipe();
+    if (own_octet() == 0) reinterpret_cast<float*>(resets)[own_row()] = token.reset_exponent();
   }
 };
 

@@ -1,4 +1,4 @@
-// A few tokens, as in decoding. The state is read once and written once, and each thread has 8 elements of it.
+// The selective scan for a few tokens, as in decoding. The state is read once and written once.
 #include <bit>
 
 #include "common/index.h"
@@ -17,13 +17,13 @@ constexpr int kMambaLaneBits = lane_bits_of(kMambaState);
 
 struct Params : StepParams {
   int lane_bits;  // a channel has 2^lane_bits lanes
-  int blocks;     // of one sequence
+  int blocks;     // how many blocks serve one sequence
   Divisor by_blocks;
 };
 
-// A thread's elements of a run of n, as vectors of kSize. Those past n are zero.
+// A thread's 8 of a channel's n elements, not yet converted, as vectors of kSize. Those past n are zero.
 template <int kSize>
-struct Share {
+struct PackedElements {
   AnyVector<kSize> vectors[8 / kSize] = {};
 
   __device__ __forceinline__ void to(DType dtype, float (&values)[8]) const {
@@ -31,7 +31,7 @@ struct Share {
   }
 };
 
-// Tells the compiler what `step` has checked. Most of a general kernel's instructions would only work out addresses.
+// Tells the compiler what `step` has checked. Otherwise most instructions would only compute addresses.
 template <typename T, Steps kSteps, bool kMamba>
 __device__ __forceinline__ Params with_known_values(Params params) {
   Inputs& in = params.in;
@@ -47,8 +47,11 @@ __device__ __forceinline__ Params with_known_values(Params params) {
   return params;
 }
 
+// Grid: for each sequence, as many blocks as cover its channels.
+// Warps: four, all alike. A thread holds 8 elements of one channel's state, and a channel's lanes add up S·C.
+// Shared memory: none.
 template <typename T, int kSize, Steps kSteps = Steps::kAny, bool kMamba = false>
-__global__ void __launch_bounds__(kThreads) step_kernel(const Params given) {
+__global__ void __launch_bounds__(kThreads) scan_step(const Params given) {
   const Params params = with_known_values<T, kSteps, kMamba>(given);
   const Inputs& in = params.in;
   const int lanes = 1 << params.lane_bits, lane = threadIdx.x & (lanes - 1), n = in.state_size;
@@ -62,11 +65,11 @@ __global__ void __launch_bounds__(kThreads) step_kernel(const Params given) {
 
   const auto column = [&](int i) { return (i * lanes + lane) * kSize; };
   const auto load = [&](const Floats& array, int64_t run) {
-    Share<kSize> share;
+    PackedElements<kSize> packed;
     unrolled<8 / kSize>([&](int i) {
-      if (column(i) < n) share.vectors[i] = AnyVector<kSize>::load(array, run * n + column(i));
+      if (column(i) < n) packed.vectors[i] = AnyVector<kSize>::load(array, run * n + column(i));
     });
-    return share;
+    return packed;
   };
   const auto load_weights = [&](const Weights& weights, int64_t token) {
     return load(weights.values,
@@ -91,9 +94,9 @@ __global__ void __launch_bounds__(kThreads) step_kernel(const Params given) {
   };
 
   // Nothing is converted until the first token's loads are in flight too, so one token waits for memory once.
-  Share<kSize> start;
+  PackedElements<kSize> start;
   if (sequence.read >= 0) start = load(params.from, flat(sequence.read, in.channels, channel));
-  const Share<kSize> A_bits = load(in.A, channel);
+  const PackedElements<kSize> A_bits = load(in.A, channel);
   const AnyVector<1> D = load_one(in.D, channel), dt_bias = load_one(in.dt_bias, channel);
   const auto begin = [&] {
     start.to(params.from.dtype, state);
@@ -107,7 +110,7 @@ __global__ void __launch_bounds__(kThreads) step_kernel(const Params given) {
     const int64_t at = flat(token, in.channels, channel);
     const AnyVector<1> x_bits = AnyVector<1>::load(in.x, at), dt = AnyVector<1>::load(in.dt, at),
                        z = load_one(in.z, at);
-    const Share<kSize> B_bits = load_weights(in.B, token), C_bits = load_weights(in.C, token);
+    const PackedElements<kSize> B_bits = load_weights(in.B, token), C_bits = load_weights(in.C, token);
     if (position == 0) begin();
     if (sequence.fresh(position)) unrolled<8>([&](int i) { state[i] = 0.f; });
 
@@ -141,11 +144,11 @@ void step(const StepParams& params, const Device& device) {
                      all_are(in.x.dtype, in.dt, in.z, in.B.values, in.C.values) &&
                      all_are(DType::kFloat32, in.A, in.D, in.dt_bias, params.from, params.to);
   const bool mamba = in.state_size == kMambaState && in.B.groups == 1 && in.C.groups == 1;
-  auto kernel = aligned ? step_kernel<Any, 4> : step_kernel<Any, 1>;
+  auto kernel = aligned ? scan_step<Any, 4> : scan_step<Any, 1>;
   if (usual) {
     dispatch(in.x.dtype, [&]<typename T>(T) {
-      kernel = mamba ? step_kernel<T, 4, Steps::kOne, true> : step_kernel<T, 4, Steps::kOne>;
-      if (mamba && in.sequences.steps() == Steps::kPlain) kernel = step_kernel<T, 4, Steps::kPlain, true>;
+      kernel = mamba ? scan_step<T, 4, Steps::kOne, true> : scan_step<T, 4, Steps::kOne>;
+      if (mamba && in.sequences.steps() == Steps::kPlain) kernel = scan_step<T, 4, Steps::kPlain, true>;
     });
   }
   launch(kernel, {int64_t{in.sequences.count()} * blocks, kThreads}, device, Params{params, lane_bits, blocks, blocks});

@@ -1,7 +1,7 @@
-// Which block and which thread owns what, in the kernels that walk a sequence chunk by chunk.
+// Which block and which thread owns what, in the kernels that run along a sequence chunk by chunk.
 //
-// A thread has two roles. Around the recurrence it serves one token of the chunk and 8 channels of the tile: its `row`
-// and its `octet`. In the recurrence it holds 2 channels by 4 state elements for all tokens: a `Cell`.
+// A thread has two roles. In a chunk's prologue and epilogue it serves one token (its `row`) and 8 channels of the tile
+// (its `octet`). In the recurrence between them it holds 2 channels by 4 state elements for all tokens (its `Cell`).
 #pragma once
 
 #include "common/any_vector.cuh"
@@ -12,8 +12,8 @@ namespace jax_ssm::scan {
 
 constexpr int kThreads = 128;
 
-// A kernel is compiled for the type T of its tokens, and serves only the usual calls. Or it is compiled for `Any`: then
-// it takes every call, and reads types and alignments at run time.
+// A kernel that is compiled for a floating type serves only the usual calls, which dispatch_tokens defines. The one
+// that is compiled for `Any` takes every call, and reads types and alignments at run time.
 struct Any {};
 
 template <typename T>
@@ -52,13 +52,13 @@ __device__ __forceinline__ void for_cell(F f) {
 __device__ __forceinline__ int own_row() { return threadIdx.x / 8; }
 __device__ __forceinline__ int own_octet() { return threadIdx.x % 8; }
 
-// A block's share.
+// A block's channels and tokens.
 struct Work {
   int tile, group;
   int channel, channels;  // the tile's first, and how many it has
-  int segment, index;     // the numbers of the segment and of its sequence
+  int time_split, index;  // the numbers of the time split and of its sequence
   Sequence sequence;
-  int begin, end;  // positions
+  int begin, end;  // positions within the sequence
 
   __device__ __forceinline__ Work(const Inputs& in, const Plan& plan, uint32_t block = blockIdx.x) {
     const int width = in.channels / in.groups, tiles_per_group = plan.tiles / in.groups;
@@ -66,15 +66,15 @@ struct Work {
     group = tile / tiles_per_group;
     channel = group * width + tile % tiles_per_group * kTile;
     channels = min(kTile, (group + 1) * width - channel);
-    segment = block / plan.tiles;
-    index = in.sequences.owner(segment, plan.segment);
+    time_split = block / plan.tiles;
+    index = in.sequences.owner(time_split, plan.time_split_size);
     sequence = in.sequences.at(index);
-    begin = (segment - in.sequences.first_chunk(index, plan.segment)) * plan.segment;
-    const int size = sequence.length > plan.whole ? plan.segment : begin == 0 ? plan.whole : 0;
+    begin = (time_split - in.sequences.first_chunk(index, plan.time_split_size)) * plan.time_split_size;
+    const int size = sequence.length > plan.longest_whole ? plan.time_split_size : begin == 0 ? plan.longest_whole : 0;
     end = begin + min(size, sequence.length - begin);
   }
 
-  // An empty sequence has one segment, which hands its state on.
+  // An empty sequence has one time split, which copies its initial state to its final one.
   __device__ __forceinline__ bool exists() const { return begin == 0 || (begin > 0 && begin < end); }
   __device__ __forceinline__ bool first() const { return begin == 0; }
   __device__ __forceinline__ bool last() const { return end == sequence.length; }
@@ -87,15 +87,15 @@ struct Work {
 template <bool kBackward>
 __device__ __forceinline__ uint32_t own_work(const Inputs& in, const Plan& plan, bool chained, uint32_t block) {
   if (!chained && !plan.queue) return block;
-  const uint32_t tiles = plan.tiles, segments = in.sequences.chunks_per_row(plan.segment);
+  const uint32_t tiles = plan.tiles, time_splits = in.sequences.chunks_per_row(plan.time_split_size);
   const uint32_t turn = block / tiles / in.sequences.rows, row = block / tiles % in.sequences.rows;
-  const uint32_t in_order = row * segments + (kBackward ? segments - 1 - turn : turn);
-  return (plan.queue ? plan.queue[row * segments + turn] : in_order) * tiles + block % tiles;
+  const uint32_t in_order = row * time_splits + (kBackward ? time_splits - 1 - turn : turn);
+  return (plan.queue ? plan.queue[row * time_splits + turn] : in_order) * tiles + block % tiles;
 }
 
 // The token of this thread's row, in the chunk that starts at a position.
 struct Token {
-  int code = -1;  // 2 * index + fresh in one register, or negative outside the segment
+  int code = -1;  // 2 * index + fresh in one register, or negative outside the time split
 
   __device__ __forceinline__ Token(const Work& work, int chunk) {
     const int position = chunk + own_row();
@@ -109,15 +109,17 @@ struct Token {
 
   __device__ __forceinline__ bool fresh() const { return real() && code % 2; }
 
-  // Added to the exponent of the token's decay, so that clearing the state takes no instruction of its own.
-  __device__ __forceinline__ float wipe() const { return fresh() ? -INFINITY : 0.f; }
+  // Added to the exponent of the token's decay, so that a reset of the state takes no instruction of its own.
+  __device__ __forceinline__ float reset_exponent() const { return fresh() ? -INFINITY : 0.f; }
 };
 
+// A thread's part of the state.
+//
 // Warp w has channels 2w and 2w + 1 of each octet. Lanes that differ in bit 0 read the same B and C, and lanes that
 // differ in bit 1 the same channels, so shared memory serves either kind of load at twice its usual rate.
 struct Cell {
-  int pair, octet, quad;  // it has channels 8 * octet + 2 * pair + {0, 1}, and elements 4 * quad + {0, 1, 2, 3}
-  int swap, turn;         // register (c, s) holds channel c ^ swap and element s ^ turn of those
+  int pair, octet, quad;         // it has channels 8 * octet + 2 * pair + {0, 1}, and elements 4 * quad + {0, 1, 2, 3}
+  int channel_xor, element_xor;  // register (c, s) holds channel c ^ channel_xor and element s ^ element_xor
 
   // With `staggered`, lanes hold their values in different orders. In a sum across lanes each can then keep its low
   // registers and send its high ones, with no selects.
@@ -126,8 +128,8 @@ struct Cell {
     pair = threadIdx.x / 32;
     octet = lane % 2 + lane / 8 * 2;
     quad = lane / 2 % 4;
-    swap = staggered ? quad / 2 : 0;
-    turn = staggered ? lane / 8 : 0;
+    channel_xor = staggered ? quad / 2 : 0;
+    element_xor = staggered ? lane / 8 : 0;
   }
 
   // The cell whose place in memory this thread copies, so that neighbouring lanes copy neighbouring bytes.
@@ -137,9 +139,10 @@ struct Cell {
     return cell;
   }
 
-  __device__ __forceinline__ int copier() const { return 32 * pair + 4 * octet + quad; }
-  __device__ __forceinline__ int channel(int c) const { return 8 * octet + 2 * pair + (c ^ swap); }
-  __device__ __forceinline__ int element(int s) const { return 4 * quad + (s ^ turn); }
+  // The thread that has this cell in memory order.
+  __device__ __forceinline__ int loading_thread() const { return 32 * pair + 4 * octet + quad; }
+  __device__ __forceinline__ int channel(int c) const { return 8 * octet + 2 * pair + (c ^ channel_xor); }
+  __device__ __forceinline__ int element(int s) const { return 4 * quad + (s ^ element_xor); }
 };
 
 using Values = float[2][4];
@@ -203,16 +206,17 @@ struct CellView {
 
   __device__ __forceinline__ void load_slice(const float* array, Values& values) const {
     fill(0.f, values);
-    visit(array, work.segment, kSlice, 0, [&](int c, int s, float element) { values[c][s] = element; });
+    visit(array, work.time_split, kSlice, 0, [&](int c, int s, float element) { values[c][s] = element; });
   }
 
-  __device__ __forceinline__ void store_slice(float* array, const Values& values, int segments_on = 0) const {
-    visit(array, work.segment + segments_on, kSlice, 0, [&](int c, int s, float& element) { element = values[c][s]; });
+  __device__ __forceinline__ void store_slice(float* array, const Values& values, int splits_ahead = 0) const {
+    visit(array, work.time_split + splits_ahead, kSlice, 0,
+          [&](int c, int s, float& element) { element = values[c][s]; });
   }
 
-  // The relay's flag that says whether this warp's part of such a slice is there.
-  __device__ __forceinline__ int64_t flag(int segments_on = 0) const {
-    return (int64_t{work.segment + segments_on} * plan.tiles + work.tile) * (kThreads / 32) + cell.pair;
+  // The number of the flag that says whether this warp's part of such a slice has been written.
+  __device__ __forceinline__ int64_t flag(int splits_ahead = 0) const {
+    return (int64_t{work.time_split + splits_ahead} * plan.tiles + work.tile) * (kThreads / 32) + cell.pair;
   }
 
   // A, scaled for exp2.
@@ -221,13 +225,14 @@ struct CellView {
     for_cell([&](int c, int s) { rates[c][s] *= kLog2E; });
   }
 
-  // B or C is the product of a factor for each channel, which is this, and one for each token. One of the two is 1.
+  // B or C is treated as a factor for each channel times a factor for each token, one of which is 1. This loads the
+  // first.
   __device__ __forceinline__ void load_constant(const Weights& weights, Values& values) const {
     weights.constant() ? load(weights.values, 0, values) : fill(1.f, values);
   }
 };
 
-// Walks along an unstaggered cell's place in the checkpoints: four neighbouring elements for each of its channels.
+// Steps through an unstaggered cell's place in the checkpoints: four neighbouring elements for each of its channels.
 struct CheckpointCursor {
   float* elements;  // of the lower channel
   int channels;     // how many of the two exist

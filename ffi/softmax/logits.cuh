@@ -1,7 +1,7 @@
-// Reads x * scale + slope * mask. Whatever the mask drops, and whatever the row lacks, is -infinity.
+// Reads x * scale + slope * mask. Elements that the mask drops, and those past the row's end, are -infinity.
 #pragma once
 
-#include "softmax/share.cuh"
+#include "softmax/work.cuh"
 
 namespace jax_ssm::softmax {
 
@@ -47,11 +47,11 @@ struct alignas(kSize) MaskVector<uint8_t, kSize> {
 template <typename T>
 class Logits {
  public:
-  static constexpr int kSize = Share<T, 1>::kSize;
+  static constexpr int kSize = ThreadColumns<T, 1>::kSize;
 
-  __device__ __forceinline__ Logits(const ForwardParams& params, const Share<T, 1>& share)
-      : params_(params), share_(share) {
-    uint32_t rest = share.row, slope = 0;
+  __device__ __forceinline__ Logits(const ForwardParams& params, const ThreadColumns<T, 1>& columns)
+      : params_(params), columns_(columns) {
+    uint32_t rest = columns.row, slope = 0;
 #pragma unroll
     for (int i = 0; i < kMaxAxes; ++i) {
       if (i >= params.broadcast.rank) break;
@@ -64,25 +64,25 @@ class Logits {
     if (params.slopes) slope_ = params.slopes[slope];
   }
 
-  __device__ __forceinline__ void load(int batch, float (&logits)[Share<T, 1>::kValues]) const {
+  __device__ __forceinline__ void load(int batch, float (&logits)[ThreadColumns<T, 1>::kValues]) const {
     Vector<T> packed[kVectors];
-    share_.load(0, batch, packed);
+    columns_.load(0, batch, packed);
     if (params_.mask.data) {
       with_mask([&](const auto* mask) { load_mask(mask, batch, logits); });
       combine(packed, logits, [&](int, float x, float mask) { return apply(x, mask); });
     } else {
       combine(packed, logits,
-              [&](int i, float x, float) { return fmaf(x, params_.scale, share_.has(batch, i) ? 0.f : -INFINITY); });
+              [&](int i, float x, float) { return fmaf(x, params_.scale, columns_.has(batch, i) ? 0.f : -INFINITY); });
     }
   }
 
-  __device__ __forceinline__ void load_lones(float (&logits)[kEdges]) const {
-    const T x[] = {share_.load_lone(0, 0), share_.load_lone(0, 1)};
+  __device__ __forceinline__ void load_edges(float (&logits)[kEdges]) const {
+    const T x[] = {columns_.load_edge(0, 0), columns_.load_edge(0, 1)};
 #pragma unroll
     for (int edge = 0; edge < kEdges; ++edge) {
-      const int column = share_.lone(edge);
-      float added = column == Share<T, 1>::kNone ? -INFINITY : 0.f;
-      if (params_.mask.data && column != Share<T, 1>::kNone) {
+      const int column = columns_.edge_column(edge);
+      float added = column == ThreadColumns<T, 1>::kNone ? -INFINITY : 0.f;
+      if (params_.mask.data && column != ThreadColumns<T, 1>::kNone) {
         with_mask([&](const auto* mask) { added = additive(mask[column * params_.mask.step]); });
       }
       logits[edge] = apply(static_cast<float>(x[edge]), added);
@@ -101,27 +101,29 @@ class Logits {
   }
 
   template <typename M>
-  __device__ __forceinline__ void load_mask(const M* mask, int batch, float (&values)[Share<T, 1>::kValues]) const {
+  __device__ __forceinline__ void load_mask(const M* mask, int batch,
+                                            float (&values)[ThreadColumns<T, 1>::kValues]) const {
     if (params_.mask.step == 0) {
       const float all = additive(*mask);
 #pragma unroll
-      for (int j = 0; j < kVectors * kSize; ++j) values[j] = share_.has(batch, j / kSize) ? all : -INFINITY;
-    } else if ((mask_start_ - share_.start) % kSize == 0) {
+      for (int j = 0; j < kVectors * kSize; ++j) values[j] = columns_.has(batch, j / kSize) ? all : -INFINITY;
+    } else if ((mask_start_ - columns_.start) % kSize == 0) {
       MaskVector<M, kSize> vectors[kVectors];
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) {
         vectors[i] = MaskVector<M, kSize>::dropped();
-        if (share_.has(batch, i))
-          vectors[i] = *reinterpret_cast<const MaskVector<M, kSize>*>(mask + share_.column(batch, i));
+        if (columns_.has(batch, i))
+          vectors[i] = *reinterpret_cast<const MaskVector<M, kSize>*>(mask + columns_.column(batch, i));
       }
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) vectors[i].to(values + i * kSize);
     } else {
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) {
-        const M* run = mask + share_.column(batch, i);
+        const M* run = mask + columns_.column(batch, i);
 #pragma unroll
-        for (int j = 0; j < kSize; ++j) values[i * kSize + j] = additive(share_.has(batch, i) ? run[j] : dropped<M>());
+        for (int j = 0; j < kSize; ++j)
+          values[i * kSize + j] = additive(columns_.has(batch, i) ? run[j] : dropped<M>());
       }
     }
   }
@@ -143,7 +145,7 @@ class Logits {
   }
 
   const ForwardParams& params_;
-  const Share<T, 1>& share_;
+  const ThreadColumns<T, 1>& columns_;
   int64_t mask_start_ = 0;
   float slope_ = 1.f;
 };

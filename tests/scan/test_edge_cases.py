@@ -50,15 +50,15 @@ def test_past_2_to_the_31_elements(cuda, b, t):
 
 
 @pytest.mark.gpu
-def test_legs_that_fill_the_card_give_the_bits_of_whole_rows(cuda, monkeypatch):
+def test_chained_blocks_that_fill_the_card_give_the_bits_of_whole_rows(cuda, monkeypatch):
     scan, lengths = subject(d=2568, n=24), np.array([2100, 0, 1, 528, 529, 1500, 2099, 2100], np.int32)
     operands = scan.operands(8, 2100, "bfloat16", states=8)
-    assert kernels._Plan.of(operands).forward_legs > 1
+    assert kernels._Plan.of(operands).forward_chain_length > 1
 
     def run():
         jax.clear_caches()
         return jax.tree.map(np.float32, scan.op(**operands, **scan.options, lengths=lengths, implementation=cuda))
 
-    relayed = run()
-    monkeypatch.setattr(kernels._Plan, "forward_legs", 1)
-    jax.tree.map(np.testing.assert_array_equal, relayed, run())
+    chained = run()
+    monkeypatch.setattr(kernels._Plan, "forward_chain_length", 1)
+    jax.tree.map(np.testing.assert_array_equal, chained, run())

@@ -1,4 +1,4 @@
-"""Sizes, types and forms of B and C against the reference, and both ways in which the kernels divide the work."""
+"""Sizes, types and forms of B and C against the reference, and the three ways in which the kernels divide the work."""
 
 import itertools
 from dataclasses import replace
@@ -14,14 +14,14 @@ from tests.support.accuracy import DTYPES, LIMITS, assert_close, in_float64, nor
 FORMS = ["token", "group", "channel"]
 
 
-@pytest.fixture(params=["whole", "split", "relayed"])
+@pytest.fixture(params=["whole", "split", "chained"])
 def regime(request, monkeypatch):
-    """Lets a small call take the path of a large one, in which a block walks a whole sequence."""
+    """Lets a small call take the path of a large one, with whole sequences or chained blocks."""
     if request.param != "split":
         monkeypatch.setattr(kernels, "_ENOUGH_BLOCKS", 0)
-    if request.param == "relayed":
-        monkeypatch.setattr(kernels._Plan, "forward_legs", 4)
-        monkeypatch.setattr(kernels._Plan, "backward_legs", 3)
+    if request.param == "chained":
+        monkeypatch.setattr(kernels._Plan, "forward_chain_length", 4)
+        monkeypatch.setattr(kernels._Plan, "backward_chain_length", 3)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -82,7 +82,7 @@ def test_slots(cuda, regime):
     scan.check(scan.operands(3, 70, states=5), slots=slots, gradients=False, implementation=cuda)
 
 
-def test_more_segments_than_are_chained_at_once(cuda):
+def test_more_time_splits_than_are_joined_at_once(cuda):
     scan = subject(d=8)
     scan.check(scan.operands(1, 700, states=1), implementation=cuda)
 
@@ -141,12 +141,12 @@ def test_only_the_state_and_only_its_gradient(cuda, regime, form, dtype):
 
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_packed_row_splits_only_its_longest_sequences(cuda, monkeypatch, reverse):
-    monkeypatch.setattr(kernels, "_WHOLE_SHARES", 4)
+    monkeypatch.setattr(kernels, "_WHOLE_FRACTION", 4)
     t, scan = 600, subject(d=8)
     offsets = np.array([70, 75, 225, 225, 376, 441, 598], np.int32)
     operands = scan.operands(1, t, states=6, real=[(np.arange(t) >= 70) & (np.arange(t) < 598)])
     plan = kernels._Plan.of(operands | {"offsets": offsets[None]})
-    assert (plan.segment, plan.whole) == (64, 150)
+    assert (plan.time_split_size, plan.longest_whole) == (64, 150)
     scan.check(operands, offsets=offsets, reverse=reverse, implementation=cuda)
 
     def final(op):
@@ -156,7 +156,7 @@ def test_a_packed_row_splits_only_its_longest_sequences(cuda, monkeypatch, rever
     only_state.check(operands, offsets=offsets, reverse=reverse, gradients=False, implementation=cuda)
 
 
-def test_packed_rows_of_more_segments_than_a_block_has_threads(cuda):
+def test_packed_rows_of_more_time_splits_than_a_block_has_threads(cuda):
     t, scan = 400, subject(d=8)
     offsets = np.sort(np.random.default_rng(0).integers(0, 250, (2, 261)), axis=1).astype(np.int32)
     offsets[1, -1] = t
@@ -178,8 +178,8 @@ def test_chained_blocks_may_start_in_any_order_and_run_again(cuda, monkeypatch):
     operands = scan.operands(2, 48, states=2)
 
     def run(blocks):
-        monkeypatch.setattr(kernels._Plan, "forward_legs", blocks)
-        monkeypatch.setattr(kernels._Plan, "backward_legs", blocks)
+        monkeypatch.setattr(kernels._Plan, "forward_chain_length", blocks)
+        monkeypatch.setattr(kernels._Plan, "backward_chain_length", blocks)
 
         def step(x, _):
             results, pull = jax.vjp(lambda x: scan(operands | {"x": x}, implementation=cuda), x)
@@ -187,7 +187,7 @@ def test_chained_blocks_may_start_in_any_order_and_run_again(cuda, monkeypatch):
 
         jax.clear_caches()
         lowered = jax.jit(lambda x: jax.lax.scan(step, x, length=3)[1]).lower(operands["x"])
-        assert ("relay " in lowered.as_text()) == (blocks > 1)
+        assert ("chain_flags " in lowered.as_text()) == (blocks > 1)
         return lowered.compile()(operands["x"])
 
     jax.tree.map(np.testing.assert_array_equal, run(3), run(1))

@@ -55,7 +55,7 @@ def backward(wanted: Types, *, silu: bool, start: int, reverse: bool, **operands
 
 
 def _parts(b: int, t: int, d: int) -> int:
-    """How many blocks share a row. Each writes a partial sum, so they are long as far as the card stays full."""
+    """How many blocks share a row. Each writes a partial sum, so there are only as many as keep the card full."""
     shortest, longest, channels, enough_blocks = 64, 512, 128, 768
     filling = -(-enough_blocks // (b * -(-d // channels)))
     return min(max(filling, -(-t // longest)), -(-t // shortest))

@@ -15,7 +15,7 @@ _MAX_ROWS = 8
 _MAX_MATRICES = 8
 _FEWEST_WARPS = 8  # of a block; they are shared out evenly among the groups of the norm
 _MAX_INPUT_BYTES = 40 << 10  # every block prepares the whole input, in its shared memory
-_RUN = 8  # features are loaded this many at a time
+_INPUT_VECTOR = 8  # features are loaded this many at a time
 
 
 def serves(operands: Arrays, settings: xla.Settings) -> bool:
@@ -27,7 +27,7 @@ def serves(operands: Arrays, settings: xla.Settings) -> bool:
         all(dtype in (jnp.float32, jnp.bfloat16, jnp.float16) for dtype in dtypes)
         and 0 < math.prod(rows) <= _most_rows(kernels[0])
         and _FEWEST_WARPS % settings.groups == 0
-        and k % (_RUN * settings.groups) == 0
+        and k % (_INPUT_VECTOR * settings.groups) == 0
         and len(kernels) <= _MAX_MATRICES
         and all(kernel.size and kernel.shape[1] * kernel.dtype.itemsize % 16 == 0 for kernel in kernels)
     )

@@ -17,17 +17,18 @@ _TILE, CHUNK, _SLICE = 64, 16, 16  # as in ffi/scan/params.h
 _WARPS = 4  # of a block
 _FEW_TOKENS = 4  # up to here, most of a chunk would be wasted
 
-# Splitting time costs a second pass, so it pays only while a large card would have fewer blocks than multiprocessors.
+# Time splits that run at once cost a second pass, so they pay only while a large card would have idle multiprocessors.
 _ENOUGH_BLOCKS = 128
-_SPLIT_BLOCKS = 1320
-_SHORTEST_SEGMENT = 64
-# A packed row's long sequences start first, so one is split only if it is more than this share of all blocks' work.
-_WHOLE_SHARES = 400
+_SPLIT_BLOCKS = 1320  # how many blocks to aim for, once time is split
+_SHORTEST_TIME_SPLIT = 64
+# A packed row's long sequences start first, so one is split only if it exceeds the work of all blocks divided by this.
+_WHOLE_FRACTION = 400
 
-# A relay cuts time at no cost in work, but its legs run one after another. It keeps the card full to a pass's end.
-_WAVE = 264  # blocks of the backward pass
-_MOST_BACKWARD_LEGS, _MOST_FORWARD_LEGS = 4, 8
-_SHORTEST_LEG, _MOST_FORWARD_BLOCKS = 512, 20 * _WAVE
+# Chained blocks split time at no cost in work, but run one after another. They keep the card full to the end of a pass.
+_WAVE = 264  # the blocks of the backward pass that an H100 runs at once
+_LONGEST_BACKWARD_CHAIN, _LONGEST_FORWARD_CHAIN = 4, 8  # in blocks
+_SHORTEST_CHAINED_BLOCK = 512  # in tokens
+_MOST_FORWARD_BLOCKS = 20 * _WAVE
 
 
 def obstacle(sizes: Mapping[str, int]) -> str | None:
@@ -42,12 +43,10 @@ def forward(wanted: Types, *, step_size: StepSize, reverse: bool, **operands: Ar
 
     plan, only_state = _Plan.of(operands), wanted.keys() == {"state"}
     if not only_state:
-        plan = plan.relay(plan.forward_legs)
+        plan = plan.chain(plan.forward_chain_length)
     results |= plan.scratch(only_state=only_state)
     results["sums"] = plan.by_tile(_TILE) if "y" in wanted and plan.n > _SLICE else None
-    return call_handler(
-        "scan_forward", arguments, results, in_place=("state",), segment=plan.segment, whole=plan.whole, **options
-    )
+    return call_handler("scan_forward", arguments, results, in_place=("state",), **plan.attributes(), **options)
 
 
 def backward(wanted: Types, *, step_size: StepSize, reverse: bool, **operands: Array) -> Arrays:
@@ -55,39 +54,38 @@ def backward(wanted: Types, *, step_size: StepSize, reverse: bool, **operands: A
     if only_state:
         del operands["checkpoints"]
     else:
-        plan = plan.relay(plan.backward_legs)
-    # The weights that do not vary by token get a partial sum from each segment.
+        plan = plan.chain(plan.backward_chain_length)
+    # The weights that do not vary by token get a partial sum from each time split.
     weights = {name: x for name, x in operands.items() if f"d_{name}" in wanted and name != "state" and x.ndim < 3}
-    shares = {f"d_{name}": plan.by_segment(*x.shape) for name, x in weights.items()}
+    partial_sums = {f"d_{name}": plan.by_time_split(*x.shape) for name, x in weights.items()}
     scratch = plan.scratch(only_state=only_state) | {
-        "d_weights": plan.by_tile(2, _SLICE) if wanted.keys() & {"d_B", "d_C"} - shares.keys() else None,
+        "d_weights": plan.by_tile(2, _SLICE) if wanted.keys() & {"d_B", "d_C"} - partial_sums.keys() else None,
         "sums": plan.by_tile(3, _TILE) if plan.n > _SLICE and not only_state else None,
     }
     results = call_handler(
         "scan_backward",
         kernel_operands(operands, reverse),
-        {**wanted, **shares, **scratch},
-        segment=plan.segment,
-        whole=plan.whole,
+        {**wanted, **partial_sums, **scratch},
         reverse=reverse,
+        **plan.attributes(),
         **step_size._asdict(),
     )
-    return results | {name: results[name].sum(axis=1) for name in shares}
+    return results | {name: results[name].sum(axis=1) for name in partial_sums}
 
 
 @dataclass(frozen=True)
 class _Plan:
-    """How a call is cut into blocks: each has a tile of channels, and a segment of one sequence."""
+    """How a call is divided into blocks. Each has a tile of channels, and one time split of one sequence."""
 
     b: int
     t: int
     d: int
     n: int
     tiles: int
-    segment: int  # tokens
-    segments: int  # of a row
+    time_split_size: int  # in tokens
+    time_splits: int  # of a row
     packed: bool
-    relayed: bool = False  # whether the segments are legs
+    chained: bool = False  # whether each time split waits for the state from the one before it
 
     @classmethod
     def of(cls, operands: Arrays) -> "_Plan":
@@ -96,46 +94,54 @@ class _Plan:
         tiles = groups * -(-d // groups // _TILE)
         # With offsets, one sequence may fill its row.
         parts = 1 if b * tiles >= _ENOUGH_BLOCKS else _SPLIT_BLOCKS // (b * tiles)
-        segment = max(_SHORTEST_SEGMENT, -(-t // (parts * CHUNK)) * CHUNK)
+        size = max(_SHORTEST_TIME_SPLIT, -(-t // (parts * CHUNK)) * CHUNK)
         offsets = operands.get("offsets")
-        return cls(b, t, d, n, tiles, segment, chunks_per_row(t, offsets, segment), packed=offsets is not None)
+        return cls(b, t, d, n, tiles, size, chunks_per_row(t, offsets, size), packed=offsets is not None)
 
     @property
-    def whole(self) -> int:
-        """The most tokens of a sequence that is not cut into segments."""
-        share = min(self.t, self.b * self.t * self.tiles // _WHOLE_SHARES) if self.packed else 0
-        return max(self.segment, share)
+    def longest_whole(self) -> int:
+        """The most tokens of a sequence that is not split."""
+        length = min(self.t, self.b * self.t * self.tiles // _WHOLE_FRACTION) if self.packed else 0
+        return max(self.time_split_size, length)
 
     @property
-    def forward_legs(self) -> int:
+    def forward_chain_length(self) -> int:
+        """Into how many chained blocks the forward pass splits a row."""
         blocks = self.b * self.tiles
-        return min(_MOST_FORWARD_LEGS, self.t // _SHORTEST_LEG, _MOST_FORWARD_BLOCKS // blocks) if blocks > _WAVE else 1
+        if blocks <= _WAVE:
+            return 1
+        return min(_LONGEST_FORWARD_CHAIN, self.t // _SHORTEST_CHAINED_BLOCK, _MOST_FORWARD_BLOCKS // blocks)
 
     @property
-    def backward_legs(self) -> int:
+    def backward_chain_length(self) -> int:
+        """Into how many chained blocks the backward pass splits a row, so that its last wave is nearly full."""
         blocks, chunks = self.b * self.tiles, -(-self.t // CHUNK)
 
-        def cost(legs: int) -> int:  # in the time of one chunk
-            return -(-blocks * legs // _WAVE) * (-(-chunks // legs) + 2)
+        def cost(length: int) -> int:  # in the time of one chunk
+            return -(-blocks * length // _WAVE) * (-(-chunks // length) + 2)
 
-        return min(range(1, _MOST_BACKWARD_LEGS + 1), key=cost)
+        return min(range(1, _LONGEST_BACKWARD_CHAIN + 1), key=cost)
 
-    def relay(self, legs: int) -> "_Plan":
-        """Cuts rows into legs, unless they are packed or cut already."""
-        if legs < 2 or self.packed or self.segments > 1:
+    def chain(self, length: int) -> "_Plan":
+        """Splits each row into `length` chained blocks, unless rows are packed or already split."""
+        if length < 2 or self.packed or self.time_splits > 1:
             return self
-        segment = -(-self.t // (legs * CHUNK)) * CHUNK
-        return replace(self, segment=segment, segments=-(-self.t // segment), relayed=True)
+        time_split_size = -(-self.t // (length * CHUNK)) * CHUNK
+        return replace(self, time_split_size=time_split_size, time_splits=-(-self.t // time_split_size), chained=True)
 
-    def by_segment(self, *shape: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((self.b, self.segments, *shape), jnp.float32)
+    def attributes(self) -> dict[str, int]:
+        return {"time_split_size": self.time_split_size, "longest_whole": self.longest_whole}
+
+    def by_time_split(self, *shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.b, self.time_splits, *shape), jnp.float32)
 
     def by_tile(self, *shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((self.b, self.t, self.tiles, *shape), jnp.float32)
 
     def scratch(self, *, only_state: bool) -> dict[str, jax.ShapeDtypeStruct | None]:
-        """What orders the segments, and what takes a state, or its gradient, from one to the next."""
-        slices = self.by_segment(self.d, _SLICE) if only_state or self.segment < self.t else None
-        flags = jax.ShapeDtypeStruct((1 + self.b * self.segments * self.tiles * _WARPS,), jnp.int32)
-        queue = jax.ShapeDtypeStruct((self.b, self.segments), jnp.int32) if self.packed and not only_state else None
-        return {"starts": slices, "queue": queue} | ({"relay": flags} if self.relayed else {"decays": slices})
+        """The buffers that order the time splits, and that carry a state or its gradient from one to the next."""
+        slices = self.by_time_split(self.d, _SLICE) if only_state or self.time_split_size < self.t else None
+        warps = self.b * self.time_splits * self.tiles * _WARPS
+        flags = jax.ShapeDtypeStruct((1 + warps,), jnp.int32)  # a counter, and then a flag for each warp
+        queue = jax.ShapeDtypeStruct((self.b, self.time_splits), jnp.int32) if self.packed and not only_state else None
+        return {"starts": slices, "queue": queue} | ({"chain_flags": flags} if self.chained else {"decays": slices})

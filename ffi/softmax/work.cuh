@@ -1,7 +1,8 @@
 // How rows are divided among threads, in both passes.
 //
-// A row is a body of aligned 16-byte vectors between two edges of lone elements. A team of threads serves one part of a
-// row. It takes the part's vectors in batches, and in the first part its first threads take an element of each edge.
+// A row is a body of aligned 16-byte vectors between two edges, each shorter than a vector. A thread group serves one
+// part of a row, and most rows have only one. Each thread takes the part's vectors in batches of four. In the first
+// part, the group's first threads also take one element of each edge.
 #pragma once
 
 #include <algorithm>
@@ -16,18 +17,18 @@
 
 namespace jax_ssm::softmax {
 
-constexpr int kVectors = 4;        // of a thread, in one batch
-constexpr int kEdges = 2;          // before the body, and after it
-constexpr int kMaxThreads = 768;   // as many as a multiprocessor has registers for
-constexpr int kSharedBlock = 128;  // the threads of a block with several teams
+constexpr int kVectors = 4;       // that a thread has in one batch
+constexpr int kEdges = 2;         // before the body, and after it
+constexpr int kMaxThreads = 768;  // as many as a multiprocessor has registers for
+constexpr int kSmallBlock = 128;  // the threads of a block with several thread groups
 
 // A row in several parts needs two launches: one leaves each part's sums in Rows::partials, and one reads them all.
 enum class Phase { kWhole, kPartials, kFinish };
 
 struct Plan {
-  int team;     // threads: a power of two up to 32, several teams to a block, or else the whole block
-  int batches;  // of each part
-  int staged;   // how many of them, from the first on, are kept in shared memory
+  int thread_group;  // its size: a power of two up to 32, or else that of the whole block
+  int batches;       // that each thread takes
+  int staged;        // how many of them, from the first on, are kept in shared memory
 };
 
 template <typename Params>
@@ -38,24 +39,26 @@ struct Launch {
 };
 
 // Shared memory holds the scratch of reductions, and then each thread's staged vectors, [batch, array, vector, thread].
-constexpr int shared_bytes(int team, int staged, int arrays) {
-  return sizeof(ThreadGroupScratch<1>) + staged * arrays * kVectors * team * 16;
+constexpr int shared_bytes(int thread_group, int staged, int arrays) {
+  return sizeof(ThreadGroupScratch<1>) + staged * arrays * kVectors * thread_group * 16;
 }
 
 // For rows of `arrays` inputs, in vectors of `size` elements.
 inline Plan plan_for(const Rows& rows, int size, int arrays, const Device& device) {
   const int vectors = std::max(1, ceil_div(rows.width / size, rows.parts)), threads = ceil_div(vectors, kVectors);
   if (threads <= 32) {
-    // A small team still has a thread for each element of an edge, and reads whole sectors.
+    // A small thread group still has a thread for each element of an edge, and reads whole sectors.
     const int fewest = rows.width % size ? std::min(rows.width, size) : std::min(vectors, 4);
     return {static_cast<int>(std::bit_ceil<unsigned>(std::max(threads, fewest))), 1, 0};
   }
   const auto with_blocks = [&](int blocks) -> Plan {
-    const int batches = ceil_div(threads, kMaxThreads / blocks), team = 32 * ceil_div(threads, 32 * batches);
-    const int room = (device.shared_bytes + 1024) / blocks - 1024 - shared_bytes(team, 0, arrays);  // each costs 1 KiB
-    return {team, batches, std::min(batches - 1, room / (arrays * kVectors * team * 16))};
+    const int batches = ceil_div(threads, kMaxThreads / blocks), thread_group = 32 * ceil_div(threads, 32 * batches);
+    // CUDA reserves 1 KiB of shared memory for each block.
+    const int room = (device.shared_bytes + 1024) / blocks - 1024 - shared_bytes(thread_group, 0, arrays);
+    return {thread_group, batches, std::min(batches - 1, room / (arrays * kVectors * thread_group * 16))};
   };
-  // With two blocks to a multiprocessor, one loads while the other stores. Keeping the row on chip matters more.
+  // With two blocks to a multiprocessor, one loads while the other stores. One block is used only if two could not
+  // keep their rows on chip.
   const Plan two = with_blocks(2);
   return two.staged == two.batches - 1 ? two : with_blocks(1);
 }
@@ -64,52 +67,52 @@ template <typename T, int kArrays, typename Params>
 void launch_rows(void (*kernel)(Launch<Params>), const Params& params, const Device& device) {
   const Rows& rows = params.rows;
   const Plan plan = plan_for(rows, Vector<T>::kSize, kArrays, device);
-  const int block = plan.team <= 32 ? kSharedBlock : plan.team;
-  const Grid grid = {ceil_div(int64_t{rows.count} * rows.parts, block / plan.team), block,
-                     shared_bytes(plan.team, plan.staged, kArrays)};
+  const int block = plan.thread_group <= 32 ? kSmallBlock : plan.thread_group;
+  const Grid grid = {ceil_div(int64_t{rows.count} * rows.parts, block / plan.thread_group), block,
+                     shared_bytes(plan.thread_group, plan.staged, kArrays)};
   if (rows.parts > 1) launch(kernel, grid, device, {params, plan, Phase::kPartials});
   launch(kernel, grid, device, {params, plan, rows.parts > 1 ? Phase::kFinish : Phase::kWhole});
 }
 
-__device__ __forceinline__ ThreadGroupScratch<1>& team_scratch() {
+__device__ __forceinline__ ThreadGroupScratch<1>& reduction_scratch() {
   return *reinterpret_cast<ThreadGroupScratch<1>*>(shared_memory());
 }
 
 // A thread's elements of `kArrays` inputs, and of the result.
 template <typename T, int kArrays>
-class Share {
+class ThreadColumns {
  public:
   static constexpr int kSize = Vector<T>::kSize, kValues = kVectors * kSize;
   static constexpr int kNone = -1;
 
-  int row, part, rank;  // `rank` is the thread's place in its team
+  int row, part, rank;  // `rank` is the thread's place in its thread group
   bool idle;            // past the last row; such a thread owns nothing, but takes part in reductions
   int64_t start;        // of the row, in elements
 
   template <typename... Arrays>
-  __device__ __forceinline__ Share(const Rows& rows, const Plan& plan, const Arrays*... inputs)
+  __device__ __forceinline__ ThreadColumns(const Rows& rows, const Plan& plan, const Arrays*... inputs)
       : plan_(plan), width_(rows.width), inputs_{static_cast<const T*>(inputs)...} {
-    const bool shares_block = plan.team <= 32;
+    const bool shares_block = plan.thread_group <= 32;
     const uint32_t index =
-        shares_block ? (int64_t{blockIdx.x} * kSharedBlock + threadIdx.x) >> (__ffs(plan.team) - 1) : blockIdx.x;
-    rank = shares_block ? threadIdx.x & (plan.team - 1) : threadIdx.x;
+        shares_block ? (int64_t{blockIdx.x} * kSmallBlock + threadIdx.x) >> (__ffs(plan.thread_group) - 1) : blockIdx.x;
+    rank = shares_block ? threadIdx.x & (plan.thread_group - 1) : threadIdx.x;
     row = rows.parts > 1 ? index / rows.parts : index;
     part = index - row * rows.parts;
     idle = row >= rows.count;
     if (idle) row = 0;
     start = int64_t{row} * rows.width;
-    first_ = head() + (part * plan.batches * kVectors * plan.team + rank) * kSize;
+    first_ = head() + (part * plan.batches * kVectors * plan.thread_group + rank) * kSize;
     end_ = idle ? 0 : head() + ((rows.width - head()) & -kSize);
   }
 
   // The first column of vector `i` of a batch, and whether the row has that vector.
   __device__ __forceinline__ int column(int batch, int i) const {
-    return first_ + (batch * kVectors + i) * plan_.team * kSize;
+    return first_ + (batch * kVectors + i) * plan_.thread_group * kSize;
   }
   __device__ __forceinline__ bool has(int batch, int i) const { return column(batch, i) < end_; }
 
-  // Call it for each batch in order, before its first load. It keeps the next two on their way.
-  __device__ __forceinline__ void await(int batch) const {
+  // Call it for each batch in order, before its first load. It starts to fetch the two batches after it.
+  __device__ __forceinline__ void wait_for_batch(int batch) const {
     if (plan_.batches == 1) return;
 #pragma unroll 1
     for (int next = batch == 0 ? 0 : batch + 2; next <= batch + 2; ++next) {
@@ -139,17 +142,17 @@ class Share {
   __device__ __forceinline__ bool has_edges() const { return width_ % kSize != 0; }
 
   // The column of the thread's element of an edge, or kNone.
-  __device__ __forceinline__ int lone(int edge) const {
+  __device__ __forceinline__ int edge_column(int edge) const {
     const int column = edge == 0 ? rank : end_ + rank;
     return !idle && part == 0 && column < (edge == 0 ? head() : width_) ? column : kNone;
   }
 
-  __device__ __forceinline__ T load_lone(int array, int edge) const {
-    return lone(edge) == kNone ? T{} : inputs_[array][start + lone(edge)];
+  __device__ __forceinline__ T load_edge(int array, int edge) const {
+    return edge_column(edge) == kNone ? T{} : inputs_[array][start + edge_column(edge)];
   }
 
-  __device__ __forceinline__ void store_lone(void* result, int edge, float value) const {
-    if (lone(edge) != kNone) static_cast<T*>(result)[start + lone(edge)] = static_cast<T>(value);
+  __device__ __forceinline__ void store_edge(void* result, int edge, float value) const {
+    if (edge_column(edge) != kNone) static_cast<T*>(result)[start + edge_column(edge)] = static_cast<T>(value);
   }
 
   // The two floats of scratch of one of the row's parts.
@@ -166,7 +169,7 @@ class Share {
 
   __device__ __forceinline__ T* in_shared(int array, int batch, int i) const {
     T* vectors = reinterpret_cast<T*>(shared_memory() + sizeof(ThreadGroupScratch<1>));
-    return vectors + (((batch * kArrays + array) * kVectors + i) * plan_.team + rank) * kSize;
+    return vectors + (((batch * kArrays + array) * kVectors + i) * plan_.thread_group + rank) * kSize;
   }
 
   __device__ __forceinline__ void fetch(int batch) const {

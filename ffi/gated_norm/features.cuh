@@ -1,4 +1,4 @@
-// A thread's share of the work. Its block walks some rows of one group, and it keeps the same features in each.
+// Which thread owns what. A block serves some rows of one group in turn, and a thread has the same features in each.
 #pragma once
 
 #include "common/any_vector.cuh"
@@ -11,7 +11,7 @@ namespace jax_ssm::gated_norm {
 constexpr int kMaxThreads = 1024;
 
 template <typename T, int kSize, int kVectors>
-class Share {
+class ThreadFeatures {
  public:
   static constexpr int kFeatures = kSize * kVectors;
 
@@ -29,7 +29,7 @@ class Share {
     return {int64_t{in.batch} * in.parts * in.groups, 32 * ceil_div(in.width, 32 * kFeatures)};
   }
 
-  __device__ __forceinline__ explicit Share(const Inputs& in)
+  __device__ __forceinline__ explicit ThreadFeatures(const Inputs& in)
       : width_(in.width), group_(blockIdx.x % in.groups), step_(int64_t{in.parts} * in.groups * in.width) {
     const int part = blockIdx.x / in.groups % in.parts, b = blockIdx.x / in.groups / in.parts;
     at_ = ((int64_t{b} * in.rows + part) * in.groups + group_) * in.width;
@@ -60,7 +60,7 @@ class Share {
     for (int i = 0; i < kVectors; ++i) loaded[i].to(scale.dtype, values + i * kSize);
   }
 
-  // To a float32 array [block, n].
+  // Writes this block's row of a float32 array [block, n].
   __device__ __forceinline__ void store_partial_sums(const Floats& array, const float* values) const {
     float* own = static_cast<float*>(array.data) + int64_t{blockIdx.x} * width_;
     each([&](int i, int feature) { Vector<float, kSize>::from(values + i * kSize).store(own + feature); });
@@ -81,15 +81,16 @@ class Share {
   int64_t step_, at_;
 };
 
-// Calls `f` with a null pointer to the Share for real models if the call fits it, or to the one that fits every call.
+// Calls `f` with a null pointer to the ThreadFeatures for the call. Those of aligned groups of up to 8,192 features are
+// whole vectors, and all others are 16 single elements.
 template <typename F, typename... Arrays>
-void dispatch_share(const Inputs& in, F&& f, const Arrays&... others) {
+void dispatch_features(const Inputs& in, F&& f, const Arrays&... others) {
   dispatch(in.x.dtype, [&]<typename T>(T) {
     constexpr int kSize = Vector<T>::kSize;
-    using Common = Share<T, kSize, 8 / kSize>;
+    using Common = ThreadFeatures<T, kSize, 8 / kSize>;
     const bool aligned = in.width % kSize == 0 && start_aligned(kSize, in.x, in.z, in.scale, others...);
     if (aligned && in.width <= kMaxThreads * Common::kFeatures) return f(static_cast<Common*>(nullptr));
-    f(static_cast<Share<T, 1, 16>*>(nullptr));
+    f(static_cast<ThreadFeatures<T, 1, 16>*>(nullptr));
   });
 }
 
