@@ -21,6 +21,7 @@ plugins:
 
 nav:
   - index.md
+  - install.md
   - Ops:
       - ops/ssd.md
       - ops/selective_scan.md
