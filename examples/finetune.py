@@ -13,8 +13,9 @@ import numpy as np
 import optax
 from flax import nnx
 from jax import Array
-from tokenizers import Tokenizer
 from tqdm import trange
+from transformers import PreTrainedTokenizerFast
+from transformers.utils import cached_file
 
 from jax_ssm import models
 
@@ -54,12 +55,20 @@ def main() -> None:
     parser.add_argument("--learning-rate", type=float, default=5e-5)
     arguments = parser.parse_args()
 
-    texts = [path.read_text("utf-8-sig") for path in arguments.text] if arguments.text else list(topics.values())
+    def read(path: Path) -> str:
+        try:
+            return path.read_text("utf-8-sig")
+        except OSError as error:
+            parser.error(str(error))
+        except UnicodeDecodeError as error:
+            parser.error(f"{path} is not UTF-8 ({error}). Save it as UTF-8.")
+
+    texts = list(map(read, arguments.text) if arguments.text else topics.values())
     model = models.load(arguments.model, param_dtype=jnp.float32, dtype=jnp.bfloat16, remat=True)
-    file = Path(arguments.model, "tokenizer.json")
-    tokenizer = Tokenizer.from_file(str(file)) if file.is_file() else Tokenizer.from_pretrained(arguments.model)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_file=cached_file(arguments.model, "tokenizer.json"))
     end = jax.tree.leaves(model.config.get("eos_token_id"))[:1]  # a config has an id, a list, or none
-    batches = packed([[*each.ids, *end] for each in tokenizer.encode_batch(texts)], arguments.batch, arguments.length)
+    documents = [[*tokens, *end] for tokens in tokenizer(texts, verbose=False).input_ids]
+    batches = packed(documents, arguments.batch, arguments.length)
 
     def kernels(weights: nnx.State) -> Any:
         return jax.tree.map_with_path(lambda path, _: "kernel" in jax.tree_util.keystr(path), weights)

@@ -1,5 +1,6 @@
 """`python -m jax_ssm`."""
 
+import json
 import os
 import re
 import shutil
@@ -9,7 +10,9 @@ from pathlib import Path
 
 import huggingface_hub
 import jax
+import numpy as np
 import pytest
+import safetensors.numpy
 from tokenizers import Tokenizer
 
 from jax_ssm import models
@@ -66,20 +69,72 @@ def test_chat_uses_the_template(capsys):
     assert capsys.readouterr().out == continuation("<s>user: why?</s>a:", max_new_tokens=12) + "\n"
 
 
+@pytest.fixture
+def folder(tmp_path):
+    return Path(shutil.copytree(CHECKPOINT, tmp_path / "model"))
+
+
+def update_json(file, **values):
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | values))
+
+
+def failure(capsys, *words):
+    with pytest.raises(SystemExit, match="1"):
+        main(["generate", *map(str, words)])
+    return capsys.readouterr().err
+
+
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "generation_config.json"])
+def test_chat_stops_at_the_end_token_of_the_tokenizer_and_at_that_of_the_config(folder, capsys, file):
+    whole = continuation("<s>user: why?</s>a:", max_new_tokens=12)
+    end = next(character for character in whole[2:] if character not in whole[:2] + " <s>user: why?</s>a:")
+    token = Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id(end)
+    (folder / "chat_template.jinja").write_text("<s>user: {{ messages[0].content }}</s>a:")
+    update_json(folder / file, **{"eos_token": end} if file == "tokenizer_config.json" else {"eos_token_id": token})
+    main(["generate", str(folder), "why?", "--chat", "--max-new-tokens", "12"])
+    length = whole.index(end) + (file == "generation_config.json")  # the tokenizer's is special, and has no text
+    assert length < len(whole) - 1
+    assert capsys.readouterr().out == whole[:length] + "\n"
+
+
+def test_a_nan_weight_fails(folder, capsys):
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["lm_head.weight"].copy()
+    tensors["lm_head.weight"][5, 0] = np.nan
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    assert "NaN or infinite logit" in failure(capsys, folder, "a")
+
+
+def test_a_prompt_that_is_not_utf8_fails(capsys):
+    prompt = "café".encode("cp1252").decode(errors="surrogateescape")  # as Python reads such an argument
+    assert "the prompt is not UTF-8, at character 4" in failure(capsys, CHECKPOINT, prompt)
+
+
+@pytest.mark.parametrize("options", [[], ["--tokenizer", "someone/tokenizer"]])
+def test_the_revision_is_that_of_the_model_and_of_its_own_tokenizer(folder, tmp_path, monkeypatch, capsys, options):
+    for name, revision in ("model", "v2"), ("tokenizer", "main"):
+        cached = tmp_path / "hub" / f"models--someone--{name}"
+        shutil.copytree(folder, cached / "snapshots" / ("a" * 40))
+        (cached / "refs").mkdir()
+        (cached / "refs" / revision).write_text("a" * 40)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    main(["generate", "someone/model", "a", "--revision", "v2", "--max-new-tokens", "4", *options])
+    assert capsys.readouterr().out == continuation("<s>a", max_new_tokens=4) + "\n"
+
+
 @pytest.mark.parametrize(
     ("missing", "options", "message"),
     [
         ("tokenizer.json", [], "with --tokenizer"),
         ("tokenizer_config.json", ["--chat"], "no chat template"),
-        ("model.safetensors", [], "has neither model.safetensors"),
+        ("model.safetensors", [], "has no weights"),
         ("generation_config.json", ["--top-p", "7"], "top_p is 7.0"),
     ],
 )
-def test_a_fault_is_a_message(tmp_path, capsys, missing, options, message):
-    shutil.copytree(CHECKPOINT, tmp_path / "model", ignore=shutil.ignore_patterns(missing))
-    with pytest.raises(SystemExit, match="1"):
-        main(["generate", str(tmp_path / "model"), "a", *options])
-    assert message in capsys.readouterr().err
+def test_a_fault_is_a_message(folder, capsys, missing, options, message):
+    (folder / missing).unlink()
+    assert message in failure(capsys, folder, "a", *options)
 
 
 def test_a_real_model_gives_the_text_of_transformers(capsys):

@@ -63,6 +63,13 @@ def test_finetune_and_then_generate(run, tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out == "defgh\n"
 
 
+def test_finetune_names_a_bad_text(run, capsys, tmp_path):
+    (tmp_path / "text.txt").write_text("é", "cp1252")
+    with pytest.raises(SystemExit):
+        run("finetune.py", CHECKPOINT, tmp_path / "tuned", "--text", tmp_path / "text.txt")
+    assert "text.txt is not UTF-8" in capsys.readouterr().err
+
+
 def test_serve(run):
     out = run("serve.py", CHECKPOINT)
     assert "Each request got the tokens that it gets alone." in out

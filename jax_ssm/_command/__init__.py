@@ -1,6 +1,7 @@
 """The arguments of `python -m jax_ssm`."""
 
 import argparse
+import os
 from collections.abc import Sequence
 
 from jax_ssm._command import info
@@ -12,6 +13,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if arguments.command == "info":
         print(info.report())
         return
+    os.environ.setdefault(
+        "TRANSFORMERS_NO_ADVISORY_WARNINGS", "1"
+    )  # such as that PyTorch, which we do not need, is absent
     try:
         from jax_ssm._command import generate
     except ModuleNotFoundError as error:
@@ -39,6 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--num-beams", type=int, default=1, metavar="N")
     add("--seed", type=int, default=0, help="for sampling")
     add("--dtype", choices=["float32", "bfloat16", "float16"], help="of the weights (default: the checkpoint's)")
-    add("--tokenizer", metavar="SOURCE", help="a folder or hub id, for a checkpoint that has no tokenizer.json")
+    add("--revision", help="a branch, tag or commit of the model on the hub (default: its main branch)")
+    add("--tokenizer", metavar="SOURCE", help="a folder or hub id, for a checkpoint that has no tokenizer")
     add("--implementation", choices=["cuda", "xla"], help="default: the kernels on an NVIDIA GPU, XLA elsewhere")
     return parser

@@ -4,15 +4,14 @@ import argparse
 import os
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
-from tokenizers.decoders import DecodeStream
 
 from jax_ssm._command import text
 from jax_ssm._core.checks import Arguments
 from jax_ssm.models import load
-from jax_ssm.models._checkpoint.folder import find_folder
 from jax_ssm.models._generate import check_prompts, new_tokens
 
 
@@ -21,28 +20,36 @@ def run(arguments: argparse.Namespace) -> None:
     check = Arguments("generate")
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     _keep_compiled_programs()
-    folder = find_folder(check, arguments.tokenizer or arguments.model, text.FILES)
-    tokenizer = text.open_tokenizer(check, folder)
-    prompt = text.encode_prompt(check, folder, tokenizer, arguments.prompt, arguments.chat)
-    model = load(arguments.model, param_dtype=arguments.dtype, implementation=arguments.implementation)
-
-    decoder = DecodeStream(skip_special_tokens=True)
-    for token in prompt:  # whether the first new token starts with a space depends on these
-        decoder.step(tokenizer, token)
+    source = (arguments.tokenizer, None) if arguments.tokenizer else (arguments.model, arguments.revision)
+    tokenizer = text.open_tokenizer(check, *source)
+    prompt = text.encode_prompt(check, tokenizer, arguments.prompt, arguments.chat)
+    model = load(
+        arguments.model,
+        revision=arguments.revision,
+        param_dtype=arguments.dtype,
+        implementation=arguments.implementation,
+    )
+    # A chat model's config often keeps the base model's end token, while its tokenizer has the one that ends a turn.
+    ends = [end for end in (*model.source.end_tokens(check), tokenizer.eos_token_id) if end is not None]
     times = [time.perf_counter()]
-    for _, token in new_tokens(
-        model,
-        check_prompts(model, [prompt]),
-        max_new_tokens=arguments.max_new_tokens,
-        temperature=arguments.temperature,
-        top_k=arguments.top_k,
-        top_p=arguments.top_p,
-        num_beams=arguments.num_beams,
-        eos_id=None,
-        key=jax.random.key(arguments.seed),
-    ):
-        times.append(time.perf_counter())
-        print(decoder.step(tokenizer, token) or "", end="", flush=True)
+
+    def answer() -> Iterator[int]:
+        for _, token in new_tokens(
+            model,
+            check_prompts(model, [prompt]),
+            max_new_tokens=arguments.max_new_tokens,
+            temperature=arguments.temperature,
+            top_k=arguments.top_k,
+            top_p=arguments.top_p,
+            num_beams=arguments.num_beams,
+            eos_id=ends,
+            key=jax.random.key(arguments.seed),
+        ):
+            times.append(time.perf_counter())
+            yield token
+
+    for piece in text.stream_text(tokenizer, prompt, answer()):
+        print(piece, end="", flush=True)
     print(flush=True)
     print(_speed(times, streamed=arguments.num_beams == 1), file=sys.stderr)
 
