@@ -86,12 +86,15 @@ def stream_text(tokenizer: PreTrainedTokenizerBase, prompt: Sequence[int], answe
     def decode(tokens: list[int]) -> str:
         return str(tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
+    def is_byte(token: int) -> bool:
+        return bool(_BYTE_TOKEN.fullmatch(str(tokenizer.convert_ids_to_tokens(token))))
+
     context, pending = list(prompt), list[int]()
     known = text = decode(context)
     for token in answer:
         pending.append(token)
         before, text = text, decode(context + pending)
-        if text == before or text.endswith("\ufffd") or _BYTE_TOKEN.fullmatch(tokenizer.convert_ids_to_tokens(token)):
+        if text == before or text.endswith("\ufffd") or is_byte(token):
             continue
         yield _added(known, text)
         context, pending = pending, []

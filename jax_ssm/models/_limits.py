@@ -45,7 +45,7 @@ def _memory() -> float:
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     device = chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
     if device.platform == "cpu" and hasattr(os, "sysconf"):
-        each = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        each: float = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     else:
         each = (device.memory_stats() or {}).get("bytes_limit") or math.inf
     return each * max(jax.sharding.get_abstract_mesh().size, 1)

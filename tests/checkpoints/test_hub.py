@@ -14,7 +14,7 @@ from huggingface_hub import constants
 
 from jax_ssm import models
 from jax_ssm._core.checks import Arguments
-from jax_ssm.models._checkpoint.folder import find_folder
+from jax_ssm.models._checkpoint.folder import open_folder
 from tests.checkpoints.folders import INDEX, assert_same_weights, contents, other_files, save
 
 ID = "lab/tiny"
@@ -166,7 +166,9 @@ def test_offline_with_what_is_needed_in_the_cache(hub, model, files, monkeypatch
 def test_the_tokenizers_folder_comes_without_weights(hub, files):
     hub.publish(files | {"tokenizer.json": "{}"}, branch="next")
     for hub.broken in None, "/":
-        assert contents(find_folder(Arguments("test"), ID, ["tokenizer*"], "next")) == {"tokenizer.json": b"{}"}
+        with open_folder(Arguments("test"), ID, "next") as folder:
+            assert folder.read(folder.find(["tokenizer*"])) == {"tokenizer.json": b"{}"}
+            assert not folder.is_on_disk("model.safetensors")
 
 
 def test_each_failure_is_one_line(hub, files):

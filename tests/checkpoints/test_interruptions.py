@@ -14,9 +14,7 @@ import jax
 import pytest
 
 from jax_ssm import models
-from jax_ssm._core.checks import Arguments
 from jax_ssm.models._checkpoint import save as _save
-from jax_ssm.models._checkpoint.folder import find_folder
 from tests.checkpoints.folders import assert_same_weights, contents, other_files, save, with_files, write
 from tests.models.families import random_model
 
@@ -102,7 +100,6 @@ def outcome(folder, candidates):
     model, files = candidates[index := epsilons.index(loaded.config["layer_norm_epsilon"])]
     assert_same_weights(loaded, model)
     assert {name: data.decode() for name, data in loaded.source.files} == files
-    assert (find_folder(Arguments("test"), folder, []) / "tokenizer.json").read_text() == files["tokenizer.json"]
     if (folder / "config.json").exists():  # then other libraries open it too
         assert {name: text for name, text in other_files(folder).items() if name[0] != "."} == files | MINE
     return index

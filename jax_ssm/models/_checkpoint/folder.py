@@ -104,14 +104,3 @@ def open_folder(check: Arguments, folder_or_hub_id: str | os.PathLike[str], revi
         yield _HubFolder(check, Repository(check, folder_or_hub_id, revision))
     else:
         check.fail(f"there is no folder {path}.", FileNotFoundError)
-
-
-def find_folder(
-    check: Arguments, folder_or_hub_id: str | os.PathLike[str], patterns: Sequence[str], revision: str | None = None
-) -> Path:
-    """A folder on disk with those of the checkpoint's small files that match `patterns`, for another library."""
-    with open_folder(check, folder_or_hub_id, revision) as folder:
-        if not isinstance(folder, _HubFolder):
-            return folder.path
-        folder.fetch(folder.find(patterns))
-        return folder.repository.snapshot or folder.fail_without(f"file among {', '.join(patterns)}", "Check the name.")
