@@ -171,7 +171,7 @@ def test_packed_rows_of_more_time_splits_than_a_block_has_threads(cuda):
 
 
 def test_chained_blocks_may_start_in_any_order_and_run_again(cuda, monkeypatch):
-    """The loop reuses its scratch, as a CUDA graph's replay does, and the state's two slices are two launches."""
+    """Each launch must reset the counter: the loop reuses its scratch, and each slice of the state is a launch."""
     monkeypatch.setenv("JAX_SSM_EMULATED_REVERSE_BLOCKS", "1")
     monkeypatch.setattr(kernels, "_ENOUGH_BLOCKS", 0)
     scan = subject(d=8, n=20)
@@ -188,6 +188,7 @@ def test_chained_blocks_may_start_in_any_order_and_run_again(cuda, monkeypatch):
         jax.clear_caches()
         lowered = jax.jit(lambda x: jax.lax.scan(step, x, length=3)[1]).lower(operands["x"])
         assert ("chain_flags " in lowered.as_text()) == (blocks > 1)
-        return lowered.compile()(operands["x"])
+        compiled = lowered.compile({"xla_gpu_graph_min_graph_size": 1})
+        return [compiled(operands["x"]) for _ in range(3)]  # on a GPU, the later runs replay a CUDA graph
 
     jax.tree.map(np.testing.assert_array_equal, run(3), run(1))
