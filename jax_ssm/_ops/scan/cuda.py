@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -129,7 +130,7 @@ class _Plan:
         time_split_size = -(-self.t // (length * CHUNK)) * CHUNK
         return replace(self, time_split_size=time_split_size, time_splits=-(-self.t // time_split_size), chained=True)
 
-    def attributes(self) -> dict[str, int]:
+    def attributes(self) -> dict[str, Any]:
         return {"time_split_size": self.time_split_size, "longest_whole": self.longest_whole}
 
     def by_time_split(self, *shape: int) -> jax.ShapeDtypeStruct:
