@@ -13,6 +13,7 @@ plugins:
         python:
           options:
             allow_inspection: false
+            filters: ["!^_[^_]", "!^(allocate|forward|tensors|page_arrays|uses_slots)$"]  # the latter are for models
             inherited_members: true
             merge_init_into_class: true
             show_bases: false

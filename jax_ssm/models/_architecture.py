@@ -1,63 +1,74 @@
 """What a family makes of a config: the layers of a `CausalLM`, and their names in a checkpoint."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from flax import nnx
+from jax_ssm.nn._part import Part
 
 
 @dataclass(frozen=True)
 class Branch:
-    """One term of a layer: `after · module(before · norm(x))`.
+    """One term of a stage: `after · part(before · norm(x))`.
 
     Attributes:
-      build: Makes the module from the model's width and the keywords that every layer takes.
+      name: The layer's attribute that holds the part. Users store parameters and states under it.
+      stored_as: The part's name within a layer of the checkpoint.
+      build: Makes the part from the model's width, the fields of `Settings`, `kernel_init` and `rngs`.
+      renames: The checkpoint's own names for the part's modules. Modules with one name are joined into one tensor.
     """
 
-    build: Callable[..., nnx.Module]
+    name: str
+    stored_as: str
+    build: Callable[..., Part]
+    renames: Mapping[str, str] = field(default_factory=dict)
     before: float = 1.0
     after: float = 1.0
 
 
-@dataclass(frozen=True)
-class LayerPlan:
-    """`mamba` and `attention` work side by side on one norm's output. `mlp` follows, with a norm of its own."""
+class NormName(NamedTuple):
+    """An RMS norm's attribute in the layer, and its name within a layer of the checkpoint."""
 
-    mamba: Branch | None = None
-    attention: Branch | None = None
-    mlp: Branch | None = None
+    name: str
+    stored_as: str
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`x += post_norm(sum of the branches on norm(x))`. A layer is a list of stages."""
+
+    norm: NormName | None
+    branches: Sequence[Branch]
+    post_norm: NormName | None = None
 
 
 @dataclass(frozen=True)
 class Names:
-    """Where a checkpoint keeps each module. The defaults are Llama's.
+    """Where a checkpoint keeps what lies outside the layers. The defaults are Llama's.
 
     Attributes:
-      gate: If it is the same as `up`, one tensor holds both.
-      aliases: Other spellings of the start of a name, and the one that `save` writes.
+      aliases: Patterns for other spellings in a tensor's name, each with the spelling that `save` writes.
     """
 
     embed: str = "model.embed_tokens"
     final_norm: str = "model.norm"
     layers: str = "model.layers"
-    # Within a layer:
-    norm: str = "input_layernorm"
-    mamba: str = "mamba"
-    attention: str = "self_attn"
-    mlp_norm: str = "post_attention_layernorm"
-    gate: str = "mlp.gate_proj"
-    up: str = "mlp.up_proj"
-    down: str = "mlp.down_proj"
     aliases: Mapping[str, str] = field(default_factory=dict)
+
+    def usual_spelling(self, name: str) -> str:
+        for pattern, usual in self.aliases.items():
+            name = re.sub(pattern, usual, name)
+        return name
 
 
 @dataclass(frozen=True)
 class Architecture:
     vocabulary: int
     width: int
-    layers: Sequence[LayerPlan]
+    layers: Sequence[Sequence[Stage]]
     epsilon: float
     tied: bool  # whether the head is the embedding
-    names: Names
+    names: Names = field(default_factory=Names)
     embedding_multiplier: float = 1.0
     logit_multiplier: float = 1.0

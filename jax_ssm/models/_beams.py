@@ -1,6 +1,7 @@
-"""Beam search. No step moves a state: attention follows `beams`, and Mamba reads one slot and writes another."""
+"""Beam search. No step moves a state: attention follows `beams`, and a recurrent layer is told which slot to read."""
 
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -10,14 +11,14 @@ from jax import Array, lax
 
 from jax_ssm.models._decoding import NOT_FINITE, Weights, prefill, read_token
 from jax_ssm.models._model import CausalLM
-from jax_ssm.models._state import State
+from jax_ssm.models._state import State, take_rows
 
 
 class _Search(NamedTuple):
     """The live beams of `b` prompts, `w` each."""
 
     hidden: Array  # (b * w, width)
-    state: State  # Mamba has two slots for each beam, and the steps take turns to write them
+    state: State  # two slots for each beam, and the steps take turns to write them
     scores: Array  # (b, w), the sums of log-probabilities
     beams: Array | None  # (b, w, capacity), for attention
     half: Array  # which half of the slots was written last
@@ -65,12 +66,12 @@ def search(
 def _fan_out(model: CausalLM, _: None, hidden: Array, state: State, *, width: int) -> _Search:
     b = len(hidden)
     rows = jnp.repeat(jnp.arange(b), width)
-    once, twice = state.take(rows), state.take(jnp.tile(rows, 2))
-    layers = tuple(one._replace(mamba=two.mamba) for one, two in zip(once.layers, twice.layers, strict=True))
-    cells = next((layer.keys.shape[1] for layer in layers if layer.keys is not None), None)
+    once, twice = partial(take_rows, rows=rows), partial(take_rows, rows=jnp.tile(rows, 2))
+    layers = tuple(layer.map(by_slot=twice, by_page=once) for layer in state.layers)
+    cells = max((x.shape[1] for x in jax.tree.leaves([layer.by_page for layer in layers])), default=None)
     scores = jnp.full((b, width), -jnp.inf).at[:, 0].set(0)  # the beams start alike, so only one counts
     beams = None if cells is None else jnp.zeros((b, width, cells), jnp.int32)
-    return _Search(hidden[rows], State(layers, once.lengths), scores, beams, jnp.int32(0))
+    return _Search(hidden[rows], State(layers, once(state.lengths)), scores, beams, jnp.int32(0))
 
 
 def _step(model: CausalLM, carry: _Search, is_end: Array) -> tuple[tuple[_Choices, _Choices, Array], _Search]:
@@ -93,7 +94,8 @@ def _step(model: CausalLM, carry: _Search, is_end: Array) -> tuple[tuple[_Choice
     slots = (carry.half * b * w + rows[:, :1] + going.parents).ravel(), ((1 - carry.half) * b * w + rows).ravel()
     beams = carry.beams
     if beams is not None:
-        newest = jnp.arange(beams.shape[2], dtype=jnp.int32)[None, None] == carry.state.lengths.reshape(b, w, 1)
+        cell = jnp.arange(beams.shape[2], dtype=jnp.int32)[None, None]
+        newest = cell == carry.state.lengths.reshape(b, w, 1) % cell.size
         beams = jnp.where(newest, jnp.arange(w)[:, None], jnp.take_along_axis(beams, going.parents[..., None], axis=1))
     hidden, state = read_token(model, going.tokens.ravel(), carry.state, slots=slots, beams=beams)
     return (choose(totals), going, failed), _Search(hidden, state, going.scores, beams, 1 - carry.half)

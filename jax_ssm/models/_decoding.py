@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 
 from jax_ssm.models import _limits
-from jax_ssm.models._layer import Layout
-from jax_ssm.models._model import CausalLM, last_real
+from jax_ssm.models._model import CausalLM, last_real, run_layers, uses_pages
 from jax_ssm.models._state import State
+from jax_ssm.nn._batch import Batch
 
 NOT_FINITE = -1  # stands for the token that could not be chosen, because a logit was NaN or infinite
 
@@ -52,8 +52,7 @@ def prefill(
     longest = int(lengths.max())
     chunk = min(_bucket(longest, _SHORTEST_CHUNK), _LONGEST_CHUNK)
     tokens = np.stack([np.pad(prompt, (0, longest + chunk - len(prompt))) for prompt in prompts])
-    attends = any(layer.attention is not None for layer in model.layers)
-    capacity = _bucket(longest + room, _SMALLEST_CACHE) if attends else 0
+    capacity = _bucket(longest + room, _SMALLEST_CACHE) if uses_pages(model) else 0
     _limits.check_capacity(capacity)
     _, state = weights.shapes(_start, None, batch=len(prompts), capacity=capacity)
     _limits.check_memory(state, len(prompts), num_beams, capacity, model.vocabulary)
@@ -73,11 +72,11 @@ def _start(model: CausalLM, _: None, *, batch: int, capacity: int) -> tuple[Arra
 
 def _read_chunk(model: CausalLM, carry: tuple[Array, State], tokens: Array, lengths: Array) -> tuple[Array, State]:
     last, state = carry
-    hidden, layers = model._advance(tokens, state.layers, Layout(lengths=lengths, past=state.lengths))
+    hidden, layers = run_layers(model, tokens, state.layers, Batch(lengths=lengths, past=state.lengths))
     return jnp.where(lengths[:, None] > 0, last_real(hidden, lengths), last), State(layers, state.lengths + lengths)
 
 
-def read_token(model: CausalLM, tokens: Array, state: State, **layout: Any) -> tuple[Array, State]:
-    """One more token for each row."""
-    hidden, layers = model._advance(tokens[:, None], state.layers, Layout(past=state.lengths, **layout))
+def read_token(model: CausalLM, tokens: Array, state: State, **batch: Any) -> tuple[Array, State]:
+    """One more token for each row. `batch` has further fields of `Batch`."""
+    hidden, layers = run_layers(model, tokens[:, None], state.layers, Batch(past=state.lengths, **batch))
     return hidden[:, 0], State(layers, state.lengths + 1)

@@ -1,104 +1,139 @@
 """One layer of a `CausalLM`."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jax_ssm import KVCache
-from jax_ssm._core.sequences.options import Slots
-from jax_ssm._ops.project.api import Norm
-from jax_ssm.models._architecture import Branch, LayerPlan
+from jax_ssm.models._architecture import Stage
 from jax_ssm.models._state import LayerState
-from jax_ssm.nn._mesh import parameter
-from jax_ssm.nn._projection import Block, Settings
+from jax_ssm.nn._batch import Batch
+from jax_ssm.nn._norm import RMSNorm
+from jax_ssm.nn._part import Block, Capacity, Memory, Part
+from jax_ssm.nn._projection import Settings
 
 
-class Layout(NamedTuple):
-    """Which tokens of a call are real, and where their rows' states lie. Every layer gets the same.
-
-    Attributes:
-      past: The tokens that each row's cache holds.
-    """
-
-    lengths: Array | None = None
-    segment_ids: Array | None = None
-    past: Array | None = None
-    slots: Slots | None = None
-    table: Array | None = None
-    beams: Array | None = None
-
-
-class RMSNorm(nnx.Module):
-    """Most of these are applied by the projection that follows them."""
-
-    def __init__(self, features: int, epsilon: float, settings: Settings) -> None:
-        self.epsilon = epsilon
-        self.scale = parameter(jnp.ones(features, settings.param_dtype), settings.mesh_axes)
-
-    def __call__(self, x: Array) -> Array:
-        return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon) * self.scale[...]
-
-    def times(self, multiplier: float) -> Norm:
-        scale = self.scale[...]
-        return Norm(scale if multiplier == 1 else scale * jnp.float32(multiplier), self.epsilon)
-
-
-class Layer(nnx.Module):
-    """`x += mamba(norm(x)) + attention(norm(x))`, and then `x += mlp(mlp_norm(x))`. Any of the three may be None."""
-
-    def __init__(self, plan: LayerPlan, width: int, epsilon: float, settings: Settings, rngs: nnx.Rngs) -> None:
-        def build(branch: Branch | None) -> Any:
-            return branch.build(width, **vars(settings), rngs=rngs) if branch else None
-
-        self.norm: Any = RMSNorm(width, epsilon, settings) if plan.mamba or plan.attention else None
-        self.mamba = build(plan.mamba)
-        self.attention = build(plan.attention)
-        self.mlp_norm: Any = RMSNorm(width, epsilon, settings) if plan.mlp else None
-        self.mlp = build(plan.mlp)
-        self.multipliers = tuple((b.before, b.after) if b else (1, 1) for b in (plan.mamba, plan.attention, plan.mlp))
-
-    def init_state(self, rows: int, caches: int, cells: int) -> LayerState:
-        mamba = None if self.mamba is None else self.mamba.init_state(rows)
-        if self.attention is None:
-            return LayerState(mamba)
-        cache = self.attention.init_state(caches, cells)
-        return LayerState(mamba, cache.keys, cache.values)
-
-    def __call__(
-        self, x: Array, state: LayerState | None, layout: Layout, time_axis_name: str | None
-    ) -> tuple[Array, LayerState | None]:
-        mamba, keys, values = state or LayerState()
-        options = {"lengths": layout.lengths, "segment_ids": layout.segment_ids, "time_axis_name": time_axis_name}
-        for_mamba, for_attention, for_mlp = (_Residual(*pair) for pair in self.multipliers)
-        total = x
-        if self.mamba is not None:
-            y, mamba = self.mamba._run(x, mamba, block=for_mamba.block(self.norm, total), slots=layout.slots, **options)
-            total = for_mamba.add(y, total)
-        if self.attention is not None:
-            cache = None
-            if keys is not None and values is not None and layout.past is not None:
-                cache = KVCache(keys, values, layout.past, table=layout.table)
-            block = for_attention.block(self.norm, total)
-            y, cache = self.attention._run(x, cache, block=block, beams=layout.beams, **options)
-            total = for_attention.add(y, total)
-            if cache is not None:
-                keys, values = cache.keys, cache.values
-        if self.mlp is not None:
-            total = for_mlp.add(self.mlp(total, for_mlp.block(self.mlp_norm, total)), total)
-        return total, None if state is None else LayerState(mamba, keys, values)
-
-
-class _Residual(NamedTuple):
-    """`total + after · module(before · norm(x))`. Where `after` is 1, the module's last projection does the sum."""
-
+class _Branch(NamedTuple):
+    name: str
     before: float
     after: float
 
-    def block(self, norm: RMSNorm, total: Array) -> Block:
-        return Block(norm.times(self.before), total if self.after == 1 else None)
 
-    def add(self, y: Array, total: Array) -> Array:
-        return y if self.after == 1 else total + self.after * y.astype(total.dtype)
+class _Stage(NamedTuple):
+    """What a layer keeps of a `Stage`. It compares by value, so layers that are alike share one trace."""
+
+    norm: str | None
+    branches: tuple[_Branch, ...]
+    post_norm: str | None
+
+
+class Layer(nnx.Module):
+    """Runs a list of stages. Each norm and each part is an attribute, under the name that its family gives."""
+
+    # The manual promises None for those of these that a layer lacks.
+    norm: Any = None
+    mamba: Any = None
+    attention: Any = None
+    conv: Any = None
+    post_norm: Any = None
+    mlp_norm: Any = None
+    mlp: Any = None
+    post_mlp_norm: Any = None
+
+    def __init__(
+        self,
+        stages: Sequence[Stage],
+        width: int,
+        epsilon: float,
+        settings: Settings,
+        kernel_init: nnx.Initializer | None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        for stage in stages:
+            for norm in filter(None, (stage.norm, stage.post_norm)):
+                setattr(self, norm.name, RMSNorm(width, epsilon, settings))
+            for branch in stage.branches:
+                setattr(self, branch.name, branch.build(width, **vars(settings), kernel_init=kernel_init, rngs=rngs))
+        self.stages = tuple(
+            _Stage(
+                stage.norm and stage.norm.name,
+                tuple(_Branch(branch.name, branch.before, branch.after) for branch in stage.branches),
+                stage.post_norm and stage.post_norm.name,
+            )
+            for stage in stages
+        )
+
+    @property
+    def parts(self) -> dict[str, Part]:
+        return {branch.name: getattr(self, branch.name) for stage in self.stages for branch in stage.branches}
+
+    def allocate(self, capacity: Capacity) -> LayerState:
+        state = LayerState()
+        for name, part in self.parts.items():
+            state = state.with_memory(name, part.allocate(capacity))
+        return state
+
+    def owns(self, state: LayerState) -> bool:
+        """Whether `state` has the memory of this layer's parts, and no other."""
+        needed = {name for name, part in self.parts.items() if part.uses_slots}
+        needed |= {array for part in self.parts.values() for array in part.page_arrays}
+        return needed == {name for name, value in (state.by_slot | state.by_page).items() if value is not None}
+
+    def __call__(self, x: Array, state: LayerState | None, batch: Batch) -> tuple[Array, LayerState | None]:
+        for stage in self.stages:
+            x, state = self._run_stage(stage, x, state, batch)
+        return x, state
+
+    def _run_stage(
+        self, stage: _Stage, x: Array, state: LayerState | None, batch: Batch
+    ) -> tuple[Array, LayerState | None]:
+        total = x if stage.post_norm is None else None
+        for name, before, after in stage.branches:
+            part: Part = getattr(self, name)
+            # Where nothing comes between, the part's last projection adds the residual.
+            block = Block(
+                norm=None if stage.norm is None else getattr(self, stage.norm).for_projection(before),
+                residual=total if after == 1 else None,
+            )
+            memory = state and Memory(state.by_slot.get(name), {key: state.by_page[key] for key in part.page_arrays})
+            output = part.forward(x if block.norm else before * x, memory, batch, block)
+            if state is not None and output.memory is not None:
+                state = state.with_memory(name, output.memory)
+            y = output.y.astype(x.dtype)
+            total = y if block.residual is not None else after * y if total is None else total + after * y
+        assert total is not None
+        return total if stage.post_norm is None else x + getattr(self, stage.post_norm)(total), state
+
+
+def run_layer(
+    layer: Layer, x: Array, state: LayerState | None, batch: Batch, *, remat: bool
+) -> tuple[Array, LayerState | None]:
+    """Calls `layer` under its own `jit`, so that layers that are alike are traced once. XLA inlines the calls."""
+    x, state, updates = (_recomputed if remat else _traced_once)(layer, x, state, batch)
+    if updates:
+        variables = _variables(layer)
+        for index, value in updates.items():
+            variables[index].set_raw_value(value)
+    return x, state
+
+
+@jax.jit
+def _traced_once(
+    layer: Layer, x: Array, state: LayerState | None, batch: Batch
+) -> tuple[Array, LayerState | None, dict[int, Any]]:
+    """Also returns the variables that the call changed, such as the counter of an adapter's dropout."""
+    variables = _variables(layer)
+    before = [variable.get_raw_value() for variable in variables]
+    x, state = layer(x, state, batch)
+    after = [variable.get_raw_value() for variable in variables]
+    return x, state, {index: value for index, value in enumerate(after) if value is not before[index]}
+
+
+_recomputed = jax.checkpoint(_traced_once)
+
+
+def _variables(layer: Layer) -> list[nnx.Variable]:
+    leaves = jax.tree.leaves(layer, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    return [leaf for leaf in leaves if isinstance(leaf, nnx.Variable)]

@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -14,26 +14,24 @@ from jaxtyping import Bool, Float, Int
 from jax_ssm._core.call import Implementation
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import at_least_float32
-from jax_ssm._core.sequences.options import Slots, check_time_axis
+from jax_ssm._core.sequences.options import Slots
 from jax_ssm.models import _families
 from jax_ssm.models._checkpoint.config import Config, parse_json
 from jax_ssm.models._checkpoint.source import Source
-from jax_ssm.models._layer import Layer, Layout, RMSNorm
+from jax_ssm.models._layer import Layer, run_layer
 from jax_ssm.models._state import LayerState, Pool, State
 from jax_ssm.models._vocabulary import Embedding
+from jax_ssm.nn._batch import Batch, check_batch
 from jax_ssm.nn._mesh import MeshAxes, zeros
-from jax_ssm.nn._padding import real_tokens, zero_padding
+from jax_ssm.nn._norm import RMSNorm
+from jax_ssm.nn._part import Capacity
 from jax_ssm.nn._projection import Settings
 
-Memory = TypeVar("Memory", State, Pool)
-
-# Under their own `jit`, layers that are alike are traced once. XLA inlines the calls.
-_run_layer = jax.jit(Layer.__call__, static_argnums=4)
-_recompute_layer = jax.checkpoint(_run_layer, static_argnums=(4,))
+StateOrPool = TypeVar("StateOrPool", State, Pool)
 
 
 class CausalLM(nnx.Module):
-    """A language model of Mamba, Mamba-2, attention and MLP layers. `load` opens a checkpoint; this starts at random.
+    """A language model of any supported family. `load` opens a checkpoint; this starts at random.
 
     Args:
       config: The contents of a `config.json` of `transformers`, for one of the supported families.
@@ -67,7 +65,8 @@ class CausalLM(nnx.Module):
         if not isinstance(config, Mapping):
             check.fail(f"config is a {type(config).__name__}. Pass a dict, or call load for a checkpoint.", TypeError)
         self.source = Source(json.dumps(dict(config)))
-        plan = _families.describe(Config(check, self.config))
+        keys = Config(check, self.config)
+        plan = _families.describe(keys)
         held = _floating_dtype(check, "param_dtype", param_dtype)
         self.dtype = held if dtype is None else _floating_dtype(check, "dtype", dtype)
         self.settings = settings = Settings(self.dtype, held, mesh_axes, implementation)
@@ -76,10 +75,12 @@ class CausalLM(nnx.Module):
         self.vocabulary, self.width = plan.vocabulary, plan.width
         self.embedding_multiplier, self.logit_multiplier = plan.embedding_multiplier, plan.logit_multiplier
 
-        self.embed = Embedding(plan.vocabulary, plan.width, settings, rngs)
-        self.layers = nnx.List([Layer(layer, plan.width, plan.epsilon, settings, rngs) for layer in plan.layers])
+        deviation = keys.positive("initializer_range") if keys.has("initializer_range") else None
+        init = None if deviation is None else nnx.initializers.normal(deviation)
+        self.embed = Embedding(plan.vocabulary, plan.width, settings, init, rngs)
+        self.layers = nnx.List([Layer(each, plan.width, plan.epsilon, settings, init, rngs) for each in plan.layers])
         self.norm = RMSNorm(plan.width, plan.epsilon, settings)
-        self.unembed = None if plan.tied else Embedding(plan.vocabulary, plan.width, settings, rngs)
+        self.unembed = None if plan.tied else Embedding(plan.vocabulary, plan.width, settings, init, rngs)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -108,11 +109,8 @@ class CausalLM(nnx.Module):
         """The call up to its final norm. Give the result to `head` in pieces, and the logits are never all held."""
         check = Arguments("CausalLM")
         ids = check.indices("tokens", tokens, "bt")
-        layout = Layout(
-            lengths=None if lengths is None else check.indices("lengths", lengths, "b"),
-            segment_ids=None if segment_ids is None else check.array("segment_ids", segment_ids),
-        )
-        return self._advance(ids, None, layout, time_axis_name)[0]
+        batch = check_batch(check, lengths=lengths, segment_ids=segment_ids, time_axis_name=time_axis_name)
+        return run_layers(self, ids, None, batch)[0]
 
     def head(self, hidden: Float[ArrayLike, "*rows width"]) -> Float[Array, "*rows vocabulary"]:
         """Float32 logits from the result of `hidden`."""
@@ -124,26 +122,27 @@ class CausalLM(nnx.Module):
         return table.attend(x.astype(self.dtype)) * self.logit_multiplier
 
     def init_state(self, batch: int, capacity: int) -> State:
-        """The fresh state of `batch` rows. Attention has room for `capacity` tokens a row; Mamba needs none."""
+        """The fresh state of `batch` rows. Attention gets room for `capacity` tokens a row, or for its window."""
         check = Arguments("CausalLM")
         rows, cells = check.integer("batch", batch), check.integer("capacity", capacity)
-        layers = tuple(layer.init_state(rows, rows, cells) for layer in self.layers)
+        layers = tuple(layer.allocate(Capacity(rows, rows, cells, pooled=False)) for layer in self.layers)
         return State(layers, zeros((rows,), jnp.int32, self.settings.mesh_axes))
 
     def init_pool(self, slots: int, pages: int, page_size: int = 16) -> Pool:
-        """Room for a scheduler to hand out: `slots` Mamba states, and `pages` of `page_size` tokens for attention."""
+        """Room for a scheduler to hand out: `slots` recurrent states, and `pages` of `page_size` cached tokens."""
         check = Arguments("CausalLM")
-        sizes = (
+        capacity = Capacity(
             check.integer("slots", slots, minimum=1),
             check.integer("pages", pages),
             check.integer("page_size", page_size, minimum=1),
+            pooled=True,
         )
-        return Pool(tuple(layer.init_state(*sizes) for layer in self.layers))
+        return Pool(tuple(layer.allocate(capacity) for layer in self.layers))
 
     def extend(
         self,
         tokens: Int[ArrayLike, "b t"],
-        state: Memory,
+        state: StateOrPool,
         *,
         lengths: Int[ArrayLike, " b"] | None = None,
         mask: Bool[ArrayLike, "b t"] | Int[ArrayLike, "b t"] | None = None,
@@ -151,7 +150,7 @@ class CausalLM(nnx.Module):
         table: Int[ArrayLike, "b pages"] | None = None,
         past: Int[ArrayLike, " b"] | None = None,
         logits: Literal["all", "last"] = "all",
-    ) -> tuple[Float[Array, "b *t vocabulary"], Memory]:
+    ) -> tuple[Float[Array, "b *t vocabulary"], StateOrPool]:
         """Continues each row by a prompt or a token. Under `jit`, donate `state` and it is updated in place.
 
         Args:
@@ -159,7 +158,7 @@ class CausalLM(nnx.Module):
           state: From `init_state` or `init_pool`, or from the last call.
           lengths: The real tokens of each row, which come first.
           mask: In place of `lengths`: true or 1 at the real tokens, with padding anywhere.
-          slots: With a pool: each row's Mamba slot, or a pair `(read, write)`, as for `jax_ssm.ssd`.
+          slots: With a pool: each row's recurrent slot, or a pair `(read, write)`, as for `jax_ssm.ssd`.
           table: With a pool: each row's pages, in order. A model without attention needs none.
           past: With a pool: the tokens that each row already holds. At 0 it starts afresh, whatever its slot holds.
           logits: "all", or "last" for only each row's last real token.
@@ -173,70 +172,75 @@ class CausalLM(nnx.Module):
             check.fail(f'logits is {logits!r}. Use "all" or "last".')
         if lengths is not None and mask is not None:
             check.fail("got lengths and mask. Pass at most one.")
-        layout = self._locate(check, state, slots, table, past)
+        batch = _locate(check, self, state, slots, table, past)
 
         t = ids.shape[1]
         if mask is not None:
-            real = check.shaped("mask", check.array("mask", mask), "bt") != 0
+            real = check.shaped("mask", check.array("mask", mask), "bt").astype(bool)
             order = jnp.argsort(~real, axis=1, stable=True)  # the real tokens first
-            ids, layout = _along_time(ids, order), layout._replace(lengths=real.sum(axis=1, dtype=jnp.int32))
-            if isinstance(layout.slots, tuple) and jnp.ndim(layout.slots[1]) == 2:
-                layout = layout._replace(slots=(layout.slots[0], _along_time(jnp.asarray(layout.slots[1]), order)))
+            ids, batch = _along_time(ids, order), replace(batch, lengths=real.sum(axis=1, dtype=jnp.int32))
+            if batch.slots is not None and batch.slots[1].ndim == 2:
+                batch = replace(batch, slots=(batch.slots[0], _along_time(batch.slots[1], order)))
         elif lengths is not None:
-            layout = layout._replace(lengths=jnp.clip(check.indices("lengths", lengths, "b"), 0, t))
+            batch = replace(batch, lengths=jnp.clip(check.indices("lengths", lengths, "b"), 0, t))
 
-        hidden, layers = self._advance(ids, state.layers, layout)
+        hidden, layers = run_layers(self, ids, state.layers, batch)
         if logits == "last":
-            hidden = last_real(hidden, layout.lengths)
+            hidden = last_real(hidden, batch.lengths)
         elif mask is not None:
             hidden = _along_time(hidden, jnp.argsort(order, axis=1))
-        added = t if layout.lengths is None else layout.lengths
+        added = t if batch.lengths is None else batch.lengths
         final: Any = Pool(layers) if isinstance(state, Pool) else State(layers, state.lengths + added)
         return self.head(hidden), final
 
-    def _locate(self, check: Arguments, state: State | Pool, slots: Slots | None, table: Any, past: Any) -> Layout:
-        """Checks `state`, and says where each row lies in it."""
-        if not isinstance(state, State | Pool):
-            check.fail(f"state is a {type(state).__name__}. Pass what init_state or init_pool returned.", TypeError)
-        needed = [(layer.mamba is not None, layer.attention is not None) for layer in self.layers]
-        if needed != [(layer.mamba is not None, layer.keys is not None) for layer in state.layers]:
-            check.fail("state has other layers than the model. Make it with this model's init_state or init_pool.")
-        if isinstance(state, State):
-            if any(value is not None for value in (slots, table, past)):
-                check.fail("slots, table and past index a pool, but state is not one. Make it with init_pool.")
-            return Layout(past=check.indices("state.lengths", state.lengths, "b"))
 
-        recurs, attends = map(any, zip(*needed, strict=True))
-        for name, value, used in ("slots", slots, recurs), ("table", table, attends), ("past", past, True):
-            if used and value is None:
-                check.fail(f"state is a pool, but {name} is None. Pass slots, table and past.")
-        layout = Layout(past=check.indices("past", past, "b"))
-        if attends:
-            layout = layout._replace(table=check.indices("table", table, "bq"))
-        if recurs:
-            if isinstance(slots, tuple) and len(slots) != 2:
-                check.fail(f"slots is a tuple of {len(slots)}. Pass one array, or the pair (read, write).")
-            read, write = slots if isinstance(slots, tuple) else (slots, slots)
-            read = jnp.where(layout.past == 0, -1, check.indices("slots", read, "b"))
-            layout = layout._replace(slots=(read, check.indices("slots", write, "b", "bt")))
-        return layout
+def run_layers(
+    model: CausalLM, tokens: Array, states: tuple[LayerState, ...] | None, batch: Batch
+) -> tuple[Array, tuple[Any, ...]]:
+    """The hidden features after the final norm, and each layer's new state."""
+    real = batch.real_tokens(tokens.shape[1])
+    x = model.embed(tokens if real is None else jnp.where(real, tokens, 0))
+    x = x.astype(at_least_float32(model.dtype)) * model.embedding_multiplier
+    finals = []
+    for layer, state in zip(model.layers, states or [None] * len(model.layers), strict=True):
+        x, final = run_layer(layer, x, state, batch, remat=model.remat and states is None)
+        finals.append(final)
+    return batch.zero_padding(model.norm(x).astype(model.dtype)), tuple(finals)
 
-    def _advance(
-        self, tokens: Array, states: tuple[LayerState, ...] | None, layout: Layout, time_axis_name: str | None = None
-    ) -> tuple[Array, Any]:
-        """The hidden features, and each layer's new state."""
-        check = Arguments("CausalLM")
-        check.shaped("tokens", tokens, "bt")
-        check_time_axis(check, time_axis_name)
-        real = real_tokens(check, lengths=layout.lengths, segment_ids=layout.segment_ids, time_axis_name=time_axis_name)
-        x = self.embed(tokens if real is None else jnp.where(real, tokens, 0))
-        x = x.astype(at_least_float32(self.dtype)) * self.embedding_multiplier
-        run = _recompute_layer if self.remat and states is None else _run_layer
-        finals = []
-        for layer, state in zip(self.layers, states or [None] * len(self.layers), strict=True):
-            x, final = run(layer, x, state, layout, time_axis_name)
-            finals.append(final)
-        return zero_padding(self.norm(x).astype(self.dtype), real), tuple(finals)
+
+def uses_slots(model: CausalLM) -> bool:
+    return any(part.uses_slots for layer in model.layers for part in layer.parts.values())
+
+
+def uses_pages(model: CausalLM) -> bool:
+    return any(part.page_arrays for layer in model.layers for part in layer.parts.values())
+
+
+def _locate(
+    check: Arguments, model: CausalLM, state: State | Pool, slots: Slots | None, table: Any, past: Any
+) -> Batch:
+    """Checks `state`, and says where each row lies in it."""
+    if not isinstance(state, State | Pool):
+        check.fail(f"state is a {type(state).__name__}. Pass what init_state or init_pool returned.", TypeError)
+    if len(state.layers) != len(model.layers) or not all(map(Layer.owns, model.layers, state.layers)):
+        check.fail("state has other layers than the model. Make it with this model's init_state or init_pool.")
+    if isinstance(state, State):
+        if any(value is not None for value in (slots, table, past)):
+            check.fail("slots, table and past index a pool, but state is not one. Make it with init_pool.")
+        return Batch(past=check.indices("state.lengths", state.lengths, "b"))
+
+    by_slot, by_page = uses_slots(model), uses_pages(model)
+    for name, value, used in ("slots", slots, by_slot), ("table", table, by_page), ("past", past, True):
+        if used and value is None:
+            check.fail(f"state is a pool, but {name} is None. Pass slots, table and past.")
+    batch = Batch(past=check.indices("past", past, "b"), table=check.indices("table", table, "bq") if by_page else None)
+    if not by_slot:
+        return batch
+    if isinstance(slots, tuple) and len(slots) != 2:
+        check.fail(f"slots is a tuple of {len(slots)}. Pass one array, or the pair (read, write).")
+    read, write = slots if isinstance(slots, tuple) else (slots, slots)
+    read = jnp.where(batch.past == 0, -1, check.indices("slots", read, "b"))
+    return replace(batch, slots=(read, check.indices("slots", write, "b", "bt")))
 
 
 def last_real(hidden: Array, lengths: Array | None) -> Array:

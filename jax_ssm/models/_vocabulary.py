@@ -1,12 +1,12 @@
 """The two ends of a model: from tokens to features, and from features to logits."""
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
 from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._ops.project.products import precision
+from jax_ssm.nn._initializers import draw
 from jax_ssm.nn._mesh import explicit_sharding, parameter, place, split_if_even
 from jax_ssm.nn._projection import Settings
 
@@ -14,10 +14,12 @@ from jax_ssm.nn._projection import Settings
 class Embedding(nnx.Module):
     """A vector for each token, `(vocabulary, width)`. Tensor parallelism splits the vocabulary."""
 
-    def __init__(self, vocabulary: int, width: int, settings: Settings, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, vocabulary: int, width: int, settings: Settings, initializer: nnx.Initializer | None, rngs: nnx.Rngs
+    ) -> None:
         self.mesh_axes = axes = settings.mesh_axes
         self.role = split_if_even(axes, vocabulary)
-        table = 0.02 * jax.random.normal(rngs.params(), (vocabulary, width), settings.param_dtype)
+        table = draw(initializer or nnx.initializers.normal(0.02), rngs, (vocabulary, width), settings.param_dtype)
         self.embedding = parameter(table, axes, self.role, split_if_even(axes, width, "fsdp"))
 
     def __call__(self, tokens: Array) -> Array:

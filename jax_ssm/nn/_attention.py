@@ -1,7 +1,8 @@
 """The attention layer."""
 
-import dataclasses
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,21 +13,24 @@ from jaxtyping import Float, Int
 
 from jax_ssm._core.call import Implementation
 from jax_ssm._core.checks import Arguments
-from jax_ssm._core.sequences.options import check_time_axis
 from jax_ssm._ops.attention.api import decode_attention
 from jax_ssm._ops.attention.cache import KVCache
 from jax_ssm._ops.attention.rope import Rope, check_rope
 from jax_ssm._ops.attention.stateless import causal_attention
+from jax_ssm.nn._batch import Batch, check_batch
+from jax_ssm.nn._initializers import check_kernel_inits
 from jax_ssm.nn._mesh import MeshAxes, place, shards, split_if_even, zeros
-from jax_ssm.nn._padding import real_tokens, zero_padding
-from jax_ssm.nn._projection import Block, Projection, Settings, project
+from jax_ssm.nn._norm import RMSNorm, check_epsilon
+from jax_ssm.nn._part import Block, Capacity, Memory, Output, Part
+from jax_ssm.nn._projection import Projection, Settings
+from jax_ssm.nn._tensor import Tensor, weight_and_bias
 
 
 class RopeArray(nnx.Variable):
     """A `Rope`'s frequencies or table, which is no parameter."""
 
 
-class Attention(nnx.Module):
+class Attention(Part):
     """Causal self-attention with grouped keys and values.
 
         q, k, v = in_proj(input)
@@ -43,9 +47,15 @@ class Attention(nnx.Module):
       scale: Multiplies the scores; by default `head_dim ** -0.5`.
       rope: Rotates queries and keys by their position in their segment.
       window: The most tokens that a query sees, itself included.
+      qk_norm: An RMS norm on queries and keys before `rope`: within each "head", or over "all" their heads.
+      epsilon: Of that norm.
+      output_gate: Multiplies attention's result by the sigmoid of one more projection of the input, which has a value
+        for each "head" or for each "feature", and no bias.
       use_bias: Whether `in_proj` and `out_proj` have biases.
       use_out_bias: Overrules `use_bias` for `out_proj`.
       out_features: The width of the output; by default `in_features`.
+      kernel_init: Of `in_proj`; by default uniform within `1 / sqrt(fan in)`.
+      out_kernel_init: Of `out_proj`; by default `kernel_init`.
       dtype: To compute in; by default the wider of the input's and `param_dtype`.
       param_dtype: Of the parameters.
       mesh_axes: How to shard the parameters. Its tensor axes split the heads, and the groups if there are enough.
@@ -61,6 +71,8 @@ class Attention(nnx.Module):
       ((2, 5, 16), [5, 5])
     """
 
+    page_arrays = ("keys", "values")
+
     def __init__(
         self,
         in_features: int,
@@ -71,9 +83,14 @@ class Attention(nnx.Module):
         scale: float | None = None,
         rope: Rope | None = None,
         window: int | None = None,
+        qk_norm: Literal["head", "all"] | None = None,
+        epsilon: float = 1e-6,
+        output_gate: Literal["head", "feature"] | None = None,
         use_bias: bool = False,
         use_out_bias: bool | None = None,
         out_features: int | None = None,
+        kernel_init: nnx.Initializer | None = None,
+        out_kernel_init: nnx.Initializer | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         mesh_axes: MeshAxes | None = None,
@@ -91,6 +108,11 @@ class Attention(nnx.Module):
         check.groups("num_kv_heads", of="the layer")
         self.scale = p**-0.5 if scale is None else check.real("scale", scale)
         self.window = None if window is None else min(check.integer("window", window, minimum=1), 2**31 - 1)
+        if qk_norm not in (None, "head", "all"):
+            check.fail(f'qk_norm is {qk_norm!r}. Use None, "head" or "all".')
+        if output_gate not in (None, "head", "feature"):
+            check.fail(f'output_gate is {output_gate!r}. Use None, "head" or "feature".')
+        self.qk_norm = qk_norm
         self.settings = settings = Settings(dtype, param_dtype, mesh_axes, implementation)
         settings.check(check, groups=g, heads=h)
 
@@ -98,30 +120,35 @@ class Attention(nnx.Module):
         arrays = {} if rope is None else check_rope(check, rope)
         given = {name: RopeArray(jnp.array(x)) for name, x in arrays.items() if getattr(rope, name) is not None}
         self.rope_arrays = nnx.Dict(given) if given else None
-        self.rope_form = (
-            None if rope is None else (int(rope.dim), float(rope.base), bool(rope.interleaved), float(rope.scale))
-        )
+        self.rope_form = None if rope is None else _static_fields(rope)
 
+        inward, outward = check_kernel_inits(check, kernel_init, out_kernel_init)
+        projection = partial(Projection, settings=settings, kernel_init=inward, rngs=rngs)
         self.in_proj: nnx.Dict[Projection] = nnx.Dict()
         for name, heads in (("q", h), ("k", g), ("v", g)):
             split: Any = "outputs" if split_if_even(mesh_axes, heads) else None
-            self.in_proj[name] = Projection(in_features, heads * p, settings, split=split, use_bias=use_bias, rngs=rngs)
-        self.out_proj = Projection(
+            self.in_proj[name] = projection(in_features, heads * p, split=split, use_bias=use_bias)
+        if output_gate is not None:
+            self.in_proj["gate"] = projection(in_features, h if output_gate == "head" else h * p, split="outputs")
+        rms_norm = partial(RMSNorm, epsilon=check_epsilon(check, epsilon), settings=settings)
+
+        def norm(heads: int) -> RMSNorm:
+            return rms_norm(p) if qk_norm == "head" else rms_norm(heads * p, role=split_if_even(mesh_axes, heads))
+
+        self.norm = nnx.Dict(q=norm(h), k=norm(g)) if qk_norm else None
+        self.out_proj = projection(
             h * p,
             check.integer("out_features", in_features if out_features is None else out_features, minimum=1),
-            settings,
             split="inputs",
             use_bias=use_bias if use_out_bias is None else use_out_bias,
-            rngs=rngs,
+            kernel_init=outward,
         )
 
     @property
     def rope(self) -> Rope | None:
         if self.rope_form is None:
             return None
-        dim, base, interleaved, scale = self.rope_form
-        arrays: dict[str, Any] = {name: x[...] for name, x in (self.rope_arrays or {}).items()}
-        return dataclasses.replace(Rope(dim, base=base, interleaved=interleaved, scale=scale), **arrays)
+        return Rope(**dict(self.rope_form), **{name: x[...] for name, x in (self.rope_arrays or {}).items()})
 
     def __call__(
         self,
@@ -135,15 +162,17 @@ class Attention(nnx.Module):
 
         Segments do not see each other, and positions restart in each. `time_axis_name` gathers keys and values.
         """
-        return self._run(x, None, lengths=lengths, segment_ids=segment_ids, time_axis_name=time_axis_name)[0]
+        check, inputs = self._check_input(x)
+        batch = check_batch(check, lengths=lengths, segment_ids=segment_ids, time_axis_name=time_axis_name)
+        return batch.zero_padding(self.forward(batch.zero_padding(inputs), None, batch, Block()).y)
 
     def init_state(self, batch: int, capacity: int) -> KVCache:
-        """An empty cache of `capacity` tokens a row, in the layer's dtype."""
+        """An empty cache of `capacity` tokens a row. With room for the whole `window` it is a ring, and never full."""
         check, axes = Arguments("Attention"), self.settings.mesh_axes
         rows, cells = check.integer("batch", batch), check.integer("capacity", capacity, minimum=1)
         shape, role = (rows, cells, self.num_kv_heads, self.head_dim), split_if_even(axes, self.num_kv_heads)
         keys, values = (zeros(shape, self.settings.state_dtype, axes, None, None, role) for _ in range(2))
-        return KVCache(keys, values, zeros((rows,), jnp.int32, axes))
+        return KVCache(keys, values, zeros((rows,), jnp.int32, axes), ring=self._holds_window(cells))
 
     def extend(
         self,
@@ -154,45 +183,82 @@ class Attention(nnx.Module):
         beams: Int[ArrayLike, "b/w w c"] | None = None,
     ) -> tuple[Float[Array, "b t out_features"], KVCache]:
         """Continues from any `KVCache` by a prompt or a token, with the options of `jax_ssm.decode_attention`."""
+        check, inputs = self._check_input(x)
         if not isinstance(state, KVCache):
-            Arguments("Attention").fail(f"state is a {type(state).__name__}. Pass a jax_ssm.KVCache.", TypeError)
-        y, cache = self._run(x, state, lengths=lengths, beams=beams)
+            check.fail(f"state is a {type(state).__name__}. Pass a jax_ssm.KVCache.", TypeError)
+        batch = check_batch(check, lengths=lengths)
+        y, cache = self._attend(batch.zero_padding(inputs), state, batch, Block(), beams)
         assert cache is not None
-        return y, cache
+        return batch.zero_padding(y), cache
 
-    def _run(
-        self,
-        x: ArrayLike,
-        state: KVCache | None,
-        *,
-        block: Block | None = None,
-        lengths: ArrayLike | None = None,
-        segment_ids: ArrayLike | None = None,
-        time_axis_name: str | None = None,
-        beams: ArrayLike | None = None,
-    ) -> tuple[Array, KVCache | None]:
+    def allocate(self, capacity: Capacity) -> Memory:
+        cells = capacity.page_size
+        cache = self.init_state(capacity.pages, cells if capacity.pooled else min(cells, self.window or cells))
+        return Memory(by_page={"keys": cache.keys, "values": cache.values})
+
+    def forward(self, x: Array, memory: Memory | None, batch: Batch, block: Block) -> Output:
+        cache, beams = None, None
+        if memory is not None:
+            assert batch.past is not None
+            keys, values = memory.by_page["keys"], memory.by_page["values"]
+            ring = batch.table is None and self._holds_window(keys.shape[1])
+            cache = KVCache(keys, values, batch.past, ring=ring, table=batch.table)
+            beams = _beams_of_ring(batch.beams, cache) if ring and batch.beams is not None else batch.beams
+        y, cache = self._attend(x, cache, batch, block, beams)
+        return Output(y, cache and Memory(by_page={"keys": cache.keys, "values": cache.values}))
+
+    def tensors(self) -> Iterator[Tensor]:
+        for name, projection in self.in_proj.items():
+            yield from weight_and_bias(f"{name}_proj", projection)
+        for name, norm in (self.norm or {}).items():
+            yield Tensor(f"{name}_norm.weight", [norm.scale])
+        yield from weight_and_bias("o_proj", self.out_proj)
+
+    def _check_input(self, x: ArrayLike) -> tuple[Arguments, Array]:
         check = Arguments("Attention", {"f": "in_features"})
         check.sizes["f"] = self.in_features
-        inputs = check.floating("x", x, "btf")
-        if time_axis_name is not None:
-            check_time_axis(check, time_axis_name)
-        real = real_tokens(check, lengths=lengths, segment_ids=segment_ids, time_axis_name=time_axis_name)
-        cleared, (norm, residual) = (real if block is None else None), block or Block()
-        parts = project(zero_padding(inputs, cleared), *(self.in_proj[name] for name in "qkv"), norm=norm)
-        q, k, v = (y.reshape(*y.shape[:2], y.shape[2] // self.head_dim, self.head_dim) for y in parts)
-        if state is None:
-            ids = None if segment_ids is None else check.indices("segment_ids", segment_ids)
-            out = self._attend_whole(q, k, v, real, ids, time_axis_name)
-        else:
-            options: dict[str, Any] = {"scale": self.scale, "rope": self.rope, "window": self.window}
-            out, state = decode_attention(
-                q, k, v, state, lengths=lengths, beams=beams, **options, implementation=self.settings.implementation
-            )
-        return zero_padding(self.out_proj(lax.collapse(out, 2, 4), residual=residual), cleared), state
+        return check, check.floating("x", x, "btf")
 
-    def _attend_whole(
-        self, q: Array, k: Array, v: Array, real: Array | None, ids: Array | None, time_axis_name: str | None
-    ) -> Array:
+    def _holds_window(self, cells: int) -> bool:
+        return self.window is not None and cells >= self.window
+
+    def _attend(
+        self, x: Array, cache: KVCache | None, batch: Batch, block: Block, beams: ArrayLike | None
+    ) -> tuple[Array, KVCache | None]:
+        names = [name for name in ("q", "k", "v", "gate") if name in self.in_proj]
+        q, k, v, *gates = self.settings.project(x, *(self.in_proj[name] for name in names), norm=block.norm)
+        q, k, v = self._normalized_heads("q", q), self._normalized_heads("k", k), _split_last(v, self.num_kv_heads)
+        if cache is None:
+            out = self._attend_whole(q, k, v, batch)
+        else:
+            out, cache = decode_attention(
+                q,
+                k,
+                v,
+                cache,
+                lengths=batch.lengths,
+                scale=self.scale,
+                rope=self.rope,
+                window=self.window,
+                beams=beams,
+                implementation=self.settings.implementation,
+            )
+        for gate in gates:
+            out *= jax.nn.sigmoid(_split_last(gate, self.num_heads))
+        [y] = self.settings.project(lax.collapse(out, 2, 4), self.out_proj, residual=block.residual)
+        return y, cache
+
+    def _normalized_heads(self, name: str, x: Array) -> Array:
+        """The queries or the keys as `(b, t, heads, p)`, after any `qk_norm`."""
+        heads = self.num_heads if name == "q" else self.num_kv_heads
+        if self.norm is None:
+            return _split_last(x, heads)
+        norm = self.norm[name]
+        return norm(_split_last(x, heads)) if self.qk_norm == "head" else _split_last(norm(x), heads)
+
+    def _attend_whole(self, q: Array, k: Array, v: Array, batch: Batch) -> Array:
+        ids, real, time_axis_name = batch.segment_ids, batch.real_tokens(q.shape[1]), batch.time_axis_name
+
         def gather(x: Array) -> Array:
             return x if time_axis_name is None else lax.all_gather(x, time_axis_name, axis=1, tiled=True)
 
@@ -204,7 +270,7 @@ class Attention(nnx.Module):
         b, t = q.shape[:2]
         if ids is None:  # any padding is at the end, where no real token sees it
             c = t * (1 if time_axis_name is None else lax.axis_size(time_axis_name))
-            index = jnp.broadcast_to(jnp.arange(c), (b, c))
+            index = jnp.broadcast_to(jnp.arange(c, dtype=jnp.int32), (b, c))
             start = jnp.zeros_like(index)
         else:
             index, start = _count_within_segments(gather(ids))
@@ -231,6 +297,22 @@ class Attention(nnx.Module):
         )
 
 
+def _static_fields(rope: Rope) -> tuple[tuple[str, Any], ...]:
+    fields = {"dim": int, "base": float, "interleaved": bool, "scale": float}
+    return tuple((name, kind(getattr(rope, name))) for name, kind in fields.items())
+
+
+def _split_last(x: Array, heads: int) -> Array:
+    return x.reshape(*x.shape[:-1], heads, x.shape[-1] // heads)
+
+
+def _beams_of_ring(beams: Array, cache: KVCache) -> Array:
+    """The entries for the tokens in a ring's cells. A model's `beams` are as long as its largest cache."""
+    newest = cache.lengths.reshape(*beams.shape[:2], 1)
+    cell = jnp.arange(cache.keys.shape[1], dtype=jnp.int32)[None, None]
+    return jnp.take_along_axis(beams, (newest - (newest - cell) % cell.size) % beams.shape[2], axis=2)
+
+
 def _count_within_segments(ids: Array) -> tuple[Array, Array]:
     """For each token, the real tokens before it in its row (-1 at padding), and the same for its segment's first."""
     layout = jax.typeof(ids).sharding
@@ -240,7 +322,7 @@ def _count_within_segments(ids: Array) -> tuple[Array, Array]:
         return count(jax.sharding.reshard(ids, whole_rows))
     real = ids >= 0
     index = jnp.cumsum(real, axis=1, dtype=jnp.int32) - 1
-    latest = lax.cummax(jnp.where(real, jnp.arange(ids.shape[1]), 0), axis=1)
+    latest = lax.cummax(jnp.where(real, jnp.arange(ids.shape[1])[None], 0), axis=1)
     previous = jnp.take_along_axis(ids, jnp.roll(latest, 1, axis=1), axis=1)
     start = lax.cummax(jnp.where(real & (ids != previous), index, 0), axis=1)
     return jnp.where(real, index, -1), start

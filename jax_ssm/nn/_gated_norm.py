@@ -12,6 +12,7 @@ from jax_ssm._core.call import Implementation
 from jax_ssm._core.checks import Arguments
 from jax_ssm._ops.gated_norm.api import gated_norm, plain_gated_norm
 from jax_ssm.nn._mesh import MeshAxes, parameter, split_if_even
+from jax_ssm.nn._norm import check_epsilon
 from jax_ssm.nn._projection import Settings
 
 
@@ -54,7 +55,7 @@ class GatedRMSNorm(nnx.Module):
         self.num_groups = check.integer("num_groups", num_groups, minimum=1)
         if num_features % num_groups:
             check.fail(f"num_groups is {num_groups}, but must divide the {num_features} features.")
-        self.epsilon = check.real("epsilon", epsilon)
+        self.epsilon = check_epsilon(check, epsilon)
         self.norm_before_gate = check.flag("norm_before_gate", norm_before_gate)
         self.settings = Settings(dtype, param_dtype, mesh_axes, implementation)
         self.settings.check(check, features=num_features)

@@ -1,6 +1,8 @@
 """The Mamba-1 layer."""
 
 import math
+from collections.abc import Iterator
+from functools import partial
 
 import jax.numpy as jnp
 from flax import nnx
@@ -10,19 +12,17 @@ from jax.typing import DTypeLike
 from jax_ssm._core.call import Implementation
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import at_least_float32
-from jax_ssm._core.sequences.options import Sequences
 from jax_ssm._ops.conv.api import causal_conv1d
 from jax_ssm._ops.scan.api import selective_scan
+from jax_ssm.nn._batch import Batch
+from jax_ssm.nn._convolution import Convolution
+from jax_ssm.nn._initializers import check_kernel_inits, initial_dt_bias
 from jax_ssm.nn._mesh import MeshAxes, parameter
-from jax_ssm.nn._projection import Block, Projection, Settings, project
-from jax_ssm.nn._recurrent import (
-    Convolution,
-    MambaState,
-    Options,
-    RecurrentLayer,
-    expanded,
-    initial_dt_bias,
-)
+from jax_ssm.nn._norm import RMSNorm, check_epsilon
+from jax_ssm.nn._part import Block, Memory, Output
+from jax_ssm.nn._projection import Projection, Settings
+from jax_ssm.nn._recurrent import MambaState, RecurrentLayer, expanded
+from jax_ssm.nn._tensor import Tensor, weight_and_bias
 
 
 class Mamba(RecurrentLayer):
@@ -44,6 +44,9 @@ class Mamba(RecurrentLayer):
       use_norms: Whether `dt`, `B` and `C` each pass an RMS norm, as in FalconMamba and Jamba.
       use_norm_scales: Whether those norms learn a scale, as in Jamba.
       epsilon: Of those norms.
+      dt_init_range: The step sizes start log-uniform between these two.
+      kernel_init: Of `in_proj` and `x_proj`; by default uniform within `1 / sqrt(fan in)`.
+      out_kernel_init: Of `out_proj`; by default `kernel_init`.
       dtype: To compute in; by default the wider of the input's and `param_dtype`.
       param_dtype: Of the parameters, though `A_log`, `dt_bias` and `D` are never narrower than float32.
       mesh_axes: How to shard the parameters. Its tensor axes split the channels.
@@ -71,6 +74,9 @@ class Mamba(RecurrentLayer):
         use_norms: bool = False,
         use_norm_scales: bool = False,
         epsilon: float = 1e-6,
+        dt_init_range: tuple[float, float] = (1e-3, 1e-1),
+        kernel_init: nnx.Initializer | None = None,
+        out_kernel_init: nnx.Initializer | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         mesh_axes: MeshAxes | None = None,
@@ -89,38 +95,38 @@ class Mamba(RecurrentLayer):
             check.fail("use_norm_scales is True, but there are no norms. Pass use_norms=True too.")
         self.settings = settings = Settings(dtype, param_dtype, mesh_axes, implementation)
         settings.check(check, channels=d)
-
-        def norm(size: int) -> nnx.RMSNorm:
-            return nnx.RMSNorm(size, epsilon=epsilon, use_scale=use_norm_scales, param_dtype=param_dtype, rngs=rngs)
+        inward, outward = check_kernel_inits(check, kernel_init, out_kernel_init)
+        projection = partial(Projection, settings=settings, rngs=rngs)
+        norm = partial(RMSNorm, epsilon=check_epsilon(check, epsilon), settings=settings, use_scale=use_norm_scales)
 
         self.in_proj = nnx.Dict(
-            {name: Projection(in_features, d, settings, split="outputs", use_bias=use_bias, rngs=rngs) for name in "xz"}
+            {name: projection(in_features, d, split="outputs", use_bias=use_bias, kernel_init=inward) for name in "xz"}
         )
         self.conv = Convolution(conv_width, d, settings, "tensor", use_bias=use_conv_bias, rngs=rngs)
-        self.x_proj = Projection(d, rank + 2 * n, settings, split="inputs", rngs=rngs)
+        self.x_proj = projection(d, rank + 2 * n, split="inputs", kernel_init=inward)
         self.norm = nnx.Dict(dt=norm(rank), B=norm(n), C=norm(n)) if use_norms else None
-        self.dt_proj = Projection(rank, d, settings, split="outputs", rngs=rngs)
+        self.dt_proj = projection(rank, d, split="outputs")
         exact = at_least_float32(param_dtype)
-        self.dt_bias = parameter(initial_dt_bias(rngs.params(), d, exact), mesh_axes, "tensor")
+        self.dt_bias = parameter(initial_dt_bias(check, dt_init_range, rngs, d, exact), mesh_axes, "tensor")
         self.A_log = parameter(jnp.broadcast_to(jnp.log(1 + jnp.arange(n, dtype=exact)), (d, n)), mesh_axes, "tensor")
         self.D = parameter(jnp.ones(d, exact), mesh_axes, "tensor")
-        self.out_proj = Projection(d, in_features, settings, split="inputs", use_bias=use_bias, rngs=rngs)
+        self.out_proj = projection(d, in_features, split="inputs", use_bias=use_bias, kernel_init=outward)
 
     def _state_axes(self) -> tuple[dict[str, int], dict[str, int]]:
         return {"j": self.conv_width - 1, "d": self.channels}, {"d": self.channels, "n": self.state_size}
 
-    def _mix(
-        self, x: Array, state: MambaState | None, sequences: Sequences, options: Options, block: Block
-    ) -> tuple[Array, MambaState]:
-        conv, ssm = state or (None, None)
+    def forward(self, x: Array, memory: Memory | None, batch: Batch, block: Block) -> Output:
+        conv, ssm = memory.by_slot if memory else (None, None)
+        project, options = self.settings.project, batch.sequence_options()
+        options["implementation"] = self.settings.implementation
         x, z = project(x, self.in_proj["x"], self.in_proj["z"], norm=block.norm)
         x, conv = causal_conv1d(x, *self.conv.arrays(), activation="silu", state=conv, **options)
-        dt, B, C = jnp.split(self.x_proj(x), [self.dt_rank, self.dt_rank + self.state_size], axis=-1)
+        dt, B, C = jnp.split(project(x, self.x_proj)[0], [self.dt_rank, self.dt_rank + self.state_size], axis=-1)
         if self.norm is not None:
-            dt, B, C = (self.norm[name](value).astype(x.dtype) for name, value in (("dt", dt), ("B", B), ("C", C)))
+            dt, B, C = self.norm["dt"](dt), self.norm["B"](B), self.norm["C"](C)
         y, ssm = selective_scan(
             x,
-            self.dt_proj(dt),
+            project(dt, self.dt_proj)[0],
             -jnp.exp(self.A_log[...]),
             B,
             C,
@@ -131,4 +137,18 @@ class Mamba(RecurrentLayer):
             state=ssm,
             **options,
         )
-        return self.out_proj(y, residual=block.residual), MambaState(conv, ssm)
+        [y] = project(y, self.out_proj, residual=block.residual)
+        return Output(y, memory and Memory(MambaState(conv, ssm)))
+
+    def tensors(self) -> Iterator[Tensor]:
+        yield from weight_and_bias("in_proj", self.in_proj["x"], self.in_proj["z"])
+        yield from weight_and_bias("conv1d", self.conv, layout="taps")
+        yield from weight_and_bias("x_proj", self.x_proj)
+        for name, norm in (self.norm or {}).items():
+            if norm.scale is not None:
+                yield Tensor(f"{name.lower()}_layernorm.weight", [norm.scale])
+        yield from weight_and_bias("dt_proj", self.dt_proj)
+        yield Tensor("dt_proj.bias", [self.dt_bias])
+        yield Tensor("A_log", [self.A_log])
+        yield Tensor("D", [self.D])
+        yield from weight_and_bias("out_proj", self.out_proj)

@@ -1,6 +1,7 @@
 """The Mamba-2 layer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,24 +13,22 @@ from jax.typing import DTypeLike
 from jax_ssm._core.call import Implementation
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import at_least_float32
-from jax_ssm._core.sequences.options import Sequences
 from jax_ssm._ops.conv.api import causal_conv1d
 from jax_ssm._ops.mamba2_step.api import MAX_TOKENS, Matrices, layer_step, mixer_step
 from jax_ssm._ops.project.api import Norm
 from jax_ssm._ops.ssd.api import ssd
 from jax_ssm._ops.step_size import check_step_size
 from jax_ssm.nn import _windows
+from jax_ssm.nn._batch import Batch
+from jax_ssm.nn._convolution import Convolution
 from jax_ssm.nn._gated_norm import GatedRMSNorm
+from jax_ssm.nn._initializers import check_kernel_inits, initial_dt_bias
 from jax_ssm.nn._mesh import MeshAxes, parameter, place, shards, split_if_even
-from jax_ssm.nn._projection import Block, Projection, Settings, project, weights_of
-from jax_ssm.nn._recurrent import (
-    Convolution,
-    MambaState,
-    Options,
-    RecurrentLayer,
-    expanded,
-    initial_dt_bias,
-)
+from jax_ssm.nn._norm import check_epsilon
+from jax_ssm.nn._part import Block, Memory, Output
+from jax_ssm.nn._projection import Projection, Settings, are_fusable, weights_of
+from jax_ssm.nn._recurrent import MambaState, RecurrentLayer, expanded
+from jax_ssm.nn._tensor import Tensor, weight_and_bias
 
 _PROJECTED = ("z", "x", "B", "C", "dt")
 _CONVOLVED = ("x", "B", "C")
@@ -60,6 +59,9 @@ class Mamba2(RecurrentLayer):
       use_norm: Without the norm, the scan's output is only multiplied by `silu(z)`.
       norm_before_gate: Whether the norm comes before that gate.
       multipliers: Five constants that scale `z`, `x`, `B`, `C` and `dt` as they leave `in_proj`, as in Falcon-H1.
+      dt_init_range: The step sizes start log-uniform between these two.
+      kernel_init: Of `in_proj`; by default uniform within `1 / sqrt(fan in)`.
+      out_kernel_init: Of `out_proj`; by default `kernel_init`.
       dtype: To compute in; by default the wider of the input's and `param_dtype`.
       param_dtype: Of the parameters, though `A_log`, `dt_bias` and `D` are never narrower than float32.
       mesh_axes: How to shard the parameters. Its tensor axes split the heads, and the groups if there are enough.
@@ -93,6 +95,9 @@ class Mamba2(RecurrentLayer):
         use_norm: bool = True,
         norm_before_gate: bool = False,
         multipliers: Sequence[float] = (1.0, 1.0, 1.0, 1.0, 1.0),
+        dt_init_range: tuple[float, float] = (1e-3, 1e-1),
+        kernel_init: nnx.Initializer | None = None,
+        out_kernel_init: nnx.Initializer | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         mesh_axes: MeshAxes | None = None,
@@ -113,24 +118,27 @@ class Mamba2(RecurrentLayer):
         if len(multipliers) != len(_PROJECTED):
             check.fail(f"multipliers has {len(multipliers)} values. Pass five: for z, x, B, C and dt.")
         self.multipliers = tuple(check.real("multipliers", value) for value in multipliers)
+        check_epsilon(check, epsilon)
         self.settings = settings = Settings(dtype, param_dtype, mesh_axes, implementation)
         settings.check(check, groups=g, heads=h)
         self.group_copies = max(1, shards(mesh_axes) // g)  # the tensor shards that share each group
+        inward, outward = check_kernel_inits(check, kernel_init, out_kernel_init)
+        projection = partial(Projection, settings=settings, rngs=rngs)
 
         sizes = {"z": h * p, "x": h * p, "B": g * n, "C": g * n, "dt": h}
         roles = {name: split_if_even(mesh_axes, g if name in ("B", "C") else h) for name in sizes}
         self.in_proj: nnx.Dict[Projection] = nnx.Dict()
         self.conv: nnx.Dict[Convolution] = nnx.Dict()
         for name, size in sizes.items():
-            self.in_proj[name] = Projection(
-                in_features, size, settings, split="outputs" if roles[name] else None, use_bias=use_bias, rngs=rngs
+            self.in_proj[name] = projection(
+                in_features, size, split="outputs" if roles[name] else None, use_bias=use_bias, kernel_init=inward
             )
             if name in _CONVOLVED:
                 self.conv[name] = Convolution(
                     conv_width, size, settings, roles[name], use_bias=use_conv_bias, rngs=rngs
                 )
         exact = at_least_float32(param_dtype)
-        self.dt_bias = parameter(initial_dt_bias(rngs.params(), h, exact), mesh_axes, "tensor")
+        self.dt_bias = parameter(initial_dt_bias(check, dt_init_range, rngs, h, exact), mesh_axes, "tensor")
         self.A_log = parameter(jnp.log(jax.random.uniform(rngs.params(), (h,), exact, 1, 16)), mesh_axes, "tensor")
         self.D = parameter(jnp.ones(h, exact), mesh_axes, "tensor")
         self.norm = (
@@ -139,81 +147,36 @@ class Mamba2(RecurrentLayer):
             else None
         )
         out_bias = use_bias if use_out_bias is None else use_out_bias
-        self.out_proj = Projection(h * p, in_features, settings, split="inputs", use_bias=out_bias, rngs=rngs)
+        self.out_proj = projection(h * p, in_features, split="inputs", use_bias=out_bias, kernel_init=outward)
 
     def _state_axes(self) -> tuple[dict[str, int], dict[str, int]]:
         h, p, n = self.num_heads, self.head_dim, self.state_size
         return {"j": self.conv_width - 1, "h": h, "w": p + 2 * n}, {"h": h, "p": p, "n": n}
 
-    def _mix(
-        self, x: Array, state: MambaState | None, sequences: Sequences, options: Options, block: Block
-    ) -> tuple[Array, MambaState | None]:
-        decoding = state is not None and x.shape[1] <= MAX_TOKENS and options["time_axis_name"] is None
-        if state is not None and decoding and (results := self._whole_step(x, state, sequences, block)):
-            return results[0], MambaState(*results[1:])
-        projected = project(x, *(self.in_proj[name] for name in _PROJECTED), norm=block.norm)
-        z, x, B, C, dt = (y if scale == 1 else y * scale for y, scale in zip(projected, self.multipliers, strict=True))
-        if state is not None and decoding:
-            y, state = self._step((x, B, C), dt, state, options)
-        else:
-            y, state = self._scan((x, B, C), dt, state, sequences, options)
-        y = y.reshape(z.shape)
-        if self.norm is None or (decoding and self._projection_can_normalise()):
-            return self.out_proj(y, gate=z, norm=self._norm(), residual=block.residual), state
-        return self.out_proj(self.norm(y, z), residual=block.residual), state
+    def forward(self, x: Array, memory: Memory | None, batch: Batch, block: Block) -> Output:
+        if memory is None or x.shape[1] > MAX_TOKENS or batch.time_axis_name is not None:
+            return self._chunked(x, memory and memory.by_slot, batch, block)
+        return self._fused_step(x, memory.by_slot, batch, block) or self._step(x, memory.by_slot, batch, block)
 
-    def _projection_can_normalise(self) -> bool:
-        return self.settings.mesh_axes is None and (self.norm is None or not self.norm.norm_before_gate)
+    def tensors(self) -> Iterator[Tensor]:
+        yield from weight_and_bias("in_proj", *(self.in_proj[name] for name in _PROJECTED))
+        yield from weight_and_bias("conv1d", *(self.conv[name] for name in _CONVOLVED), layout="taps")
+        yield Tensor("dt_bias", [self.dt_bias])
+        yield Tensor("A_log", [self.A_log])
+        yield Tensor("D", [self.D])
+        if self.norm is not None:
+            yield Tensor("norm.weight", [self.norm.scale])
+        yield from weight_and_bias("out_proj", self.out_proj)
 
-    def _norm(self) -> Norm | None:
-        return None if self.norm is None else Norm(self.norm.scale[...], self.norm.epsilon, self.norm.num_groups)
-
-    def _whole_step(
-        self, x: Array, state: MambaState, sequences: Sequences, block: Block
-    ) -> tuple[Array, Array, Array] | None:
-        """A few tokens of a few rows, in one custom call. None if anything else has to run between its kernels."""
-        if not self._projection_can_normalise() or any(scale != 1 for scale in self.multipliers):
-            return None
-        dtype = self.settings.dtype_for(x)
-        return layer_step(
-            x if block.norm else x.astype(dtype),
-            Matrices(*weights_of([self.in_proj[name] for name in _PROJECTED], dtype), block.norm),
-            Matrices(*weights_of([self.out_proj], dtype), self._norm()),
-            residual=block.residual,
-            conv_state=state.conv,
-            sequences=sequences,
-            implementation=self.settings.implementation,
-            **self._mixer_arguments(),
-        )
-
-    def _step(self, parts: Sequence[Array], dt: Array, state: MambaState, options: Options) -> tuple[Array, MambaState]:
-        """A few tokens, in one launch."""
-        x, B, C = self._by_head(parts)
-        options = {name: value for name, value in options.items() if name != "time_axis_name"}
-        y, conv, ssm = mixer_step(
-            x, dt, B=B, C=C, conv_state=state.conv, ssm_state=state.ssm, **self._mixer_arguments(), **options
-        )
-        return y, MambaState(conv, ssm)
-
-    def _mixer_arguments(self) -> dict[str, Any]:
-        kernels, biases = zip(*(self.conv[name].arrays() for name in _CONVOLVED), strict=True)
-        return {
-            "A_log": self.A_log[...],
-            "conv_kernels": self._by_head(kernels),
-            "conv_biases": None if biases[0] is None else self._by_head(biases),
-            "D": self.D[...],
-            "dt_bias": self.dt_bias[...],
-            "dt_limit": self.dt_limit,
-        }
-
-    def _scan(
-        self, parts: Sequence[Array], dt: Array, state: MambaState | None, sequences: Sequences, options: Options
-    ) -> tuple[Array, MambaState | None]:
+    def _chunked(self, x: Array, state: MambaState | None, batch: Batch, block: Block) -> Output:
         """Many tokens, on the chunked kernels."""
+        z, *parts, dt = self._project_in(x, block)
         conv, ssm = state or (None, None)
+        axes, options = self.settings.mesh_axes, batch.sequence_options()
+        options["implementation"] = self.settings.implementation
         windows: Sequence[Array | None] = (None, None, None)
         if conv is not None:
-            rows, conv = _windows.read(conv, sequences, self.settings.mesh_axes)
+            rows, conv = _windows.read(conv, batch, axes)
             windows = _windows.split(rows, self.head_dim, self.num_groups * self.group_copies)
         outputs, finals = zip(
             *(self._convolve(*each, options) for each in zip(_CONVOLVED, parts, windows, strict=True)), strict=True
@@ -232,26 +195,82 @@ class Mamba2(RecurrentLayer):
             state=ssm,
             **options,
         )
+        y = self._project_out(y, z, block, fuse_norm=False)
         if conv is None:
-            return y, None
-        rows = _windows.join(*self._by_head(finals))
-        return y, MambaState(_windows.write(conv, rows, sequences, self.settings.mesh_axes), ssm)
+            return Output(y)
+        conv = _windows.write(conv, _windows.join(*self._by_head(finals)), batch, axes)
+        return Output(y, Memory(MambaState(conv, ssm)))
 
-    def _convolve(self, name: str, x: Array, window: Array | None, options: Options) -> tuple[Array, Array]:
+    def _step(self, x: Array, state: MambaState, batch: Batch, block: Block) -> Output:
+        """A few tokens, with the convolution and the scan in one launch."""
+        z, *parts, dt = self._project_in(x, block)
+        x, B, C = self._by_head(parts)
+        y, conv, ssm = mixer_step(x, dt, B=B, C=C, **self._step_arguments(state, batch))
+        y = self._project_out(y, z, block, fuse_norm=self._norm_is_fusable())
+        return Output(y, Memory(MambaState(conv, ssm)))
+
+    def _fused_step(self, x: Array, state: MambaState, batch: Batch, block: Block) -> Output | None:
+        """A few tokens of a few rows, with the projections in the same custom call. None if that cannot serve."""
+        inward = [self.in_proj[name] for name in _PROJECTED]
+        if not (self._norm_is_fusable() and are_fusable([*inward, self.out_proj]) and set(self.multipliers) == {1}):
+            return None
+        dtype = self.settings.dtype_for(x)
+        results = layer_step(
+            x if block.norm else x.astype(dtype),
+            Matrices(*weights_of(inward, dtype), block.norm),
+            Matrices(*weights_of([self.out_proj], dtype), self._norm()),
+            residual=block.residual,
+            **self._step_arguments(state, batch),
+        )
+        return results and Output(results[0], Memory(MambaState(*results[1:])))
+
+    def _step_arguments(self, state: MambaState, batch: Batch) -> dict[str, Any]:
+        kernels, biases = zip(*(self.conv[name].arrays() for name in _CONVOLVED), strict=True)
+        return {
+            "A_log": self.A_log[...],
+            "conv_kernels": self._by_head(kernels),
+            "conv_biases": None if biases[0] is None else self._by_head(biases),
+            "D": self.D[...],
+            "dt_bias": self.dt_bias[...],
+            "dt_limit": self.dt_limit,
+            "conv_state": state.conv,
+            "ssm_state": state.ssm,
+            "implementation": self.settings.implementation,
+            **{name: value for name, value in batch.sequence_options().items() if name != "time_axis_name"},
+        }
+
+    def _project_in(self, x: Array, block: Block) -> list[Array]:
+        """`z`, `x`, `B`, `C` and `dt`."""
+        parts = self.settings.project(x, *(self.in_proj[name] for name in _PROJECTED), norm=block.norm)
+        return [y if scale == 1 else y * scale for y, scale in zip(parts, self.multipliers, strict=True)]
+
+    def _project_out(self, y: Array, z: Array, block: Block, *, fuse_norm: bool) -> Array:
+        y, project = y.reshape(z.shape), partial(self.settings.project, residual=block.residual)
+        if self.norm is None or fuse_norm:
+            return project(y, self.out_proj, gate=z, norm=self._norm())[0]
+        return project(self.norm(y, z), self.out_proj)[0]
+
+    def _norm_is_fusable(self) -> bool:
+        """Whether `out_proj` can apply the gated norm."""
+        return self.settings.mesh_axes is None and (self.norm is None or not self.norm.norm_before_gate)
+
+    def _norm(self) -> Norm | None:
+        return None if self.norm is None else Norm(self.norm.scale[...], self.norm.epsilon, self.norm.num_groups)
+
+    def _convolve(self, name: str, x: Array, window: Array | None, options: dict[str, Any]) -> tuple[Array, Array]:
         operands = (x, *self.conv[name].arrays())
         if name != "x" and window is not None and self.group_copies > 1:
             operands = jax.tree.map(self._group_for_each_shard, operands)
-        unpooled = {name: value for name, value in options.items() if name != "slots"}
-        return causal_conv1d(*operands, activation="silu", state=window, **unpooled)
+        return causal_conv1d(*operands, activation="silu", state=window, **options | {"slots": None})
 
     def _group_for_each_shard(self, x: Array) -> Array:
         """Repeats the groups along the last axis, so that each shard convolves its own with its own window."""
         # A selection, because XLA partitions a repeat with all-to-alls.
         axes, g, rows = self.settings.mesh_axes, self.num_groups, x.shape[:-1]
-        own = place(
-            jnp.arange(g * self.group_copies) // self.group_copies == jnp.arange(g)[:, None], axes, None, "tensor"
-        )
-        copies = jnp.where(own[..., None], x.reshape(*rows, g, 1, self.state_size), 0).sum(axis=-3)
+        group = jnp.arange(g * self.group_copies)[None] // self.group_copies
+        own = place(group == jnp.arange(g)[:, None], axes, None, "tensor")
+        own = own.reshape(*(1 for _ in rows), *own.shape, 1)
+        copies = jnp.where(own, x.reshape(*rows, g, 1, self.state_size), 0).sum(axis=-3)
         return place(copies.reshape(*rows, x.shape[-1] * self.group_copies), axes, *[...] * len(rows), "tensor")
 
     def _by_head(self, parts: Sequence[Array]) -> list[Array]:

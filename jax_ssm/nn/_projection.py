@@ -1,8 +1,8 @@
 """The linear maps of every layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal
 
 import jax.numpy as jnp
 from flax import nnx
@@ -12,8 +12,10 @@ from jax.typing import DTypeLike
 from jax_ssm._core.backend import check_request
 from jax_ssm._core.call import Implementation
 from jax_ssm._core.checks import Arguments
-from jax_ssm._ops.project.api import Norm
-from jax_ssm._ops.project.api import project as project_rows
+from jax_ssm._core.dtypes import widest
+from jax_ssm._ops.project.api import Norm, project
+from jax_ssm._ops.project.xla import gate_and_normalize, plus
+from jax_ssm.nn._initializers import draw, fan_in_uniform
 from jax_ssm.nn._mesh import MeshAxes, Role, check_mesh, parameter, place, split_if_even
 
 
@@ -33,7 +35,7 @@ class Settings:
 
     def dtype_for(self, x: Array) -> DTypeLike:
         """The dtype to compute in. As in Flax, that is by default the wider of the input's and the parameters'."""
-        return jnp.promote_types(x.dtype, self.param_dtype) if self.dtype is None else self.dtype
+        return widest(x.dtype, self.param_dtype) if self.dtype is None else self.dtype
 
     def cast(self, x: Array) -> Array:
         return x.astype(self.dtype_for(x))
@@ -43,19 +45,26 @@ class Settings:
         """The dtype of the activations that a state keeps."""
         return self.param_dtype if self.dtype is None else self.dtype
 
+    def project(
+        self,
+        x: Array,
+        *projections: Callable[[Array], Array],
+        gate: Array | None = None,
+        norm: Norm | None = None,
+        residual: Array | None = None,
+    ) -> list[Array]:
+        """`residual + projection(norm(x · silu(gate)))` for each projection. A few rows take one launch.
 
-class Block(NamedTuple):
-    """What a model does around a layer, `residual + layer(norm(x))`, for the projections to do in their own launches.
-
-    A model's padding is finite and it drops it at the end, so in a block the layer does not clear it.
-    """
-
-    norm: Norm | None = None
-    residual: Array | None = None
-
-
-# PyTorch's default for a linear layer, which the papers' code uses: uniform within 1 / sqrt(fan in).
-fan_in_uniform = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+        A layer calls its projections only through this, since a user may have replaced one with another module.
+        """
+        dtype, modules = self.dtype_for(x), list[Any](projections)
+        x = x if norm else x.astype(dtype)
+        if not are_fusable(modules):
+            x = gate_and_normalize(x, gate, *(norm or (None, 0.0, 1)), dtype=dtype)
+            return [plus(module(x).astype(dtype), residual) for module in modules]
+        kernels, biases = weights_of(modules, dtype)
+        ys = project(x, kernels, biases, gate=gate, norm=norm, residual=residual, implementation=self.implementation)
+        return [place(y, self.mesh_axes, *[...] * (y.ndim - 1), p.outputs) for y, p in zip(ys, modules, strict=True)]
 
 
 class Projection(nnx.Module):
@@ -72,7 +81,7 @@ class Projection(nnx.Module):
         *,
         split: Literal["inputs", "outputs"] | None,
         use_bias: bool = False,
-        kernel_init: nnx.Initializer = fan_in_uniform,
+        kernel_init: nnx.Initializer | None = None,
         rngs: nnx.Rngs,
     ) -> None:
         self.settings = settings
@@ -85,7 +94,8 @@ class Projection(nnx.Module):
         else:
             roles = (split_if_even(axes, in_features, "fsdp"), self.outputs)
         self.roles = roles
-        self.kernel = parameter(kernel_init(rngs.params(), (in_features, out_features), dtype), axes, *roles)
+        kernel = draw(kernel_init or fan_in_uniform(), rngs, (in_features, out_features), dtype)
+        self.kernel = parameter(kernel, axes, *roles)
         self.bias = parameter(jnp.zeros(out_features, dtype), axes, self.outputs) if use_bias else None
 
     def gathered(self, dtype: DTypeLike) -> Array:
@@ -93,31 +103,15 @@ class Projection(nnx.Module):
         axes = self.settings.mesh_axes
         return place(place(self.kernel[...].astype(dtype), axes, *self.roles), axes, self.inputs, self.outputs)
 
-    def __call__(
-        self, x: Array, *, gate: Array | None = None, norm: Norm | None = None, residual: Array | None = None
-    ) -> Array:
-        return project(x, self, gate=gate, norm=norm, residual=residual)[0]
+    def __call__(self, x: Array) -> Array:
+        dtype, settings = self.settings.dtype_for(x), self.settings
+        [y] = project(x.astype(dtype), *weights_of([self], dtype), implementation=settings.implementation)
+        return place(y, settings.mesh_axes, *[...] * (y.ndim - 1), self.outputs)
 
 
-def project(
-    x: Array,
-    *projections: Projection,
-    gate: Array | None = None,
-    norm: Norm | None = None,
-    residual: Array | None = None,
-) -> list[Array]:
-    """`residual + projection(norm(x · silu(gate)))` for each of a layer's projections. A few rows take one launch."""
-    settings = projections[0].settings
-    axes, dtype = settings.mesh_axes, settings.dtype_for(x)
-    ys = project_rows(
-        x if norm else x.astype(dtype),
-        *weights_of(projections, dtype),
-        gate=gate,
-        norm=norm,
-        residual=residual,
-        implementation=settings.implementation,
-    )
-    return [place(y, axes, *[...] * (y.ndim - 1), p.outputs) for y, p in zip(ys, projections, strict=True)]
+def are_fusable(projections: Sequence[Any]) -> bool:
+    """Whether a kernel may read these modules' weights in place of calling them."""
+    return all(type(projection) is Projection for projection in projections)
 
 
 def weights_of(projections: Sequence[Projection], dtype: DTypeLike) -> tuple[list[Array], list[Array | None]]:

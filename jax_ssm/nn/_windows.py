@@ -3,28 +3,28 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_ssm._core.sequences.options import Sequences
+from jax_ssm.nn._batch import Batch
 from jax_ssm.nn._mesh import MeshAxes, Role, explicit_sharding
 
 _ROLES: tuple[Role, ...] = (None, None, "tensor", None)
 
 
-def read(state: Array, sequences: Sequences, mesh_axes: MeshAxes | None) -> tuple[Array, Array]:
+def read(state: Array, batch: Batch, mesh_axes: MeshAxes | None) -> tuple[Array, Array]:
     """Each sequence's row, by the rules of `slots`, and the state to pass to `write`."""
-    if sequences.read is None:
+    if batch.slots is None:
         return state, state
-    sharding = explicit_sharding(state, mesh_axes, *_ROLES)
-    rows = state.at[sequences.read].get(mode="fill", fill_value=jnp.nan, out_sharding=sharding)
+    slots, sharding = batch.slots[0], explicit_sharding(state, mesh_axes, *_ROLES)
+    rows = state.at[slots].get(mode="fill", fill_value=jnp.nan, out_sharding=sharding)
     # The barrier puts the read before the write. Without it XLA may copy the pool, to fuse the read into a later step.
-    return lax.optimization_barrier((jnp.where(sequences.read[:, None, None, None] < 0, 0, rows), state))
+    return lax.optimization_barrier((jnp.where(slots[:, None, None, None] < 0, 0, rows), state))
 
 
-def write(state: Array, rows: Array, sequences: Sequences, mesh_axes: MeshAxes | None) -> Array:
+def write(state: Array, rows: Array, batch: Batch, mesh_axes: MeshAxes | None) -> Array:
     """The state with each sequence's row stored."""
-    if sequences.write is None:
+    if batch.slots is None:
         return rows
     sharding = explicit_sharding(state, mesh_axes, *_ROLES)
-    return state.at[sequences.write].set(rows, mode="drop", wrap_negative_indices=False, out_sharding=sharding)
+    return state.at[batch.slots[1]].set(rows, mode="drop", wrap_negative_indices=False, out_sharding=sharding)
 
 
 def split(rows: Array, head_dim: int, groups: int) -> tuple[Array, Array, Array]:

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 from jax_ssm import KVCache, Rope, reference
 from jax_ssm.nn import Attention, MeshAxes
 from tests.support.accuracy import LIMITS, assert_close, normal
+from tests.support.layers import randomized
 from tests.support.meshes import cpu_mesh, place, run
 
 IDS = np.int32([[-1, 0, 0, -1, 0, 3, 3, 3, 0, 0, 0, -1], [5] * 12])
@@ -27,10 +28,10 @@ def inputs(b, t, dtype="float32"):
 
 def by_reference(layer, x):
     b, t, _ = x.shape
-    q, k, v = ((x @ p.kernel[...] + p.bias[...]).reshape(b, t, -1, 16) for p in map(layer.in_proj.get, "qkv"))
+    q, k, v = ((x @ p.kernel[...] + p.bias[None, None]).reshape(b, t, -1, 16) for p in map(layer.in_proj.get, "qkv"))
     cache = KVCache.zeros(b, t, 2, 16, jnp.float32)
     out = reference.decode_attention(q, k, v, cache, rope=layer.rope, window=layer.window)[0]
-    return out.reshape(b, t, -1) @ layer.out_proj.kernel[...] + layer.out_proj.bias[...]
+    return out.reshape(b, t, -1) @ layer.out_proj.kernel[...] + layer.out_proj.bias[None, None]
 
 
 def trained(f):
@@ -72,6 +73,47 @@ def test_any_split_equals_the_whole(implementation):
     assert held.tolist() == [12, 7]
     assert not y[1, 7:].any()
     assert_close(y, whole, 1e-5)
+
+
+@pytest.mark.parametrize("capacity", [8, 9])
+def test_a_cache_with_room_for_the_window_never_runs_out(capacity, implementation):
+    layer, x = build(window=8, implementation=implementation), inputs(2, 21)
+
+    @jax.jit
+    def in_parts(layer, x):
+        first, cache = layer.extend(x[:, :20], layer.init_state(2, capacity))
+        return jnp.concatenate([first, layer.extend(x[:, 20:], cache)[0]], axis=1), layer(x)
+
+    assert_close(*in_parts(layer, x), 1e-5)
+
+
+@pytest.mark.parametrize(("qk_norm", "output_gate"), [("head", "feature"), ("all", "head")])
+def test_the_norm_and_the_gate(qk_norm, output_gate):
+    options = {"qk_norm": qk_norm, "epsilon": 0.5, "output_gate": output_gate}
+    layer, x = randomized(lambda: build(**options, use_bias=False)), inputs(2, 6)
+    q, k, v, gate = (x @ np.asarray(layer.in_proj[name].kernel[...]) for name in ("q", "k", "v", "gate"))
+
+    def normalized(y, name):
+        scale = np.asarray(layer.norm[name].scale[...])
+        assert len(scale) == (16 if qk_norm == "head" else y.shape[-1])
+        y = y.reshape(2, 6, -1, len(scale))
+        return (y / np.sqrt((y * y).mean(-1, keepdims=True) + 0.5) * scale).reshape(2, 6, -1, 16)
+
+    operands = normalized(q, "q"), normalized(k, "k"), v.reshape(2, 6, 2, 16), KVCache.zeros(2, 6, 2, 16, jnp.float32)
+    out = np.asarray(jax.jit(reference.decode_attention)(*operands, rope=layer.rope)[0])
+    assert gate.shape[-1] == (4 if output_gate == "head" else 64)
+    want = (out / (1 + np.exp(-gate.reshape(2, 6, 4, -1)))).reshape(2, 6, 64) @ np.asarray(layer.out_proj.kernel[...])
+    got = jax.jit(lambda layer: (layer(x), layer.extend(x, layer.init_state(2, 6))[0]))(layer)
+    assert_close(got, (want, want), 1e-5)
+
+
+def test_the_initializers():
+    def kernels(**options):
+        layer = build(**options, use_bias=False, output_gate="head")
+        return [np.unique(p.kernel[...]).tolist() for p in (*layer.in_proj.values(), layer.out_proj)]
+
+    assert kernels(kernel_init=nnx.initializers.ones) == [[1]] * 5
+    assert kernels(kernel_init=nnx.initializers.ones, out_kernel_init=nnx.initializers.zeros) == [[1]] * 4 + [[0]]
 
 
 def test_packed_equals_separate():
@@ -156,6 +198,9 @@ def test_cudnn_serves_16_bit_training(mode):
         ({"num_heads": 5, "head_dim": None}, "num_heads is 5, which does not divide in_features"),
         ({"rope": Rope(32)}, "rope.dim is 32"),
         ({"window": 0}, "window is 0"),
+        ({"qk_norm": True}, "qk_norm is True"),
+        ({"output_gate": "heads"}, "output_gate is 'heads'"),
+        ({"qk_norm": "head", "epsilon": -1e-6}, "epsilon is -1e-06"),
     ],
 )
 def test_bad_sizes_are_refused(options, message):

@@ -8,7 +8,8 @@ from flax import nnx
 
 from jax_ssm import nn
 from jax_ssm._ops.project.api import Norm
-from jax_ssm.nn._projection import Block
+from jax_ssm.nn._batch import Batch
+from jax_ssm.nn._part import Block, Memory
 from tests.support.accuracy import DTYPES, LIMITS, assert_close, normal
 from tests.support.layers import randomized
 
@@ -62,7 +63,8 @@ def test_settings(cuda, settings):
 def test_in_a_block_with_a_float32_stream(cuda, adds):
     def f(layer, x, state):
         block = Block(Norm(jnp.linspace(0.5, 2, WIDTH), 1e-3), x if adds else None)
-        return layer._run(x, state, block=block)
+        y, memory = layer.forward(x, Memory(state), Batch(), block)
+        return y, memory.by_slot
 
     check(f, cuda, (3, 1, 3), param_dtype="bfloat16", dtype="float32")
 

@@ -21,6 +21,8 @@ _HYBRID = _ATTENTION | {
     "rms_norm_eps": 1e-2,
 }
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+_QWEN = _ATTENTION | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 _FALCON_H1 = _HYBRID | {
     "model_type": "falcon_h1",
     "num_hidden_layers": 1,
@@ -74,6 +76,45 @@ _OWN = {
         "attention_bias": True,
         "rope_scaling": _LLAMA3 | {"original_max_position_embeddings": 128},
         "rope_theta": 500.0,
+    },
+    "mistral": _ATTENTION | {"sliding_window": 5, "head_dim": 16, "rms_norm_eps": 1e-2},
+    "qwen2": _QWEN | {"rope_scaling": _YARN, "rope_theta": 100.0},
+    "qwen3": _QWEN | {"head_dim": 16, "rms_norm_eps": 1e-2, "attention_bias": True, "tie_word_embeddings": True},
+    "jamba": _ATTENTION
+    | {
+        "num_experts": 1,
+        "num_experts_per_tok": 1,
+        "attn_layer_period": 2,
+        "attn_layer_offset": 0,
+        "mamba_d_state": 4,
+        "mamba_d_conv": 3,
+        "mamba_dt_rank": 3,
+        "mamba_proj_bias": True,
+        "rms_norm_eps": 1e-2,
+        "use_mamba_kernels": False,
+    },
+    "lfm2": _ATTENTION
+    | {
+        "full_attn_idxs": [1],
+        "conv_bias": True,
+        "block_ff_dim": 40,
+        "block_ffn_dim_multiplier": 1.3,
+        "block_multiple_of": 8,
+        "norm_eps": 1e-2,
+    },
+    "lfm3": _ATTENTION
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", "sliding_attention", "full_attention"],
+        "head_dim": 16,
+        "sliding_window": 5,
+        "attention_bias": True,
+        "norm_eps": 1e-2,
+        "pad_token_id": 0,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+            "full_attention": {"rope_type": "proportional", "rope_theta": 70.0, "partial_rotary_factor": 0.4},
+        },
     },
 }
 CONFIGS = {name: {"model_type": name} | _SHARED | own for name, own in _OWN.items()}

@@ -64,6 +64,20 @@ def test_a_pool_is_updated_in_place_and_a_new_request_ignores_its_slot(model, wa
     assert_close(np.concatenate([first, second], 1), want, 1e-5)
 
 
+def test_a_layer_with_a_window_keeps_only_the_window():
+    model, tokens = random_model("qwen2"), random_tokens(2, 14)
+    state = model.init_state(2, 16)
+    assert [x.shape[1] for x in jax.tree.leaves(state.layers)] == [16, 16, 5, 5]
+    first, state = extend(model, tokens[:, :7], state)
+    second, state = extend(model, tokens[:, 7:], state)
+    assert_close(np.concatenate([first, second], 1), call(model, tokens), 1e-5)
+
+
+def test_segment_ids_that_would_wrap_are_refused(model):
+    with pytest.raises(ValueError, match="CausalLM: segment_ids holds 2147483653"):
+        model(TOKENS, segment_ids=np.full((2, 6), 2**31 + 5))
+
+
 def test_remat_keeps_less_and_changes_no_gradient():
     def loss(model):
         return (model(TOKENS) ** 2).sum()
@@ -122,7 +136,19 @@ def test_errors(model, state, options, message):
     [
         ("llama", {"model_type": "gpt2"}, 'model_type is "gpt2"'),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
-        ("llama", {"rope_scaling": {"type": "yarn", "factor": 4}}, 'type is "yarn"'),
+        ("llama", {"rope_scaling": {"type": "longrope", "factor": 4}}, 'type is "longrope"'),
+        ("llama", {"is_causal": False}, "is_causal is false"),
+        ("llama", {"per_layer_config": {"0": {"intermediate_size": 8}}}, "per_layer_config"),
+        ("llama", {"rope_scaling": {"full_attention": {"rope_theta": 5}}}, "one RoPE for all its layers"),
+        ("llama", {"rms_norm_eps": -1e-5}, "rms_norm_eps is -1e-05, but must be a number of at least 0"),
+        ("llama", {"initializer_range": -1}, "initializer_range is -1"),
+        ("mamba", {"time_step_min": 0.5}, "time_step_min must not be above time_step_max"),
+        ("bamba", {"attn_layer_indices": ["1"]}, "attn_layer_indices is .*must be a list of layers"),
+        ("jamba", {"num_experts": 16}, "num_experts is 16"),
+        ("qwen2", {"use_sliding_window": False, "layer_types": ["sliding_attention"] * 2}, "has 'sliding_attention'"),
+        ("lfm3", {"num_hidden_layers": 2}, "layer_types has 3 layers, but its num_hidden_layers is 2"),
+        ("lfm3", {"sliding_window": None}, "sliding_window is null"),
+        ("lfm3", {"rope_parameters": {"rope_theta": 5}}, "must have an entry for sliding_attention"),
         ("llama", {"rope_scaling": None, "rope_parameters": {"rope_type": "dynamic"}}, 'rope_type is "dynamic"'),
         ("llama", {"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
         ("llama", {"hidden_size": "16"}, 'hidden_size is "16", but must be an integer'),

@@ -50,8 +50,9 @@ def test_logits_in_one_call_and_token_by_token_and_after_saving(family, tmp_path
     assert_close(jax.tree.leaves(models.load(tmp_path / "ours")), jax.tree.leaves(model), 0)
 
 
-def test_beam_search(tmp_path):
-    theirs, prompts = write("bamba", tmp_path), [[3, 9, 27], [5], [7, 8], [11, 2, 30, 31]]
+@pytest.mark.parametrize("family", ["bamba", "lfm3", "mistral"])  # the last two outrun their windows
+def test_beam_search(family, tmp_path):
+    theirs, prompts = write(family, tmp_path), [[3, 9, 27], [5], [7, 8], [11, 2, 30, 31]]
     options, ends = {"max_new_tokens": 8, "num_beams": 3}, list(range(4, 40, 4))
     settings = {"eos_token_id": ends, "pad_token_id": 0, "early_stopping": "never"}
     want = [theirs.generate(torch.tensor([p]), **options, **settings)[0, len(p) :].tolist() for p in prompts]

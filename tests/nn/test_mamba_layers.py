@@ -155,6 +155,15 @@ def test_the_papers_initialisation(kind):
     assert 0.9 * WIDTH**-0.5 < np.abs(layer.in_proj["x"].kernel[...]).max() <= WIDTH**-0.5
 
 
+@each_layer
+def test_the_initialisation_keywords(kind):
+    inits = {"kernel_init": nnx.initializers.ones, "out_kernel_init": nnx.initializers.zeros}
+    layer = jax.jit(lambda: LAYERS[kind](dt_init_range=(200, 200), **inits, rngs=nnx.Rngs(0)))()
+    np.testing.assert_allclose(layer.dt_bias[...], 200, rtol=1e-5)
+    assert all((projection.kernel[...] == 1).all() for projection in layer.in_proj.values())
+    assert not layer.out_proj.kernel[...].any()
+
+
 def test_mamba2_hands_the_kernels_whole_projections():
     """A slice or a join on the way to a kernel would be a copy."""
     operations = {equation.primitive.name for equation in jax.make_jaxpr(make("Mamba2"))(tokens(2, 32)).eqns}
@@ -185,6 +194,12 @@ def test_gated_norm(norm_before_gate, implementation):
         (lambda: make("Mamba")(np.ones((3, WIDTH), np.float32)), r"Mamba: x has shape \(3, 16\)"),
         (lambda: make("Mamba").extend(tokens(2, 1), None), "Mamba: state is a NoneType"),
         (lambda: make("Mamba").extend(tokens(2, 1), make("Mamba").init_state(3)), "Mamba: state has shape"),
+        (lambda: make("Mamba", epsilon=-1), "Mamba: epsilon is -1"),
+        (lambda: make("Mamba2", epsilon=-1), "Mamba2: epsilon is -1"),
+        (lambda: make("Mamba2", dt_init_range=(0, 1)), r"Mamba2: dt_init_range is \(0, 1\)"),
+        (lambda: make("Mamba", kernel_init=0.02), "Mamba: kernel_init is 0.02"),
+        (lambda: make("Mamba")(tokens(1, 1), segment_ids=np.int64([[2**31 + 5]])), "Mamba: segment_ids holds"),
+        (lambda: nn.GatedRMSNorm(8, epsilon=float("nan")), "GatedRMSNorm: epsilon is nan"),
         (lambda: nn.GatedRMSNorm(8, num_groups=3), "GatedRMSNorm: num_groups is 3"),
     ],
 )

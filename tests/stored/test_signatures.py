@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax_ssm
 from jax_ssm import models, nn, reference
+from jax_ssm.nn._part import Part
 
 
 def describe(name, function):
@@ -19,7 +20,7 @@ def describe(name, function):
 def methods(name, kind):
     for method, function in inspect.getmembers(kind, inspect.isroutine):
         is_ours = (getattr(function, "__module__", None) or "").startswith("jax_ssm")
-        if is_ours and (method == "__call__" or not method.startswith("_")):
+        if is_ours and method not in vars(Part) and (method == "__call__" or not method.startswith("_")):
             yield describe(f"{name}.{method}", function)
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 from jax_ssm._core.call import Implementation, Op
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import widest
-from jax_ssm._core.sequences.options import Recurrence, Sequences, Slots, check_sequences
+from jax_ssm._core.sequences.options import Recurrence, Slots, check_sequences
 from jax_ssm._ops.mamba2_step import cuda, xla
 from jax_ssm._ops.project.api import Norm, check_settings
 from jax_ssm._ops.project.products import spans_devices
@@ -115,23 +115,29 @@ def layer_step(
     outward: Matrices,
     *,
     residual: Float[Array, "b t d"] | None,
-    conv_state: Float[Array, "m k-1 h p+2*n"],
-    sequences: Sequences,
+    A_log: Float[ArrayLike, " h"],
+    conv_kernels: Sequence[ArrayLike],
+    conv_biases: Sequence[ArrayLike] | None,
+    D: Float[ArrayLike, " h"] | None,
+    dt_bias: Float[ArrayLike, " h"] | None,
     dt_limit: tuple[float, float] | None,
+    conv_state: Float[Array, "m k-1 h p+2*n"],
+    ssm_state: Float[Array, "m h p n"],
     implementation: Implementation,
-    **mixer_weights: Any,
+    **sequence_options: Any,
 ) -> tuple[Float[Array, "b t d"], Float[Array, "m k-1 h p+2*n"], Float[Array, "m h p n"]] | None:
     """`project`, `mixer_step` and `project` in one custom call, so that their kernels can overlap.
 
-    `inward` gives the gate and the mixer's `x`, `B`, `C` and `dt`. `sequences` holds the scan's state. Returns `y` and
-    the two states, or None if the call is not one for all three kernels.
+    `inward` gives the gate and the mixer's `x`, `B`, `C` and `dt`. The keywords are those of `mixer_step`.
+    Returns `y` and the two states, or None if the call is not one for all three kernels.
     """
     check = Arguments("layer_step")
-    arrays = {"x": check.floating("x", x, "btd"), **_check_weights(check, **mixer_weights)}
+    arrays = {"x": check.floating("x", x, "btd"), **_check_weights(check, A_log, conv_kernels, conv_biases, D, dt_bias)}
     sizes = check.sizes
     check.sizes |= {"e": sizes["h"] * sizes["p"], "f": sizes["g"] * sizes["n"]}
     check.groups("B_kernel", of="x_kernel")
-    window = _check_window(check, conv_state, "m")
+    sequences = check_sequences(check, "hpn", state=ssm_state, **sequence_options)
+    window = _check_window(check, conv_state, check.letters["state"][0])
     given = {"out_residual": (residual, "btd")}
     for prefix, (kernels, biases, norm), rows, columns in (("in_", inward, "d", "eeffh"), ("out_", outward, "e", "d")):
         given[f"{prefix}scale"] = (None if norm is None else jnp.asarray(norm.scale), rows)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
 
 from jax_ssm._core.call import Arrays
 from jax_ssm._core.dtypes import at_least_float32, widest
@@ -29,23 +30,36 @@ def forward(
 ) -> Arrays:
     """`weights` are "kernel0", "bias0", "kernel1" and so on, and the results "y0", "y1" and so on."""
     kernels = matrices(weights)
-    wide = at_least_float32(kernels[0].dtype)
-    if gate is not None:
-        x = x.astype(wide) * jax.nn.silu(gate.astype(wide))
-    if scale is not None:
-        grouped = x.astype(wide).reshape(*x.shape[:-1], settings.groups, x.shape[-1] // settings.groups)
-        grouped *= lax.rsqrt(jnp.mean(grouped * grouped, axis=-1, keepdims=True) + settings.epsilon)
-        x = grouped.reshape(x.shape) * lax.broadcast_to_rank(scale.astype(wide), x.ndim)
-    x = x.astype(kernels[0].dtype)
+    x = gate_and_normalize(x, gate, scale, settings.epsilon, settings.groups, dtype=kernels[0].dtype)
 
     results = {}
     for i, y in enumerate(products(x, kernels, widest(kernels[0].dtype, settings.dtype))):
-        y = _plus(y, weights.get(f"bias{i}")).astype(settings.dtype)
-        results[f"y{i}"] = _plus(y, residual)
+        y = plus(y, weights.get(f"bias{i}")).astype(settings.dtype)
+        results[f"y{i}"] = plus(y, residual)
     return results
 
 
-def _plus(y: Array, term: Array | None) -> Array:
+def gate_and_normalize(
+    x: Array, gate: Array | None, scale: ArrayLike | None, epsilon: float, groups: int, *, dtype: DTypeLike
+) -> Array:
+    """The input of the products, in `dtype`. Without a `scale` there is no norm."""
+    wide = at_least_float32(dtype)
+    if gate is not None:
+        x = x.astype(wide) * jax.nn.silu(gate.astype(wide))
+    if scale is not None:
+        x = rms_norm(x.astype(wide), scale, epsilon, groups)
+    return x.astype(dtype)
+
+
+def rms_norm(x: Array, scale: ArrayLike | None, epsilon: float, groups: int = 1) -> Array:
+    """Normalises each of `groups` runs of the last axis, in the dtype of `x`."""
+    grouped = x if groups == 1 else x.reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
+    x = (grouped * lax.rsqrt(jnp.mean(grouped * grouped, axis=-1, keepdims=True) + epsilon)).reshape(x.shape)
+    return x if scale is None else x * lax.broadcast_to_rank(jnp.asarray(scale).astype(x.dtype), x.ndim)
+
+
+def plus(y: Array, term: Array | None) -> Array:
+    """`y + term` in the wider dtype, if there is a term."""
     if term is None:
         return y
     dtype = widest(y, term)

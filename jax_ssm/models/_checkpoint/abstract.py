@@ -7,8 +7,8 @@ import jax
 from flax import nnx
 from jax import Array
 
-from jax_ssm.models._checkpoint.tensors import Tensor
 from jax_ssm.models._model import CausalLM
+from jax_ssm.nn._tensor import Tensor
 
 
 class _ConstantStream(nnx.RngStream):

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -56,6 +56,16 @@ class Config:
 
         return int(self.get(key, default, valid, f"an integer from 1 to {_MAX_SIZE}"))
 
+    def nullable_size(self, key: str, default: int | None) -> int | None:
+        """A size for which null has a meaning of its own. Only an absent key gives the default."""
+        return default if key not in self.values else self.size(key) if self.has(key) else None
+
+    def count(self, key: str, default: int) -> int:
+        return int(self.get(key, default, _is_count, "an integer that is not negative"))
+
+    def layer_indices(self, key: str, default: Collection[int]) -> Collection[int]:
+        return self.get(key, default, lambda x: isinstance(x, list) and all(map(_is_count, x)), "a list of layers")
+
     def depth(self, key: str, default: int | None = None) -> int:
         """A number of layers."""
         depth = self.size(key, default)
@@ -73,6 +83,9 @@ class Config:
 
     def positive(self, key: str, default: float | None = None) -> float:
         return float(self.get(key, default, lambda x: _is_number(x) and 0 < x < math.inf, "a positive number"))
+
+    def epsilon(self, key: str, default: float) -> float:
+        return float(self.get(key, default, lambda x: _is_number(x) and 0 <= x < math.inf, "a number of at least 0"))
 
     def numbers(self, key: str, default: tuple[float, ...]) -> tuple[float, ...]:
         """A list as long as the default."""
@@ -92,10 +105,12 @@ class Config:
             self.fail(key, f"jax_ssm supports only {' or '.join(map(json.dumps, choices))}")
         return value
 
-    def kinds(self, key: str, kinds: Mapping[str, Any]) -> list[Any]:
-        """A list or a string with an item for each layer, looked up in `kinds`."""
+    def kinds(self, key: str, kinds: Mapping[str, Any], depth: int | None = None) -> list[Any]:
+        """A list or a string with an item for each of `depth` layers, looked up in `kinds`."""
         items = self.get(key, None, lambda x: isinstance(x, list | str) and len(x) > 0, "the kind of each layer")
         self.check_depth(key, len(items))
+        if depth not in (None, len(items)):
+            self.check.fail(f"the config's {key} has {len(items)} layers, but its num_hidden_layers is {depth}.")
         for item in items:
             if item in ("E", "moe"):
                 self.check.fail(f"the config's {key} has layers of experts ({item!r}), which jax_ssm does not support.")
@@ -109,6 +124,10 @@ class Config:
     def either(self, *keys: str) -> str:
         """The first of these spellings that the config uses, or else the last."""
         return next((key for key in keys if self.has(key)), keys[-1])
+
+
+def _is_count(value: Any) -> bool:
+    return _is_number(value) and value >= 0 and value % 1 == 0
 
 
 def _is_number(value: Any) -> bool:

@@ -25,11 +25,12 @@ from jax_ssm.models._checkpoint.config import Config, parse_json
 from jax_ssm.models._checkpoint.differences import DTYPES
 from jax_ssm.models._checkpoint.folder import open_folder
 from jax_ssm.models._checkpoint.source import COMPANIONS, CONFIG, Source
-from jax_ssm.models._checkpoint.tensors import HEAD, Tensor, tensors_of
+from jax_ssm.models._checkpoint.tensors import HEAD, tensors_of
 from jax_ssm.models._checkpoint.weights import Stored, find_weights, open_weights
 from jax_ssm.models._families.original import modernize
 from jax_ssm.models._model import CausalLM
 from jax_ssm.nn import MeshAxes
+from jax_ssm.nn._tensor import Tensor
 
 _DERIVED = ".rotary_emb.inv_freq"  # older checkpoints store this, though it follows from the config
 
@@ -80,7 +81,7 @@ def load(
             stored = _by_name(check, listed, plan)
             options.setdefault("param_dtype", _main_dtype(stored))
             model = abstract_model(config, **options)
-            tensors = tensors_of(model, plan.names)
+            tensors = tensors_of(model, plan)
             _check_tensors(check, tensors, stored)
             _read_weights(tensors, stored, sharded=mesh_axes is not None)
 
@@ -104,11 +105,9 @@ def _by_name(check: Arguments, listed: Sequence[Stored], plan: Architecture) -> 
     """The stored tensors by the names that `save` would write."""
     stored: dict[str, Stored] = {}
     for each in listed:
-        name = each.name
+        name = plan.names.usual_spelling(each.name)
         if name.endswith(_DERIVED):
             continue
-        for alias, usual in plan.names.aliases.items():
-            name = usual + name.removeprefix(alias) if name.startswith(alias) else name
         if each.dtype not in DTYPES:
             check.fail(f"{each.name} has dtype {each.dtype}, but quantised weights are not supported.")
         if name in stored:

@@ -17,8 +17,9 @@ from jax_ssm.models._checkpoint.config import Config
 from jax_ssm.models._checkpoint.differences import differences
 from jax_ssm.models._checkpoint.index import INDEX, WEIGHTS
 from jax_ssm.models._checkpoint.source import CHAT_TEMPLATES, TOKENIZER
-from jax_ssm.models._checkpoint.tensors import Tensor, tensors_of
+from jax_ssm.models._checkpoint.tensors import tensors_of
 from jax_ssm.models._model import CausalLM
+from jax_ssm.nn._tensor import Tensor
 
 _SHARD_BYTES = 4 << 30
 _FAULTS_SHOWN = 4
@@ -60,12 +61,12 @@ def save(model: CausalLM, folder: str | os.PathLike[str]) -> None:
 
 def _checked_tensors(check: Arguments, model: CausalLM) -> list[Tensor]:
     """The model's tensors, if `load` would make the same model of them."""
-    names = _families.describe(Config(check, model.config)).names
+    plan = _families.describe(Config(check, model.config))
     expected = abstract_model(model.config)
-    if faults := list(differences(model, expected, derived_values(expected, tensors_of(expected, names)))):
+    if faults := list(differences(model, expected, derived_values(expected, tensors_of(expected, plan)))):
         more = [f"And {len(faults) - _FAULTS_SHOWN} more."] if len(faults) > _FAULTS_SHOWN else []
         check.fail("\n  ".join(["a checkpoint cannot hold this model as it is.", *faults[:_FAULTS_SHOWN], *more]))
-    return tensors_of(model, names)
+    return tensors_of(model, plan)
 
 
 def _tokenizer_to_keep(staged: Path, target: Path) -> list[str]:

@@ -3,7 +3,7 @@
 from functools import partial
 
 from jax_ssm import nn
-from jax_ssm.models._architecture import Architecture, Branch, LayerPlan
+from jax_ssm.models._architecture import Architecture, Branch
 from jax_ssm.models._checkpoint.config import Config
 from jax_ssm.models._families import parts
 from jax_ssm.models._families.mamba import NAMES
@@ -11,7 +11,7 @@ from jax_ssm.models._families.mamba import NAMES
 
 def describe(config: Config) -> Architecture:
     config.choice("hidden_act", *parts.SILU)
-    epsilon = config.number("layer_norm_epsilon", 1e-5)
+    epsilon, depth = config.epsilon("layer_norm_epsilon", 1e-5), config.depth("num_hidden_layers")
     mamba = partial(
         nn.Mamba2,
         num_heads=config.size("num_heads", 128),
@@ -23,11 +23,12 @@ def describe(config: Config) -> Architecture:
         epsilon=epsilon,
         use_bias=config.flag("use_bias", False),
         use_conv_bias=config.flag("use_conv_bias", True),
+        **parts.mamba_initialization(config, depth, out_by_fan_in=True),
     )
     return Architecture(
         vocabulary=config.size("vocab_size"),
         width=config.size("hidden_size"),
-        layers=[LayerPlan(mamba=Branch(mamba))] * config.depth("num_hidden_layers"),
+        layers=[[parts.mixer_stage(Branch("mamba", "mixer", mamba), norm="norm")]] * depth,
         epsilon=epsilon,
         tied=config.flag("tie_word_embeddings", False),
         names=NAMES,

@@ -4,26 +4,26 @@ import dataclasses
 from functools import partial
 
 from jax_ssm import nn
-from jax_ssm.models._architecture import Architecture, Branch, LayerPlan
+from jax_ssm.models._architecture import Architecture, Branch
 from jax_ssm.models._checkpoint.config import Config
 from jax_ssm.models._families import mamba, parts
-from jax_ssm.models._mlp import MLP
+from jax_ssm.nn._mlp import MLP
 
-NAMES = dataclasses.replace(
-    mamba.NAMES,
-    attention="mixer",
-    mlp_norm="norm",
-    up="mixer.up_proj",
-    down="mixer.down_proj",
-    aliases={"model.": "backbone.", **mamba.NAMES.aliases},
-)
+NAMES = dataclasses.replace(mamba.NAMES, aliases={r"^model\.": "backbone.", **mamba.NAMES.aliases})
+
+_KINDS = {
+    **dict.fromkeys(("M", "mamba", "linear_attention"), "mamba"),
+    **dict.fromkeys(("*", "attention", "full_attention"), "attention"),
+    **dict.fromkeys(("-", "mlp"), "mlp"),
+}
 
 
 def describe(config: Config) -> Architecture:
     config.choice("mamba_hidden_act", *parts.SILU)
     config.choice("mlp_hidden_act", "relu2")
     config.choice("sliding_window", None)
-    epsilon = config.number("layer_norm_epsilon", 1e-5)
+    epsilon = config.epsilon("layer_norm_epsilon", 1e-5)
+    kinds = config.kinds(config.either("layers_block_type", "layer_types", "hybrid_override_pattern"), _KINDS)
     mixer = partial(
         nn.Mamba2,
         num_heads=config.size("mamba_num_heads", 128),
@@ -35,21 +35,20 @@ def describe(config: Config) -> Architecture:
         epsilon=epsilon,
         use_bias=config.flag("use_bias", False),
         use_conv_bias=config.flag(config.either("mamba_conv_bias", "use_conv_bias"), True),
+        **parts.mamba_initialization(config, len(kinds)),
     )
     head_dim = config.size(config.either("head_dim", "attention_head_dim"), 128)
     mlp = partial(MLP, hidden_features=config.size("intermediate_size"), use_bias=config.flag("mlp_bias", False))
-    kinds = {
-        **dict.fromkeys(("M", "mamba", "linear_attention"), LayerPlan(mamba=Branch(mixer))),
-        **dict.fromkeys(
-            ("*", "attention", "full_attention"),
-            LayerPlan(attention=Branch(parts.attention(config, kv_heads=8, rotated=0, head_dim=head_dim))),
-        ),
-        **dict.fromkeys(("-", "mlp"), LayerPlan(mlp=Branch(mlp))),
+    attention = parts.attention(config, kv_heads=8, stored_as="mixer", head_dim=head_dim)
+    stages = {
+        "mamba": parts.mixer_stage(Branch("mamba", "mixer", mixer), norm="norm"),
+        "attention": parts.mixer_stage(attention, norm="norm"),
+        "mlp": parts.mlp_stage(Branch("mlp", "mixer", mlp), "norm"),
     }
     return Architecture(
         vocabulary=config.size("vocab_size"),
         width=config.size("hidden_size"),
-        layers=config.kinds(config.either("layers_block_type", "layer_types", "hybrid_override_pattern"), kinds),
+        layers=[[stages[kind]] for kind in kinds],
         epsilon=epsilon,
         tied=config.flag("tie_word_embeddings", False),
         names=NAMES,

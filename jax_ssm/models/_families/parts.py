@@ -1,50 +1,67 @@
-"""The modules that several families describe with the same keys."""
+"""The branches and stages that several families describe with the same keys."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from jax_ssm import nn
+from jax_ssm.models._architecture import Branch, NormName, Stage
 from jax_ssm.models._checkpoint.config import Config
-from jax_ssm.models._families.rope import read_rope
-from jax_ssm.models._mlp import MLP
+from jax_ssm.nn._initializers import fan_in_uniform
+from jax_ssm.nn._mlp import MLP
 
 SILU = ("silu", "swish")
 
 
-def attention(config: Config, *, kv_heads: int | None, rotated: float = 1.0, **options: Any) -> partial[nn.Attention]:
-    """`kv_heads` is the family's default, and `rotated` the share of each head that RoPE turns."""
-    heads = config.size("num_attention_heads", 32)
-    size = options.pop("head_dim", None) or head_dim(config)
-    stated = "num_key_value_heads" in config.values  # null means one for each query head
-    return partial(
-        nn.Attention,
-        num_heads=heads,
-        num_kv_heads=config.size("num_key_value_heads", heads if stated else kv_heads or heads),
-        head_dim=size,
-        rope=read_rope(config, size, rotated) if rotated else None,
-        use_bias=config.flag("attention_bias", False),
-        **options,
-    )
+def mixer_stage(*branches: Branch, norm: str = "input_layernorm", post_norm: str | None = None) -> Stage:
+    """The norms are given by their names in a checkpoint."""
+    return Stage(NormName("norm", norm), branches, NormName("post_norm", post_norm) if post_norm else None)
+
+
+def mlp_stage(branch: Branch, norm: str = "post_attention_layernorm", post_norm: str | None = None) -> Stage:
+    return Stage(NormName("mlp_norm", norm), [branch], NormName("post_mlp_norm", post_norm) if post_norm else None)
+
+
+def attention(config: Config, *, kv_heads: int | None, stored_as: str = "self_attn", **options: Any) -> Branch:
+    """`kv_heads` is the family's default. `options` are keywords of `nn.Attention`, and overrule the usual keys."""
+    config.choice("is_causal", True)
+    heads = options.pop("num_heads", None) or config.size("num_attention_heads", 32)
+    usual = {
+        "num_heads": heads,
+        "num_kv_heads": config.nullable_size("num_key_value_heads", kv_heads) or heads,
+        "head_dim": head_dim(config),
+        "use_bias": config.flag("attention_bias", False),
+    }
+    return Branch("attention", stored_as, partial(nn.Attention, **usual | options))
 
 
 def head_dim(config: Config) -> int:
     return config.size("head_dim", max(1, config.size("hidden_size") // config.size("num_attention_heads", 32)))
 
 
-def gated_mlp(config: Config, size: int, **options: Any) -> partial[MLP]:
+def windows(config: Config, window: int | None, by_default: Sequence[bool]) -> list[int | None]:
+    """Each layer's window. `by_default` says which layers slide if the config has no `layer_types`."""
+    if not config.has("layer_types"):
+        return [window if slides else None for slides in by_default]
+    kinds = {"full_attention": None} | ({} if window is None else {"sliding_attention": window})
+    return config.kinds("layer_types", kinds, depth=len(by_default))
+
+
+def gated_mlp(config: Config, size: int, *, stored_as: str = "mlp", **options: Any) -> Branch:
     config.choice("hidden_act", *SILU)
-    return partial(MLP, hidden_features=size, gated=True, use_bias=config.flag("mlp_bias", False), **options)
+    usual = {"hidden_features": size, "gated": True, "use_bias": config.flag("mlp_bias", False)}
+    return Branch("mlp", stored_as, partial(MLP, **usual | options))
 
 
-def hybrid_mamba2(config: Config, epsilon: float, channels: int | None = None, **options: Any) -> partial[nn.Mamba2]:
+def hybrid_mamba2(config: Config, epsilon: float, depth: int, channels: int | None = None, **options: Any) -> Branch:
     """From the keys that start with `mamba_`."""
     channels = channels or config.size("mamba_expand", 2) * config.size("hidden_size")
     heads = config.size("mamba_n_heads", 128)
     size = config.size("mamba_d_head", channels // heads)
     if heads * size != channels:
         config.fail("mamba_n_heads", f"heads of {size} features must make up the {channels} channels")
-    return partial(
+    build = partial(
         nn.Mamba2,
         num_heads=heads,
         head_dim=size,
@@ -55,10 +72,25 @@ def hybrid_mamba2(config: Config, epsilon: float, channels: int | None = None, *
         epsilon=epsilon,
         use_bias=config.flag("mamba_proj_bias", False),
         use_conv_bias=config.flag("mamba_conv_bias", True),
+        **mamba_initialization(config, depth),
         **options,
     )
+    return Branch("mamba", "mamba", build)
 
 
 def dt_limit(config: Config, key: str) -> tuple[float, float] | None:
     low, high = config.numbers(key, (0.0, math.inf))
     return None if (low, high) == (0, math.inf) else (low, high)
+
+
+def mamba_initialization(config: Config, depth: int, *, out_by_fan_in: bool = False) -> dict[str, Any]:
+    """A Mamba layer's keywords. With `out_by_fan_in`, `out_proj` ignores the config's `initializer_range`."""
+    low_key, high_key = config.either("mamba_dt_min", "time_step_min"), config.either("mamba_dt_max", "time_step_max")
+    low, high = config.positive(low_key, 1e-3), config.positive(high_key, 1e-1)
+    if low > high:
+        config.fail(low_key if config.has(low_key) else high_key, f"{low_key} must not be above {high_key}")
+    floor = config.number(config.either("mamba_dt_init_floor", "time_step_floor"), 0.0)
+    keywords: dict[str, Any] = {"dt_init_range": (max(low, floor), max(high, floor))}
+    if config.flag("rescale_prenorm_residual", False):
+        return keywords | {"out_kernel_init": fan_in_uniform(depth**-0.5)}
+    return keywords | {"out_kernel_init": fan_in_uniform() if out_by_fan_in else None}

@@ -1,0 +1,99 @@
+"""The one description of a call's tokens that every layer gets."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jax_ssm._core.checks import Arguments
+from jax_ssm._core.sequences.context import AxisName
+from jax_ssm._core.sequences.options import Sequences, check_sequences
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """Which tokens are real, where sequences start, and where each one's memory lies. A public call has checked it.
+
+    The fields that are not listed are the sequence options of the ops.
+
+    Attributes:
+      slots: The pair `(read, write)`. Without it, sequence `i` has slot `i`.
+      past: The tokens that each sequence already holds.
+      table: Each sequence's pages. Without it, sequence `i` has page `i` and no other.
+      beams: As for `decode_attention`. The token of index `j` is at `j % c` on its last axis.
+    """
+
+    lengths: Array | None = None
+    segment_ids: Array | None = None
+    offsets: Array | None = None
+    reset: Array | None = None
+    slots: tuple[Array, Array] | None = None
+    past: Array | None = None
+    table: Array | None = None
+    beams: Array | None = None
+    reverse: bool = field(default=False, metadata={"static": True})
+    time_axis_name: AxisName | None = field(default=None, metadata={"static": True})
+
+    @classmethod
+    def from_sequences(cls, sequences: Sequences) -> "Batch":
+        write = sequences.write_each if sequences.write is None else sequences.write
+        return cls(
+            lengths=sequences.lengths,
+            segment_ids=sequences.segment_ids,
+            offsets=sequences.offsets,
+            reset=sequences.reset,
+            slots=None if sequences.read is None or write is None else (sequences.read, write),
+            reverse=sequences.reverse,
+            time_axis_name=sequences.time_axis_name,
+        )
+
+    def sequence_options(self) -> dict[str, Any]:
+        """The keywords that give this batch to a recurrent op."""
+        names = ("lengths", "segment_ids", "offsets", "reset", "slots", "reverse", "time_axis_name")
+        return {name: getattr(self, name) for name in names}
+
+    def real_tokens(self, t: int) -> Array | None:
+        """The `(b, t)` mask of the tokens that are not padding, or None if all are real."""
+        token = jnp.arange(t, dtype=jnp.int32)[None]
+        if self.time_axis_name is not None:
+            token += lax.axis_index(self.time_axis_name) * t
+        if self.segment_ids is not None:
+            return self.segment_ids >= 0
+        if self.lengths is not None:
+            return token < self.lengths[:, None]
+        if self.offsets is not None:
+            return (token >= self.offsets[0]) & (token < self.offsets.max())
+        return None
+
+    def zero_padding(self, x: Array) -> Array:
+        """`x`, `(b, t, features)`, with zeros at padding. The ops skip padding, but a projection would spread a NaN."""
+        real = self.real_tokens(x.shape[1])
+        return x if real is None else jnp.where(real[..., None], x, 0)
+
+
+def check_batch(
+    check: Arguments,
+    *,
+    lengths: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    reverse: bool = False,
+    time_axis_name: AxisName | None = None,
+) -> Batch:
+    """Checks the options that need no state against `b` and `t` in `check`."""
+    sequences = check_sequences(
+        check,
+        "",
+        state=None,
+        reset=None,
+        lengths=lengths,
+        segment_ids=segment_ids,
+        offsets=None,
+        slots=None,
+        reverse=reverse,
+        time_axis_name=time_axis_name,
+    )
+    return Batch.from_sequences(sequences)

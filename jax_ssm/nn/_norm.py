@@ -1,0 +1,44 @@
+"""The plain RMS norm."""
+
+import math
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from jax_ssm._core.checks import Arguments
+from jax_ssm._core.dtypes import at_least_float32
+from jax_ssm._ops.project.api import Norm
+from jax_ssm._ops.project.xla import rms_norm
+from jax_ssm.nn._mesh import Role, parameter
+from jax_ssm.nn._projection import Settings
+
+
+class RMSNorm(nnx.Module):
+    """`x / rms(x) · scale` on the last axis, computed in at least float32 and returned in the dtype of `x`."""
+
+    def __init__(
+        self, features: int, epsilon: float, settings: Settings, *, role: Role = None, use_scale: bool = True
+    ) -> None:
+        self.epsilon = epsilon
+        self.scale = (
+            parameter(jnp.ones(features, settings.param_dtype), settings.mesh_axes, role) if use_scale else None
+        )
+
+    def __call__(self, x: Array) -> Array:
+        scale = None if self.scale is None else self.scale[...]
+        return rms_norm(x.astype(at_least_float32(x.dtype)), scale, self.epsilon).astype(x.dtype)
+
+    def for_projection(self, multiplier: float = 1.0) -> Norm:
+        """This norm times `multiplier`, for the projection that follows to apply."""
+        assert self.scale is not None
+        scale = self.scale[...]
+        return Norm(
+            scale if multiplier == 1 else scale.astype(at_least_float32(scale.dtype)) * multiplier, self.epsilon
+        )
+
+
+def check_epsilon(check: Arguments, epsilon: float) -> float:
+    if not 0 <= (value := check.real("epsilon", epsilon)) < math.inf:
+        check.fail(f"epsilon is {value}, but must be finite and not negative. A usual value is 1e-5.")
+    return value

@@ -1,0 +1,79 @@
+"""What a model needs of each part of its layers. `docs/extending.md` shows how to write one."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+from flax import nnx
+from jax import Array
+
+from jax_ssm._ops.project.api import Norm
+from jax_ssm.nn._batch import Batch
+from jax_ssm.nn._projection import Settings
+from jax_ssm.nn._tensor import Tensor
+
+
+class Capacity(NamedTuple):
+    """How much memory to allocate.
+
+    Attributes:
+      pooled: Whether a table hands out the pages. Otherwise each sequence has one slot and one page.
+    """
+
+    slots: int
+    pages: int
+    page_size: int
+    pooled: bool
+
+
+class Memory(NamedTuple):
+    """What a part keeps between calls. Axis 0 of every array is slots or pages, and zeros are fresh.
+
+    Attributes:
+      by_slot: A pytree of a fixed size for each sequence, such as a recurrent state.
+      by_page: Named arrays that grow with a sequence, such as keys and values. Their axis 1 is a page's tokens.
+    """
+
+    by_slot: Any = None
+    by_page: Mapping[str, Array] = {}
+
+
+class Block(NamedTuple):
+    """The rest of `residual + part(norm(x))`. A part hands these to its projections, which need no launch for them."""
+
+    norm: Norm | None = None
+    residual: Array | None = None
+
+
+class Output(NamedTuple):
+    """The result of `Part.forward`. `memory` is None if the call had none, or if the part keeps nothing."""
+
+    y: Array
+    memory: Memory | None = None
+
+
+class Part(nnx.Module):
+    """A mixer or an MLP, as a model uses it. These methods are for the library, and not for its users.
+
+    Attributes:
+      uses_slots: Whether the part has memory by slot.
+      page_arrays: The names of its arrays by page.
+    """
+
+    uses_slots: ClassVar[bool] = False
+    page_arrays: ClassVar[tuple[str, ...]] = ()
+    settings: Settings
+
+    def allocate(self, capacity: Capacity) -> Memory:
+        """Fresh memory."""
+        return Memory()
+
+    def forward(self, x: Array, memory: Memory | None, batch: Batch, block: Block) -> Output:
+        """`block.residual + part(block.norm(x))`. Without `memory`, sequences start afresh and nothing is kept.
+
+        `x` is finite at padding, and `y` must be too.
+        """
+        raise NotImplementedError
+
+    def tensors(self) -> Iterator[Tensor]:
+        """The parameters as a checkpoint of `transformers` holds them, with names that start inside the part."""
+        raise NotImplementedError

@@ -1,0 +1,71 @@
+"""Any projection can be replaced by any module from `x` to `y`."""
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+from jax_ssm import models
+from jax_ssm.nn._projection import Projection
+from tests.models.families import random_model, random_tokens
+from tests.support.accuracy import assert_close
+
+TOKENS = random_tokens(2, 6)
+
+
+def projections(model):
+    """Each projection with the module that holds it, and its name there."""
+    for path, module in list(nnx.iter_modules(model)):
+        if isinstance(module, Projection):
+            owner = model
+            for key in path[:-1]:
+                owner = owner[key] if isinstance(owner, nnx.List | nnx.Dict) else getattr(owner, key)
+            yield owner, path[-1], module
+
+
+def adapted_and_merged(family, every=1, **options):
+    """A model with LoRA on every few projections, and one with the same updates added to its kernels."""
+    adapted, merged = random_model(family, **options), random_model(family, **options)
+    rng = np.random.default_rng(1)
+    for (owner, name, base), (_, _, plain) in list(zip(projections(adapted), projections(merged), strict=True))[
+        ::every
+    ]:
+        inputs, outputs = base.kernel.shape
+        a, b = (np.float32(rng.normal(0, 0.3, shape)) for shape in ((inputs, 2), (2, outputs)))
+        initializers = {"a_initializer": lambda *_, a=a: a, "b_initializer": lambda *_, b=b: b}
+        setattr(owner, name, nnx.LoRA(inputs, 2, outputs, base_module=base, **initializers, rngs=nnx.Rngs(0)))
+        plain.kernel.set_value(jax.device_put(np.asarray(plain.kernel[...]) + a @ b))
+    return adapted, merged
+
+
+@jax.jit
+def whole_and_decoded(model):
+    return model(TOKENS), model.extend(TOKENS[:, :1], model.init_state(2, 8))[0]
+
+
+@pytest.mark.anywhere
+@pytest.mark.parametrize(
+    ("family", "every"), [("jamba", 1), ("falcon_h1", 1), ("mamba2", 5), ("nemotron_h", 2), ("lfm3", 1)]
+)
+def test_an_adapter_equals_its_merged_weights(family, every):
+    with jax.default_matmul_precision("highest"):
+        assert_close(*map(whole_and_decoded, adapted_and_merged(family, every)), 2e-5)
+
+
+def test_adapters_train_and_generate():
+    adapted, merged = adapted_and_merged("mamba2", remat=True)
+    got, want = map(jax.jit(jax.grad(lambda model: (model(TOKENS) ** 2).sum())), (adapted, merged))
+    of_kernel = np.asarray(want.layers[0].mamba.out_proj.kernel[...])
+    a = np.asarray(adapted.layers[0].mamba.out_proj.lora_a[...])
+    assert_close(got.layers[0].mamba.out_proj.lora_b[...], a.T @ of_kernel, 1e-4)
+    answers = [models.generate(model, [[3, 9]], max_new_tokens=6, eos_id=()) for model in (adapted, merged)]
+    assert answers[0] == answers[1]
+
+
+@pytest.mark.parametrize("remat", [False, True])
+def test_a_replacement_keeps_its_state_between_calls(remat):
+    model = random_model("llama", {"num_hidden_layers": 1}, remat=remat)
+    mlp = model.layers[0].mlp
+    mlp.out_proj = nnx.Sequential(nnx.Dropout(0.5, rngs=nnx.Rngs(0)), mlp.out_proj)
+    step = nnx.jit(nnx.value_and_grad(lambda model: (model(TOKENS) ** 2).sum()))
+    assert step(model)[0] != step(model)[0]
