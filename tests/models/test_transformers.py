@@ -53,7 +53,7 @@ def test_logits_in_one_call_and_token_by_token_and_after_saving(family, tmp_path
 @pytest.mark.parametrize("family", ["bamba", "lfm3", "mistral"])  # the last two outrun their windows
 def test_beam_search(family, tmp_path):
     theirs, prompts = write(family, tmp_path), [[3, 9, 27], [5], [7, 8], [11, 2, 30, 31]]
-    options, ends = {"max_new_tokens": 8, "num_beams": 3}, list(range(4, 40, 4))
+    options, ends = {"max_new_tokens": 8, "num_beams": 3}, [*range(4, 40, 4), 33]
     settings = {"eos_token_id": ends, "pad_token_id": 0, "early_stopping": "never"}
     want = [theirs.generate(torch.tensor([p]), **options, **settings)[0, len(p) :].tolist() for p in prompts]
     assert models.generate(models.load(tmp_path), prompts, **options, eos_id=ends) == want

@@ -31,7 +31,7 @@ def tokens(b, t):
 
 
 def linear(projection, x):
-    return x @ projection.kernel[...] + (0 if projection.bias is None else projection.bias[...])
+    return x @ projection.kernel[...] + (0 if projection.bias is None else projection.bias[None, None])
 
 
 def convolved(conv, x):
@@ -50,7 +50,7 @@ def scan_parameters(layer):
 def plain_mamba(layer, u):
     x = convolved(layer.conv, linear(layer.in_proj["x"], u))
     parts = dict(zip(("dt", "B", "C"), jnp.split(linear(layer.x_proj, x), [3, 7], -1), strict=True))
-    dt, B, C = (rms_norm(part, epsilon=1e-6) * layer.norm[name].scale[...] for name, part in parts.items())
+    dt, B, C = (rms_norm(part, epsilon=1e-6) * layer.norm[name].scale[None, None] for name, part in parts.items())
     z = linear(layer.in_proj["z"], u)
     y, _ = reference.selective_scan(x, linear(layer.dt_proj, dt), B=B, C=C, z=z, **scan_parameters(layer))
     return linear(layer.out_proj, y)
@@ -63,7 +63,7 @@ def plain_mamba2(layer, u):
         for name, part, count in (("x", x, 4), ("B", B, 2), ("C", C, 2))
     )
     y, _ = reference.ssd(x, dt, B=B, C=C, dt_limit=(0.2, 0.9), **scan_parameters(layer))
-    return linear(layer.out_proj, rms_norm(y.reshape(z.shape) * jax.nn.silu(z), groups=2) * layer.norm.scale[...])
+    return linear(layer.out_proj, rms_norm(y.reshape(z.shape) * jax.nn.silu(z), groups=2) * layer.norm.scale[None, None])
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def test_gated_norm(norm_before_gate, implementation):
     norm, (x, z) = randomized(lambda: nn.GatedRMSNorm(WIDTH, **options)), tokens(2, 3)
     gate = z / (1 + np.exp(-z))
     want = rms_norm(x, 2) * gate if norm_before_gate else rms_norm(x * gate, 2)
-    assert_close(jax.jit(norm)(x, z), want * norm.scale[...], 1e-5)
+    assert_close(jax.jit(norm)(x, z), want * norm.scale[None, None], 1e-5)
 
 
 @pytest.mark.parametrize(

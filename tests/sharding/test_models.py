@@ -82,6 +82,19 @@ def test_time_axis_name(folder, trained):
 
 
 @BOTH_MODES
+@pytest.mark.parametrize("family", ["jamba", "lfm3"])
+def test_families_with_further_norms_and_gates(family, mode, tmp_path):
+    def both(model):
+        return model(TOKENS, segment_ids=IDS), model.extend(TOKENS, model.init_state(2, 12))[0]
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        models.save(random_model(family), tmp_path)
+        want = jax.jit(both)(models.load(tmp_path))
+    with jax.set_mesh(cpu_mesh(mode, data=2, model=2)):
+        assert_close(jax.jit(both)(models.load(tmp_path, mesh_axes=AXES)), want, 1e-4)
+
+
+@BOTH_MODES
 def test_generate(folder, generate, mode):
     texts, want = generate
     with jax.set_mesh(cpu_mesh(mode, data=2, model=2)):
