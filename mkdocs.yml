@@ -47,6 +47,7 @@ nav:
       - adding-an-op.md
       - testing.md
       - kernels/shared.md
+      - extending.md
       - kernels/ssd.md
       - kernels/scan.md
       - kernels/conv.md
