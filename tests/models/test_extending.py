@@ -87,7 +87,7 @@ def build():
 
 @pytest.fixture(scope="module")
 def trained(family):
-    optimizer, tokens = optax.adam(1e-2), np.int32([TEXT])
+    optimizer, tokens = optax.rmsprop(5e-3), np.int32([TEXT])
 
     def loss(model):
         return -jax.nn.log_softmax(model(tokens[:, :-1]))[0, np.arange(7), tokens[0, 1:]].mean()

@@ -177,7 +177,7 @@ def test_gated_norm(norm_before_gate, implementation):
     norm, (x, z) = randomized(lambda: nn.GatedRMSNorm(WIDTH, **options)), tokens(2, 3)
     gate = z / (1 + np.exp(-z))
     want = rms_norm(x, 2) * gate if norm_before_gate else rms_norm(x * gate, 2)
-    assert_close(jax.jit(norm)(x, z), want * norm.scale[None, None], 1e-5)
+    assert_close(jax.jit(norm)(x, z), want * norm.scale[None], 1e-5)
 
 
 @pytest.mark.parametrize(
