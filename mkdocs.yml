@@ -45,9 +45,9 @@ nav:
   - Inside:
       - architecture.md
       - adding-an-op.md
+      - extending.md
       - testing.md
       - kernels/shared.md
-      - extending.md
       - kernels/ssd.md
       - kernels/scan.md
       - kernels/conv.md

@@ -63,7 +63,9 @@ def plain_mamba2(layer, u):
         for name, part, count in (("x", x, 4), ("B", B, 2), ("C", C, 2))
     )
     y, _ = reference.ssd(x, dt, B=B, C=C, dt_limit=(0.2, 0.9), **scan_parameters(layer))
-    return linear(layer.out_proj, rms_norm(y.reshape(z.shape) * jax.nn.silu(z), groups=2) * layer.norm.scale[None, None])
+    return linear(
+        layer.out_proj, rms_norm(y.reshape(z.shape) * jax.nn.silu(z), groups=2) * layer.norm.scale[None, None]
+    )
 
 
 @pytest.mark.parametrize(

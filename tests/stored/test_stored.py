@@ -1,7 +1,9 @@
 """Opens files like those that users have stored. If these tests fail, so do their files: fix the code, not the data.
 
-`checkpoint/` and the logits in `checkpoint.safetensors` were written by `transformers`. Each file in `layers/` has a
-layer's parameters, its state after a prompt, a further input `x`, and the output `y`.
+`checkpoint/` and the logits in `checkpoint.safetensors` were written by `transformers`, and
+`checkpoint-state.safetensors` is that model's state before the last two tokens. Each file in `layers/` has a layer's
+parameters, its state after a prompt, a further input `x`, and the output `y`. `layouts/` lists the parameters and the
+state of further families.
 """
 
 from pathlib import Path
@@ -13,6 +15,7 @@ from safetensors.numpy import load_file
 
 import jax_ssm
 from jax_ssm import models, nn
+from tests.models.families import random_model
 from tests.support.accuracy import assert_close
 
 HERE = Path(__file__).parent
@@ -22,6 +25,7 @@ LAYERS = {
     "Attention": lambda: nn.Attention(
         8, num_heads=2, num_kv_heads=1, head_dim=8, rope=jax_ssm.Rope(8), use_bias=True, rngs=nnx.Rngs(0)
     ),
+    "Attention-gated": lambda: nn.Attention(8, num_heads=2, qk_norm="head", output_gate="feature", rngs=nnx.Rngs(0)),
 }
 
 
@@ -38,7 +42,7 @@ def test_a_layer(kind):
     stored = load_file(HERE / "layers" / f"{kind}.safetensors")
     x, y = stored.pop("x"), stored.pop("y")
     structure, empty = nnx.split(nnx.eval_shape(LAYERS[kind]))
-    sizes = (2, 8) if kind == "Attention" else (2,)
+    sizes = (2, 8) if kind.startswith("Attention") else (2,)
     like = {"parameters": nnx.to_pure_dict(empty), "state": jax.eval_shape(lambda: LAYERS[kind]().init_state(*sizes))}
     assert {name: (a.shape, a.dtype) for name, a in by_name(like).items()} == {
         name: (a.shape, a.dtype) for name, a in stored.items()
@@ -53,3 +57,31 @@ def test_a_checkpoint():
     assert_close(jax.jit(models.CausalLM.__call__)(model, stored["tokens"]), stored["logits"], 1e-4)
     layout = [f"{name} {x.shape}" for name, x in parameters(model).items()]
     assert layout == (HERE / "parameters.txt").read_text().splitlines()
+
+
+def test_a_models_state():
+    stored, model = load_file(HERE / "checkpoint.safetensors"), models.load(HERE / "checkpoint")
+    arrays, like = load_file(HERE / "checkpoint-state.safetensors"), model.init_state(*stored["tokens"].shape)
+    assert by_name(like).keys() == arrays.keys()
+    state = jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in by_name(like)])
+    logits, _ = jax.jit(models.CausalLM.extend)(model, stored["tokens"][:, -2:], state)
+    assert_close(logits, stored["logits"][:, -2:], 1e-4)
+
+
+def test_the_entries_of_a_layers_state():
+    """Orbax records the empty entries too, and a pickle passes all three to the class in this order."""
+    [layer] = jax.eval_shape(lambda: random_model("mamba2", {"num_hidden_layers": 1}).init_state(1, 0)).layers
+    entries = jax.tree.leaves_with_path(layer, is_leaf=lambda x: x is None)
+    assert [jax.tree_util.keystr(path) for path, _ in entries] == [".mamba.conv", ".mamba.ssm", ".keys", ".values"]
+    assert jax.tree.structure(type(layer).__new__(type(layer), layer.mamba, None, None)) == jax.tree.structure(layer)
+
+
+def layout(family):
+    model = random_model(family)
+    arrays = parameters(model) | by_name({"state": jax.eval_shape(lambda: model.init_state(2, 8))})
+    return [f"{name} {x.shape}" for name, x in arrays.items()]
+
+
+@pytest.mark.parametrize("family", ["jamba", "lfm3"])
+def test_the_layout_of_a_family(family):
+    assert layout(family) == (HERE / "layouts" / f"{family}.txt").read_text().splitlines()
