@@ -8,16 +8,22 @@ namespace jax_ssm::ptx {
 constexpr bool kHasClusters = kHasWarpgroups;
 
 // The halves of a barrier of all the cluster's threads. What a thread wrote before it arrived shows after the wait.
-__device__ __forceinline__ void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
-__device__ __forceinline__ void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+__device__ __forceinline__ void cluster_arrive() {
+  if constexpr (kHasClusters) asm volatile("barrier.cluster.arrive;" ::: "memory");
+}
+__device__ __forceinline__ void cluster_wait() {
+  if constexpr (kHasClusters) asm volatile("barrier.cluster.wait;" ::: "memory");
+}
 
 // An arrival that says only that the block has started.
-__device__ __forceinline__ void cluster_announce() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+__device__ __forceinline__ void cluster_announce() {
+  if constexpr (kHasClusters) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
 
 // The same place in the shared memory of the cluster's block `rank`, which must have started.
 template <typename T>
 __device__ __forceinline__ T* in_block(T* shared, int rank) {
-  asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
+  if constexpr (kHasClusters) asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
   return shared;
 }
 
