@@ -106,6 +106,17 @@ def test_a_folder_has_no_revisions(folder):
         models.load(folder, revision="main")
 
 
+def test_a_config_may_name_the_file_of_weights(model, folder, tmp_path):
+    (folder / "model.safetensors").rename(folder / "tuned.safetensors")
+    write(folder, {"model.safetensors": "other weights"})
+    edit_config(folder, transformers_weights="tuned.safetensors")
+    models.save(models.load(folder), tmp_path / "copy")
+    assert_same_weights(models.load(tmp_path / "copy"), model)
+    edit_config(folder, transformers_weights="../copy/model.safetensors")
+    with pytest.raises(ValueError, match="not a file within the checkpoint"):
+        models.load(folder)
+
+
 def test_a_missing_shard_is_named(model, tmp_path):
     save(model, tmp_path, sharded=True)
     next(tmp_path.glob("model-*-00001-of-*")).unlink()

@@ -17,6 +17,7 @@ TOKENIZER_A = {
 }
 TOKENIZER_B = {"tokenizer.json": "b", "tokenizer_config.json": "b", "additional_chat_templates/tools.jinja": "b"}
 TEMPLATE_B = {"chat_template.jinja": "b"}
+TOO_LONG = json.dumps({"weight_map": {"a": "a" * 300 + ".safetensors"}})
 
 
 def test_the_sources_other_files_outlive_its_folder(model, tmp_path):
@@ -51,7 +52,7 @@ def test_only_the_shards_that_the_old_index_names_are_removed(model, tmp_path, s
     assert_same_weights(models.load(tmp_path), model)
 
 
-@pytest.mark.parametrize("index", ["{", '{"weight_map": 3}', '{"weight_map": {"a": null}}'])
+@pytest.mark.parametrize("index", ["{", '{"weight_map": 3}', '{"weight_map": {"a": null}}', TOO_LONG], ids=range(4))
 def test_saving_over_a_broken_index(model, tmp_path, index):
     write(tmp_path, {INDEX: index})
     models.save(model, tmp_path)

@@ -37,6 +37,6 @@ def derived_values(model: CausalLM, tensors: Sequence[Tensor], **options: Any) -
 
 
 def _build(config: Mapping[str, Any], options: Mapping[str, Any]) -> CausalLM:
-    rngs = nnx.Rngs()
+    rngs: Any = nnx.Rngs()
     rngs.default = _ConstantStream(0, tag="default")
     return CausalLM(config, **options, rngs=rngs)

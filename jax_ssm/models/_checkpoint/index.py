@@ -10,6 +10,7 @@ INDEX = "model.safetensors.index.json"
 
 # Where `transformers` looks for weights, in its order.
 ENTRY_POINTS = (WEIGHTS, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+WEIGHTS_KEY = "transformers_weights"  # of a config: the file to take in place of those
 
 
 def parse_index(check: Arguments, name: str, data: bytes) -> dict[str, object]:

@@ -71,7 +71,7 @@ def load(
         # These come before the weights, so that a cache which has the weights has them too.
         companions = tuple(folder.read(folder.find(COMPANIONS)).items())
         Source(json.dumps(config), companions).end_tokens(check)
-        files = find_weights(check, folder)
+        files = find_weights(check, folder, config)
         if not all(map(folder.is_on_disk, files.names)):
             abstract_model(config, **options)  # the layers have checks of their own
 

@@ -15,7 +15,7 @@ from jax_ssm.models._checkpoint import hub, staging
 from jax_ssm.models._checkpoint.abstract import abstract_model, derived_values
 from jax_ssm.models._checkpoint.config import Config
 from jax_ssm.models._checkpoint.differences import differences
-from jax_ssm.models._checkpoint.index import INDEX, WEIGHTS
+from jax_ssm.models._checkpoint.index import INDEX, WEIGHTS, WEIGHTS_KEY
 from jax_ssm.models._checkpoint.source import CHAT_TEMPLATES, TOKENIZER
 from jax_ssm.models._checkpoint.tensors import tensors_of
 from jax_ssm.models._model import CausalLM
@@ -48,7 +48,7 @@ def save(model: CausalLM, folder: str | os.PathLike[str]) -> None:
     config = model.config
     dtype = max(tensors, key=lambda tensor: math.prod(tensor.shape)).parts[0].dtype.name
     config |= {"dtype": dtype} | ({"torch_dtype": dtype} if "torch_dtype" in config else {})
-    config.pop("transformers_weights", None)  # it would send `transformers` to the source's file
+    config.pop(WEIGHTS_KEY, None)  # it names a file of the source
 
     target.mkdir(parents=True, exist_ok=True)
     with staging.replacing(target, json.dumps(config, indent=2).encode()) as staged:

@@ -97,8 +97,9 @@ def _publish(staged: Path, folder: Path) -> None:
     """No file is opened for writing where it is, since it may be a link into the hub's cache."""
     _sync(folder)
     for name in (_shards(folder) | {WEIGHTS}) - (_shards(staged) or {WEIGHTS}):
-        if (folder / name).parent.resolve().is_relative_to(folder.resolve()) and not (folder / name).is_dir():
-            (folder / name).unlink(missing_ok=True)
+        path = folder / name
+        if (os.path.isfile(path) or os.path.islink(path)) and path.parent.resolve().is_relative_to(folder.resolve()):
+            path.unlink()
     for path in list(staged.glob("*.safetensors")):
         path.replace(folder / path.name)
 

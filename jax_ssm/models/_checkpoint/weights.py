@@ -1,10 +1,11 @@
 """Lists the tensors in a checkpoint's files, without reading their values."""
 
 import contextlib
+import importlib
 import json
 import pickle
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -15,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 
 from jax_ssm._core.checks import Arguments
 from jax_ssm.models._checkpoint.folder import Folder
-from jax_ssm.models._checkpoint.index import ENTRY_POINTS, inside, parse_index
+from jax_ssm.models._checkpoint.index import ENTRY_POINTS, WEIGHTS_KEY, inside, parse_index
 
 _SAFETENSORS_DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
 
@@ -35,11 +36,16 @@ class WeightFiles(NamedTuple):
     pickled: bool
 
 
-def find_weights(check: Arguments, folder: Folder) -> WeightFiles:
+def find_weights(check: Arguments, folder: Folder, config: Mapping[str, Any]) -> WeightFiles:
     """Says which files hold the weights, and downloads none of them."""
-    entry = next(filter(folder.has, ENTRY_POINTS), None)
+    candidates: Sequence[str] = ENTRY_POINTS
+    if (named := config.get(WEIGHTS_KEY)) is not None:
+        if (name := inside(named)) is None:
+            check.fail(f"the config's {WEIGHTS_KEY} is {json.dumps(named)}, which is not a file within the checkpoint.")
+        candidates = [name]
+    entry = next(filter(folder.has, candidates), None)
     if entry is None:
-        folder.fail_without(f"weights ({', '.join(ENTRY_POINTS)})", "Pass a checkpoint in the form of transformers.")
+        folder.fail_without(f"weights ({', '.join(candidates)})", "Pass a checkpoint in the form of transformers.")
     names = _shards(check, folder, entry) if entry.endswith(".index.json") else [entry]
     pickled = ".safetensors" not in entry
     if pickled:
@@ -99,7 +105,7 @@ def _explain_damage(check: Arguments, file: Path, error: SafetensorError) -> NoR
 def _import_torch(check: Arguments, name: str) -> Any:
     advice = 'Install it: pip install "torch>=2.6". The build for the CPU is enough.'
     try:
-        import torch
+        torch = importlib.import_module("torch")
     except ImportError:
         check.fail(f"the weights are in {name}, and reading that needs PyTorch. {advice}", ModuleNotFoundError)
     if torch.__version__ < "2.6":  # compared as versions. Before this one, a file could get round `weights_only`.
