@@ -11,7 +11,7 @@ from jax_ssm.models._architecture import Stage
 from jax_ssm.models._state import LayerState
 from jax_ssm.nn._batch import Batch
 from jax_ssm.nn._norm import RMSNorm
-from jax_ssm.nn._part import Block, Capacity, Memory, Part
+from jax_ssm.nn._part import Block, Capacity, Part
 from jax_ssm.nn._projection import Settings
 
 
@@ -97,7 +97,7 @@ class Layer(nnx.Module):
                 norm=None if stage.norm is None else getattr(self, stage.norm).for_projection(before),
                 residual=total if after == 1 else None,
             )
-            memory = state and Memory(state.by_slot.get(name), {key: state.by_page[key] for key in part.page_arrays})
+            memory = None if state is None else state.memory_of(name, part.page_arrays)
             output = part.forward(x if block.norm else before * x, memory, batch, block)
             if state is not None and output.memory is not None:
                 state = state.with_memory(name, output.memory)

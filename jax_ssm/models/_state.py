@@ -45,6 +45,9 @@ class LayerState:
     def __repr__(self) -> str:
         return f"LayerState({', '.join(f'{name}={x!r}' for name, x in (self.by_slot | self.by_page).items())})"
 
+    def memory_of(self, part: str, page_arrays: Iterable[str]) -> Memory:
+        return Memory(self.by_slot.get(part), {name: self.by_page[name] for name in page_arrays})
+
     def with_memory(self, part: str, memory: Memory) -> "LayerState":
         """A copy in which this part has this memory."""
         by_slot = {} if memory.by_slot is None else {part: memory.by_slot}

@@ -148,7 +148,8 @@ class Attention(Part):
     def rope(self) -> Rope | None:
         if self.rope_form is None:
             return None
-        return Rope(**dict(self.rope_form), **{name: x[...] for name, x in (self.rope_arrays or {}).items()})
+        arrays: dict[str, Any] = {name: x[...] for name, x in (self.rope_arrays or {}).items()}
+        return Rope(**dict(self.rope_form), **arrays)
 
     def __call__(
         self,
@@ -205,13 +206,13 @@ class Attention(Part):
             cache = KVCache(keys, values, batch.past, ring=ring, table=batch.table)
             beams = _beams_of_ring(batch.beams, cache) if ring and batch.beams is not None else batch.beams
         y, cache = self._attend(x, cache, batch, block, beams)
-        return Output(y, cache and Memory(by_page={"keys": cache.keys, "values": cache.values}))
+        return Output(y, None if cache is None else Memory(by_page={"keys": cache.keys, "values": cache.values}))
 
     def tensors(self) -> Iterator[Tensor]:
         for name, projection in self.in_proj.items():
             yield from weight_and_bias(f"{name}_proj", projection)
         for name, norm in (self.norm or {}).items():
-            yield Tensor(f"{name}_norm.weight", [norm.scale])
+            yield from norm.tensors(f"{name}_norm")
         yield from weight_and_bias("o_proj", self.out_proj)
 
     def _check_input(self, x: ArrayLike) -> tuple[Arguments, Array]:

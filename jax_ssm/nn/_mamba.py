@@ -145,8 +145,7 @@ class Mamba(RecurrentLayer):
         yield from weight_and_bias("conv1d", self.conv, layout="taps")
         yield from weight_and_bias("x_proj", self.x_proj)
         for name, norm in (self.norm or {}).items():
-            if norm.scale is not None:
-                yield Tensor(f"{name.lower()}_layernorm.weight", [norm.scale])
+            yield from norm.tensors(f"{name.lower()}_layernorm")
         yield from weight_and_bias("dt_proj", self.dt_proj)
         yield Tensor("dt_proj.bias", [self.dt_bias])
         yield Tensor("A_log", [self.A_log])

@@ -261,7 +261,8 @@ class Mamba2(RecurrentLayer):
         operands = (x, *self.conv[name].arrays())
         if name != "x" and window is not None and self.group_copies > 1:
             operands = jax.tree.map(self._group_for_each_shard, operands)
-        return causal_conv1d(*operands, activation="silu", state=window, **options | {"slots": None})
+        unpooled = {key: value for key, value in options.items() if key != "slots"}
+        return causal_conv1d(*operands, activation="silu", state=window, **unpooled)
 
     def _group_for_each_shard(self, x: Array) -> Array:
         """Repeats the groups along the last axis, so that each shard convolves its own with its own window."""

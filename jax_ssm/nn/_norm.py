@@ -1,6 +1,7 @@
 """The plain RMS norm."""
 
 import math
+from collections.abc import Iterator
 
 import jax.numpy as jnp
 from flax import nnx
@@ -12,6 +13,7 @@ from jax_ssm._ops.project.api import Norm
 from jax_ssm._ops.project.xla import rms_norm
 from jax_ssm.nn._mesh import Role, parameter
 from jax_ssm.nn._projection import Settings
+from jax_ssm.nn._tensor import Tensor
 
 
 class RMSNorm(nnx.Module):
@@ -36,6 +38,10 @@ class RMSNorm(nnx.Module):
         return Norm(
             scale if multiplier == 1 else scale.astype(at_least_float32(scale.dtype)) * multiplier, self.epsilon
         )
+
+    def tensors(self, name: str) -> Iterator[Tensor]:
+        if self.scale is not None:
+            yield Tensor(f"{name}.weight", [self.scale])
 
 
 def check_epsilon(check: Arguments, epsilon: float) -> float:

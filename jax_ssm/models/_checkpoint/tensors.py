@@ -17,14 +17,14 @@ def tensors_of(model: CausalLM, plan: Architecture) -> list[Tensor]:
     tensors = [Tensor(f"{names.embed}.weight", [model.embed.embedding])]
     for i, (layer, stages) in enumerate(zip(model.layers, plan.layers, strict=True)):
         tensors += [replace(each, name=f"{names.layers}.{i}.{each.name}") for each in _of_layer(layer, stages)]
-    tensors.append(Tensor(f"{names.final_norm}.weight", [model.norm.scale]))
+    tensors += model.norm.tensors(names.final_norm)
     return tensors if model.unembed is None else [*tensors, Tensor(HEAD, [model.unembed.embedding])]
 
 
 def _of_layer(layer: Layer, stages: Sequence[Stage]) -> Iterator[Tensor]:
     for stage in stages:
         for norm in filter(None, (stage.norm, stage.post_norm)):
-            yield Tensor(f"{norm.stored_as}.weight", [getattr(layer, norm.name).scale])
+            yield from getattr(layer, norm.name).tensors(norm.stored_as)
         for branch in stage.branches:
             yield from _of_branch(getattr(layer, branch.name), branch)
 

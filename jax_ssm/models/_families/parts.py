@@ -27,7 +27,7 @@ def attention(config: Config, *, kv_heads: int | None, stored_as: str = "self_at
     """`kv_heads` is the family's default. `options` are keywords of `nn.Attention`, and overrule the usual keys."""
     config.choice("is_causal", True)
     heads = options.pop("num_heads", None) or config.size("num_attention_heads", 32)
-    usual = {
+    usual: dict[str, Any] = {
         "num_heads": heads,
         "num_kv_heads": config.nullable_size("num_key_value_heads", kv_heads) or heads,
         "head_dim": head_dim(config),
@@ -50,7 +50,7 @@ def windows(config: Config, window: int | None, by_default: Sequence[bool]) -> l
 
 def gated_mlp(config: Config, size: int, *, stored_as: str = "mlp", **options: Any) -> Branch:
     config.choice("hidden_act", *SILU)
-    usual = {"hidden_features": size, "gated": True, "use_bias": config.flag("mlp_bias", False)}
+    usual: dict[str, Any] = {"hidden_features": size, "gated": True, "use_bias": config.flag("mlp_bias", False)}
     return Branch("mlp", stored_as, partial(MLP, **usual | options))
 
 
