@@ -22,19 +22,21 @@ struct Features {
   }
 };
 
-// The two lowest bytes. Portable code has no instruction for this, and CUDA's stand-in has a loop for each byte.
+// Converts the two lowest bytes from float8. Older cards have no instruction for this, and CUDA's fallback is a slow
+// loop.
 __device__ __forceinline__ __half2 from_float8(uint32_t two) {
 #if __CUDA_ARCH__ >= 890 && !defined(JAX_SSM_EMULATED)  // so that tests reach both ways
   return __nv_cvt_fp8x2_to_halfraw2(two, __NV_E4M3);
 #else
-  // Under a float16's five bits of exponent, a byte's four stand for 2^-8 of its value. The fifth is set only for NaN.
+  // Shifted into a float16, a byte's exponent and mantissa give 2^-8 of its value. The addition carries into the
+  // float16's top exponent bit only for NaN, which so stays NaN.
   const uint32_t bytes = __byte_perm(two, 0, 0x1404), size = bytes & 0x7f007f00;
   const uint32_t bits = (bytes ^ size) | (size | ((size + 0x01000100) & 0x80008000)) >> 1;
   return __hmul2(reinterpret_cast<const __half2&>(bits), __float2half2_rn(256.f));
 #endif
 }
 
-// Element `i` is a multiple of eight.
+// Loads eight elements from `i` on, which is a multiple of eight.
 __device__ __forceinline__ Features load_features(const void* array, DType dtype, int64_t i) {
   Features x;
   if (dtype == DType::kFloat32) {

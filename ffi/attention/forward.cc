@@ -6,10 +6,10 @@
 namespace jax_ssm::attention {
 namespace {
 
-constexpr int kMostSharedRows = 1024;  // each block of a team reads every row's length
+constexpr int kMostSplitRows = 1024;   // each block of a split reads every row's length
 constexpr int kMostClusterTiles = 32;  // a longer row needs more blocks than a cluster has
 
-enum Kernel { kDecode, kWarpgroups, kGeneral };
+enum Kernel { kDecode, kPrefill, kGeneral };
 
 Kernel choose(const Params& p, const Device& device) {
   const DType dtype = p.inputs[kQuery].dtype;
@@ -18,10 +18,10 @@ Kernel choose(const Params& p, const Device& device) {
   }
   const bool same_type = p.cache.dtype == dtype, bytes = size_of(p.cache.dtype) == 1 && p.head_size % 16 == 0;
   if (p.queries() <= 16) return (same_type || bytes) && !p.cache.fresh[kKey] ? kDecode : kGeneral;
-  // Hopper's kernel does not share rows. So it needs enough queries, or else short rows.
+  // Hopper's prefill cannot split a row's keys. So it needs enough queries to fill the card, or else short rows.
   const int64_t jobs = int64_t{p.rows} * p.groups * ceil_div(p.queries(), 128);
-  const bool fills_card = p.queries() > 64 && (2 * jobs >= device.multiprocessors || p.reach <= 1024);
-  return device.hopper && same_type && p.head_size <= 128 && fills_card ? kWarpgroups : kGeneral;
+  const bool fills_card = p.queries() > 64 && (2 * jobs >= device.multiprocessors || p.window <= 1024);
+  return device.hopper && same_type && p.head_size <= 128 && fills_card ? kPrefill : kGeneral;
 }
 
 // Whether an input is an array of the queries' type, with no Affine to apply.
@@ -30,26 +30,29 @@ bool is_plain(const Params& p, InputName name) {
   return !x.data || (!x.scale && !x.bias && !x.gain && x.stored == x.dtype && x.dtype == p.inputs[kQuery].dtype);
 }
 
-// Whether the decoding kernel reads a lone row, with nothing to convert.
-bool streams(const Params& p, Kernel kernel) { return kernel == kDecode && p.rows == 1 && size_of(p.cache.dtype) == 2; }
+// Whether the decoding kernel reads a single row from a 16-bit cache, so that it has nothing to do but load.
+bool is_one_16_bit_row(const Params& p, Kernel kernel) {
+  return kernel == kDecode && p.rows == 1 && size_of(p.cache.dtype) == 2;
+}
 
 // The most tiles of keys that a row can have.
 int64_t count_key_tiles(const Params& p, Tiling tile) {
-  const int64_t seen = int64_t{p.reach} + p.tokens - 1;
+  const int64_t seen = int64_t{p.window} + p.tokens - 1;
   return ceil_div(p.cache.ring ? seen : std::min<int64_t>(seen, p.cache.capacity), tile.keys);
 }
 
-// A team has a block for each group and tile of queries. Sharing pays while whole rows cannot fill the card evenly.
-int count_teams(const Params& p, Kernel kernel, Tiling tile, const Device& device) {
+// How many splits divide the keys, or 0 if whole rows already fill the card evenly.
+int count_splits(const Params& p, Kernel kernel, Tiling tile, const Device& device) {
   const int64_t query_tiles = ceil_div(p.queries(), tile.queries), width = query_tiles * p.groups;
-  // A second block covers the other's pauses between rows, and its conversions. Otherwise it only adds parts to merge.
-  const int64_t blocks = (streams(p, kernel) ? 1 : 2) * device.multiprocessors;
+  // A second block on a multiprocessor works while the first changes rows or converts 8-bit cells. With neither to
+  // hide, it would only add partial results to merge.
+  const int64_t blocks = (is_one_16_bit_row(p, kernel) ? 1 : 2) * device.multiprocessors;
   const int64_t key_tiles = count_key_tiles(p, tile);
   const int64_t units = p.rows * (key_tiles + kRowCost);
-  int64_t teams = std::min({blocks / width, p.rows * key_tiles, int64_t{p.partials.teams}});
-  if (teams % p.rows <= teams / 8) teams -= teams % p.rows;  // rows of one length then end where teams do
-  const bool enough_rows = p.rows > kMostSharedRows || (query_tiles > 1 && p.rows * width > 2 * blocks);
-  return teams < 2 || key_tiles < 2 || enough_rows || units > INT32_MAX / 2 ? 0 : teams;
+  int64_t splits = std::min({blocks / width, p.rows * key_tiles, int64_t{p.partials.splits}});
+  if (splits % p.rows <= splits / 8) splits -= splits % p.rows;  // rows of one length then end where splits do
+  const bool enough_rows = p.rows > kMostSplitRows || (query_tiles > 1 && p.rows * width > 2 * blocks);
+  return splits < 2 || key_tiles < 2 || enough_rows || units > INT32_MAX / 2 ? 0 : splits;
 }
 
 }  // namespace
@@ -57,22 +60,23 @@ int count_teams(const Params& p, Kernel kernel, Tiling tile, const Device& devic
 void forward(Params p, const Device& device) {
   if (!p.out) return store(p, false, device);
   const Kernel kernel = choose(p, device);
-  constexpr Attender (*kAttenders[])(const Params&) = {decode_kernel, warpgroup_kernel, general_kernel};
-  const Attender attender = kAttenders[kernel](p);
-  p.partials.teams = kernel == kWarpgroups ? 0 : count_teams(p, kernel, attender.tile, device);
-  const int cluster = std::min(p.partials.teams, kMostClusterBlocks);  // each of whose blocks ends at most one query
-  p.partials.clustered = device.clusters && streams(p, kernel) && p.queries() <= cluster &&
-                         count_key_tiles(p, attender.tile) <= kMostClusterTiles;
-  if (p.partials.clustered) p.partials.teams = cluster;
-  p.by_groups = p.groups, p.by_heads_per_group = p.heads_per_group, p.by_teams = std::max(p.partials.teams, 1);
+  constexpr AttentionKernel (*kKernels[])(const Params&) = {decode_kernel, prefill_kernel, general_kernel};
+  const AttentionKernel chosen = kKernels[kernel](p);
+  p.partials.splits = kernel == kPrefill ? 0 : count_splits(p, kernel, chosen.tile, device);
+  const int cluster = std::min(p.partials.splits, kMostClusterBlocks);  // each of its blocks merges one query
+  p.partials.clustered = device.clusters && is_one_16_bit_row(p, kernel) && p.queries() <= cluster &&
+                         count_key_tiles(p, chosen.tile) <= kMostClusterTiles;
+  if (p.partials.clustered) p.partials.splits = cluster;
+  p.by_groups = p.groups, p.by_heads_per_group = p.heads_per_group, p.by_splits = std::max(p.partials.splits, 1);
 
-  // The decoding kernel applies the usual RoPE and stores the new tokens itself. Hopper's only copies its queries.
-  const bool rotates = kernel == kDecode && p.rope.even();
+  // The general kernel applies any Affine and RoPE to its queries. The decoding kernel applies only a RoPE that fills
+  // vectors, and then also appends the new tokens. Hopper's prefill applies nothing. store.cu does what they leave.
+  const bool rotates = kernel == kDecode && p.rope.fills_vectors();
   const bool prepares = kernel != kGeneral && (!is_plain(p, kQuery) || (p.rope.pairs && !rotates));
-  const bool beside = p.cache.fresh[kKey] != nullptr;
+  const bool appends_last = p.cache.fresh[kKey] != nullptr;  // a ring's old tokens are read first
   p.appends_inline =
       kernel == kDecode && p.appends() && !prepares && is_plain(p, kKey) && is_plain(p, kValue) && !p.own_group;
-  if (p.appends() && !p.appends_inline) store(p, beside, device);
+  if (p.appends() && !p.appends_inline) store(p, appends_last, device);
 
   Params attending = p;
   if (prepares) {
@@ -80,10 +84,10 @@ void forward(Params p, const Device& device) {
     attending.inputs[kQuery].data = p.out;
     attending.rope = {};
   }
-  attender.launch(attending, device);
-  if (beside) store(p, false, device);
+  chosen.launch(attending, device);
+  if (appends_last) store(p, false, device);
   if (p.weights) normalize_weights(p, device);
-  merge_rows(p, device);
+  merge_splits(p, device);
 }
 
 }  // namespace jax_ssm::attention

@@ -77,7 +77,7 @@ Rope rope(const Call& call) {
 
 void serve(const Call& call) {
   const Buffer q = call.operand("q"), first = q ? q : call.operand("k"), own_group = call.operand("own_group");
-  const Buffer out = call.result("out"), shared_rows = call.result("shared_rows");
+  const Buffer out = call.result("out"), split_rows = call.result("split_rows");
   const Cache cells = cache(call);
   const int groups = own_group ? 1 : cells.groups, window = call.integer("window");
   forward({.rows = first.dim(0),
@@ -93,7 +93,7 @@ void serve(const Call& call) {
            .lengths = call.operand("lengths").as<int>(),
            .scale = call.real("scale"),
            .softcap = call.real("softcap"),
-           .reach = window ? std::min(window, cells.capacity) : cells.capacity,
+           .window = window ? std::min(window, cells.capacity) : cells.capacity,
            .mask = broadcast(call.operand("mask")),
            .bias = broadcast(call.operand("bias")),
            .head_mask = broadcast(call.operand("head_mask")),
@@ -105,11 +105,11 @@ void serve(const Call& call) {
            .out_dtype = out.dtype,
            .out_scale = broadcast(call.operand("out_scale")),
            .weights = call.result("weights").as<float>(),
-           .partials = {.teams = shared_rows ? shared_rows.dim(0) : 0,
+           .partials = {.splits = split_rows ? split_rows.dim(0) : 0,
                         .sums = call.result("partial_sums").as<float>(),
                         .totals = call.result("partial_totals").as<float2>(),
-                        .rows = shared_rows.as<int2>()},
-           .jobs_taken = call.result("jobs_taken").as<int>()},
+                        .rows = split_rows.as<int2>()},
+           .job_counter = call.result("job_counter").as<int>()},
           call.device);
 }
 

@@ -38,15 +38,15 @@ __device__ __forceinline__ Features load_affine(const Params& p, int name, int r
 }
 
 // An input's features as attention takes them. The whole warp must call it; a lane that is not `present` gets 0.
-__device__ __forceinline__ Features read_input(const Params& p, int name, int row, Place at, const Turns<false>& turns,
-                                               bool present) {
+__device__ __forceinline__ Features read_input(const Params& p, int name, int row, Place at,
+                                               const Rotation<false>& rotation, bool present) {
   const Features x = present ? load_affine(p, name, row, at) : Features{};
   if (p.rope.pairs == 0 || name == kValue) return x;
-  const Features turned = rounded(turns.rotate(x), p.inputs[name].dtype);
+  const Features turned = rounded(rotation.rotate(x), p.inputs[name].dtype);
   return present ? turned : x;
 }
 
-// A new key or value over the scale of the cache's group.
+// A new key or value, divided by the scale of an 8-bit cache.
 __device__ __forceinline__ Features in_cache_units(const Params& p, int name, const Features& x, int group) {
   if (!p.cache.scales[name]) return x;
   return Features::of([&, scale = p.cache.scales[name].factor(group)](int i) { return x.at[i] / scale; });

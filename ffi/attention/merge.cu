@@ -1,4 +1,12 @@
-// Adds up the parts of the rows that teams shared, in an order that the lengths alone decide.
+// Merges the partial results of the rows that several splits shared. The order of the sum depends only on the rows'
+// lengths, so every run gives the same bits.
+//
+// Grid: one block for each query of each split that may have begun such a row.
+//
+// Warps: four, all alike. kLanes lanes hold one head, eight features each, and each such set of lanes sums some of the
+// parts.
+//
+// Shared memory: one Partial for each thread, which the first kLanes threads add up.
 #include "attention/inputs.cuh"
 #include "attention/partial.cuh"
 #include "common/launch.cuh"
@@ -14,12 +22,11 @@ struct MergeParams {
   Divisor by_queries, by_heads;
 };
 
-// A block takes one query of the row that one team began. A lone row is shared by all teams.
 template <int kLanes>
-__global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ MergeParams params) {
+__global__ void __launch_bounds__(kThreads) attention_merge_splits(const __grid_constant__ MergeParams params) {
   const Params& p = params.p;
-  const int team = blockIdx.x / params.by_queries, query = blockIdx.x - team * p.tokens * p.heads();
-  const int2 shared = p.rows == 1 ? int2{0, p.partials.teams} : p.partials.rows[team];
+  const int split = blockIdx.x / params.by_queries, query = blockIdx.x - split * p.tokens * p.heads();
+  const int2 shared = p.rows == 1 ? int2{0, p.partials.splits} : p.partials.rows[split];
   const int row = shared.x, parts = shared.y, feature = threadIdx.x % kLanes * kFeatures;
   if (parts == 0) return;
 
@@ -29,7 +36,7 @@ __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ MergeP
     sum = Partial::sum_of<1 + kBatch>([&](int i) {
       const int part = first + i * kThreads / kLanes;
       if (i == kBatch) return sum;
-      return part < parts ? read_partial(p, 2 * (team + part) + (part == 0), query, feature) : Partial{};
+      return part < parts ? read_partial(p, 2 * (split + part) + (part == 0), query, feature) : Partial{};
     });
   }
 
@@ -45,13 +52,13 @@ __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ MergeP
 
 }  // namespace
 
-void merge_rows(const Params& p, const Device& device) {
-  if (p.partials.teams == 0 || p.partials.clustered) return;
+void merge_splits(const Params& p, const Device& device) {
+  if (p.partials.splits == 0 || p.partials.clustered) return;
   const int queries = p.tokens * p.heads(), lanes = lanes_per_head(p.head_size);
-  const int64_t beginners = p.rows == 1 ? 1 : p.partials.teams - 1;  // the last team leaves no row to another
-  launch(lanes == 8    ? merge<8>
-         : lanes == 16 ? merge<16>
-                       : merge<32>,
+  const int64_t beginners = p.rows == 1 ? 1 : p.partials.splits - 1;  // the last split leaves no row to another
+  launch(lanes == 8    ? attention_merge_splits<8>
+         : lanes == 16 ? attention_merge_splits<16>
+                       : attention_merge_splits<32>,
          {beginners * queries, kThreads, kThreads * sizeof(Partial)}, device, MergeParams{p, queries, p.heads()});
 }
 

@@ -1,7 +1,9 @@
-// Queries, keys or values in shared memory, a row each, and the operands that the tensor cores take from them.
+// A panel is a tile of queries, keys or values in shared memory, one in each row. This file loads the tensor cores'
+// fragments from panels.
 //
-// With 8-bit cells, a lane gets four neighbouring features where it would get two pairs. So in each block of 16, column
-// 8j + 2c + e stands for feature 4c + 2e + j, in the queries and the sums too, and no byte has to change lanes.
+// From 8-bit cells, ldmatrix gives a lane four neighbouring features, where mma expects two pairs that are 8 apart.
+// Instead of moving bytes between lanes, we permute the features: within each 16, column 8j + 2c + e stands for feature
+// 4c + 2e + j. The queries are stored in that order too, and the epilogue puts the accumulator back in order.
 #pragma once
 
 #include "attention/features.cuh"
@@ -10,13 +12,14 @@
 
 namespace jax_ssm::attention {
 
-// Twice the power of two whose last place is 1. In a register, since an instruction takes only one constant.
+// Two copies of the power of two whose last mantissa bit is worth 1: 128 in bfloat16, and 1024 in float16. It is kept
+// in a register because an instruction takes only one constant, and `widen` needs a mask too.
 template <typename T>
 __device__ __forceinline__ uint32_t integer_powers() {
   return keep_in_register(std::is_same_v<T, bfloat16> ? 0x43004300 : 0x64006400);
 }
 
-// Bytes 0 and 2, and bytes 1 and 3, as pairs of a 16-bit type. Both conversions are exact.
+// Converts four cells exactly to a 16-bit type: bytes 0 and 2 to the pair `even`, and bytes 1 and 3 to `odd`.
 template <typename T, DType kCell>
 __device__ __forceinline__ void widen(uint32_t bytes, uint32_t powers, uint32_t& even, uint32_t& odd) {
   using Two = std::conditional_t<std::is_same_v<T, bfloat16>, __nv_bfloat162, __half2>;
@@ -28,7 +31,8 @@ __device__ __forceinline__ void widen(uint32_t bytes, uint32_t powers, uint32_t&
     const uint32_t sorted = __byte_perm(bytes, 0, 0x3120);
     even = convert(sorted), odd = convert(sorted >> 16);
   } else {
-    // In the mantissa of those powers, bits count as an integer; and a byte is its lower seven bits less its top one.
+    // A signed byte is its lower seven bits minus its top bit. Putting either in the mantissa of `powers` adds its
+    // integer value to that power, and the subtraction cancels the power.
     const auto convert = [&](uint32_t x) {
       const uint32_t lower = (x & 0x007f007f) | powers, top = (x & 0x00800080) | powers;
       return bits(__hsub2(reinterpret_cast<const Two&>(lower), reinterpret_cast<const Two&>(top)));
@@ -37,7 +41,7 @@ __device__ __forceinline__ void widen(uint32_t bytes, uint32_t powers, uint32_t&
   }
 }
 
-// A row's 16-byte vectors are permuted, so that eight rows' meet no bank conflict.
+// The 16-byte vectors of a row are swizzled, so that reading one vector from each of eight rows has no bank conflict.
 template <typename Cell, int kHeadSize>
 struct Panel {
   static constexpr int kRowBytes = kHeadSize * sizeof(Cell), kVectors = kRowBytes / 16;
@@ -57,7 +61,7 @@ struct Panel {
     for (int i = 0; i < kFeatures; i += Vector<Cell>::kSize) Vector<Cell>::from(x.at + i).store(at(row, feature + i));
   }
 
-  // The same for queries that will meet 8-bit cells.
+  // The same in the permuted order, for queries that will be multiplied by 8-bit keys.
   __device__ __forceinline__ void store_for_bytes(const Features& x, int row, int feature) const {
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
@@ -66,37 +70,38 @@ struct Panel {
     }
   }
 
-  // Rows `row` to `row + 15` of vectors `i` and `i + 1`. Word 2j + k is of vector j and of the rows' half k.
+  // Loads vectors `i` and `i + 1` of the 16 rows from `row` on. Word 2j + k comes from vector i + j and rows 8k to 8k +
+  // 7.
   template <bool kTransposed>
   __device__ __forceinline__ void load_words(uint32_t (&words)[4], int row, int i) const {
     ptx::load_matrices<kTransposed>(words, vector(row + lane_id() % 16, i + lane_id() / 16));
   }
 
-  // Rows `row` to `row + 15`, and block `k` of their features.
-  __device__ __forceinline__ Fragment<Cell> block(int row, int k) const {
-    Fragment<Cell> block;
+  // The 16 rows from `row` on, and their 16 features from 16k on.
+  __device__ __forceinline__ Fragment<Cell> fragment(int row, int k) const {
+    Fragment<Cell> fragment;
     if constexpr (sizeof(Cell) == 4) {
 #pragma unroll
       for (int n = 0; n < 4; ++n) {
         const Cell* pair = at(row + fragment_row(n % 2), 16 * k + fragment_column(n / 2));
-        block.pairs[n / 2][n % 2] = *reinterpret_cast<const float2*>(pair);
+        fragment.pairs[n / 2][n % 2] = *reinterpret_cast<const float2*>(pair);
       }
     } else {
       uint32_t words[4];
       load_words<false>(words, row, 2 * k);
-      block = {{{words[0], words[1]}, {words[2], words[3]}}};
+      fragment = {{{words[0], words[1]}, {words[2], words[3]}}};
     }
-    return block;
+    return fragment;
   }
 
-  // Calls f(k, block) for each block k of the features of keys `row` to `row + 15`.
+  // Calls f(k, fragment) for the features from 16k on of the 16 keys from `row` on.
   template <typename T, DType kCell = DType::kInt8, typename F>
-  __device__ __forceinline__ void for_each_key_block(int row, int head_size, F f) const {
+  __device__ __forceinline__ void for_each_key_fragment(int row, int head_size, F f) const {
     const uint32_t powers = sizeof(Cell) == 1 ? integer_powers<T>() : 0;
 #pragma unroll
     for (int k = 0; k < kHeadSize / 16; ++k) {
       if constexpr (sizeof(Cell) > 1) {
-        if (sizeof(Cell) == 2 || 16 * k < head_size) f(k, block(row, k));
+        if (sizeof(Cell) == 2 || 16 * k < head_size) f(k, fragment(row, k));
       } else if (k % 2 == 0) {
         uint32_t words[4];
         load_words<false>(words, row, k);
@@ -111,23 +116,23 @@ struct Panel {
     }
   }
 
-  // The same for values, transposed. Each half of keep[j] says whether to keep a key from fragment_column(j) on, or to
-  // take zeros for it.
+  // The same for values, transposed. The two halves of keep[j] are masks for key fragment_column(j) and the next one. A
+  // value whose mask is 0 is read as zeros.
   template <typename T, DType kCell = DType::kInt8, typename F>
-  __device__ __forceinline__ void for_each_value_block(int row, int head_size, const uint32_t* keep, F f) const {
+  __device__ __forceinline__ void for_each_value_fragment(int row, int head_size, const uint32_t* keep, F f) const {
     const uint32_t powers = sizeof(Cell) == 1 ? integer_powers<T>() : 0;
 #pragma unroll
     for (int k = 0; k < kHeadSize / 16; ++k) {
       if constexpr (sizeof(Cell) == 4) {
         if (16 * k >= head_size) continue;
-        Fragment<T> block;
+        Fragment<T> fragment;
 #pragma unroll
         for (int n = 0; n < 4; ++n) {
           const int key = row + fragment_column(n / 2), feature = 16 * k + fragment_row(n % 2);
-          block.pairs[n / 2][n % 2] = {keep[n / 2] & 1 ? *at(key, feature) : 0.f,
-                                       keep[n / 2] >> 16 ? *at(key + 1, feature) : 0.f};
+          fragment.pairs[n / 2][n % 2] = {keep[n / 2] & 1 ? *at(key, feature) : 0.f,
+                                          keep[n / 2] >> 16 ? *at(key + 1, feature) : 0.f};
         }
-        f(k, block);
+        f(k, fragment);
       } else if constexpr (sizeof(Cell) == 2) {
         uint32_t words[4];
         load_words<true>(words, row, 2 * k);

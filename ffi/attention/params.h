@@ -1,4 +1,7 @@
 // One call of decode_attention, and the kernels that serve it.
+//
+// A row is one sequence of the batch. A token's index counts the tokens before it in its row, and a cell is the place
+// in the cache that holds its key and value. A group is one head of keys and values with the query heads that share it.
 #pragma once
 
 #include <cstdint>
@@ -43,8 +46,9 @@ struct Rope {
   int table_size;
   const int* positions;  // [row, token], or null for the tokens' indices
 
-  // Whether eight features are all turned or all left, and have their partners in one other eight.
-  bool even() const { return pairs % (interleaved ? 4 : 8) == 0; }
+  // Whether each vector of eight features is either wholly rotated or not at all, and has all its partners in one
+  // vector.
+  bool fills_vectors() const { return pairs % (interleaved ? 4 : 8) == 0; }
 };
 
 // A plain cache is a pool with one page a row.
@@ -59,29 +63,30 @@ struct Cache {
   char* fresh[2];       // [row, token, group, feature]: the new tokens, while a ring's old ones are needed; or null
 };
 
-// Where teams of blocks leave their parts of the rows that they share. A team has two slots: 0 for a row that an
-// earlier team began, and 1 for a row that it begins and does not end.
+// The partial results of rows whose keys are divided among several splits (schedule.cuh). Only a split's first and last
+// rows can be such rows, so it has two slots: 0 for a row that an earlier split began, and 1 for a row that it begins
+// and does not finish.
 struct Partials {
-  int teams;       // 0 if each row has blocks of its own
+  int splits;      // 0 if each row has blocks of its own
   bool clustered;  // whether the blocks of a group are a cluster, which needs none of the arrays
-  float* sums;     // [team, slot, token, head, feature]
-  float2* totals;  // [team, slot, token, head]: the largest logit, and the sum of weights relative to it
-  int2* rows;      // [team]: the row in slot 1, and the number of teams that share it; or zeros
+  float* sums;     // [split, slot, token, head, feature]
+  float2* totals;  // [split, slot, token, head]: the largest logit, and the sum of weights relative to it
+  int2* rows;      // [split]: the row in slot 1, and the number of splits that share it; or zeros
 };
 
 struct Params {
   int rows, tokens, head_size;
-  int groups;            // that are attended to: the cache's, or with `own_group` one
+  int groups;            // the cache's groups, or 1 with `own_group`
   int heads_per_group;   // 0 for a call that only appends
-  const int* own_group;  // [], or null
+  const int* own_group;  // []: the one group that this device's heads read, if heads are sharded finer than groups
   Input inputs[3];       // by InputName; cross-attention has no key or value
   Cache cache;
   Rope rope;
-  const int* past;     // [row]
-  const int* lengths;  // [row], or null
+  const int* past;     // [row]: the tokens that it held before the call
+  const int* lengths;  // [row]: its real new tokens, or null
 
-  float scale, softcap;  // no cap is 0
-  int reach;             // the most keys that a query sees
+  float scale, softcap;  // softcap is 0 if there is none
+  int window;            // the most keys that a query sees
   Broadcast mask, bias;  // [row, head, token, cell]
   Broadcast head_mask;   // [row, head]
   Floats slopes, sinks;  // [head]
@@ -93,10 +98,10 @@ struct Params {
   Broadcast out_scale;  // []
   float* weights;       // [row, head, token, cell], or null
   Partials partials;
-  int* jobs_taken;  // [], by the blocks of Hopper's prefill; null up to 64 queries a group
+  int* job_counter;  // []: hands out the jobs of Hopper's prefill; null up to 64 queries a group
 
   // The launchers set these.
-  Divisor by_groups, by_heads_per_group, by_teams;
+  Divisor by_groups, by_heads_per_group, by_splits;
   bool appends_inline;  // whether the decoding kernel also stores the new tokens
 
   __host__ __device__ bool appends() const { return inputs[kKey].data != nullptr; }
@@ -114,33 +119,35 @@ struct Params {
 // What starting and ending a row costs a block, in tiles of keys.
 constexpr int kRowCost = 2;
 
-// How a kernel that attends divides a row.
+// How many queries and keys a block takes at a time.
 struct Tiling {
   int queries, keys;
 };
 
-struct Attender {
+struct AttentionKernel {
   void (*launch)(const Params&, const Device&);
   Tiling tile;
 };
 
-// Each returns the kernel for the call's types and head size. The first two take 16-bit queries.
-Attender decode_kernel(const Params& params);     // a cache of their type, or of 8 bits in rows of whole vectors
-Attender warpgroup_kernel(const Params& params);  // a cache of their type, up to 128 features, and Hopper
-Attender general_kernel(const Params& params);
+// Each returns the instantiation for the call's types and head size. forward.cc checks that the kernel can serve it.
+AttentionKernel decode_kernel(const Params& params);
+AttentionKernel prefill_kernel(const Params& params);
+AttentionKernel general_kernel(const Params& params);
 
-// Writes the new tokens to the cache or, if `to_fresh`, beside it.
+// Writes the new tokens to the cache or, if `to_fresh`, to `cache.fresh`.
 void store(const Params& params, bool to_fresh, const Device& device);
 
-// Writes the queries to `out`, which has their type.
+// Applies the queries' Affine and RoPE, and writes them to `out`, which serves as scratch until the output replaces
+// them.
 void prepare_queries(const Params& params, const Device& device);
 
 // Turns the logits that attending left in `weights` into probabilities.
 void normalize_weights(const Params& params, const Device& device);
 
-void merge_rows(const Params& params, const Device& device);
+// Merges the partial results, if there are any.
+void merge_splits(const Params& params, const Device& device);
 
-// Runs the kernels that the call needs. `params.partials.teams` is the most that the scratch can hold.
+// Runs the kernels that the call needs. `params.partials.splits` is the most that the scratch can hold.
 void forward(Params params, const Device& device);
 
 }  // namespace jax_ssm::attention

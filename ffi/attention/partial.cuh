@@ -1,4 +1,4 @@
-// A softmax-weighted sum over some of a query's keys, and the output that the sum over all of them gives.
+// A query's partial result, over some of its keys, and how partial results merge into the output.
 #pragma once
 
 #include <cfloat>
@@ -8,8 +8,9 @@
 
 namespace jax_ssm::attention {
 
-// Logits are in base 2. What weights are relative to: the largest logit, or 0 while there is none.
-__device__ __forceinline__ float baseline(float top) { return top == -INFINITY ? 0.f : top; }
+// Logits are in base 2, and a weight is exp2(logit - baseline). The baseline is the largest logit, or 0 while there is
+// none, which avoids subtracting -inf from itself.
+__device__ __forceinline__ float baseline(float max_logit) { return max_logit == -INFINITY ? 0.f : max_logit; }
 
 // A bias or a sink as a logit. It stays finite if it was, since additive masks are often the lowest float32.
 __device__ __forceinline__ float to_base_2(float x) {
@@ -17,19 +18,20 @@ __device__ __forceinline__ float to_base_2(float x) {
   return fabsf(logit) == INFINITY && fabsf(x) != INFINITY ? copysignf(FLT_MAX, x) : logit;
 }
 
+// The largest logit, the total of the weights, and eight features of the weighted sum of values.
 struct alignas(8) Partial {
-  float top = -INFINITY, total = 0.f;
+  float max_logit = -INFINITY, total = 0.f;
   Features sums = {};
 
-  // Of part(0) to part(kCount - 1).
+  // Merges part(0) to part(kCount - 1).
   template <int kCount, typename F>
   __device__ __forceinline__ static Partial sum_of(F part) {
     Partial parts[kCount], sum;
 #pragma unroll
-    for (int n = 0; n < kCount; ++n) parts[n] = part(n), sum.top = fmaxf(sum.top, parts[n].top);
+    for (int n = 0; n < kCount; ++n) parts[n] = part(n), sum.max_logit = fmaxf(sum.max_logit, parts[n].max_logit);
 #pragma unroll
     for (const Partial& each : parts) {
-      const float weight = ptx::exp2(each.top - baseline(sum.top));
+      const float weight = ptx::exp2(each.max_logit - baseline(sum.max_logit));
       sum.total += weight * each.total;
       sum.sums = Features::of([&](int i) { return sum.sums.at[i] + weight * each.sums.at[i]; });
     }
@@ -37,19 +39,19 @@ struct alignas(8) Partial {
   }
 };
 
-// A total of 0 gives zeros and one of NaN gives NaN, whatever the sums hold.
+// The total that marks a query's output: 0 gives zeros and NaN gives NaN, whatever the sums hold.
 __device__ __forceinline__ float final_total(const Params& p, const Row& row, int token, int head, float total) {
   return !row.attends(p, token, head) ? 0.f : row.overruns(p, token) ? not_a_number() : total;
 }
 
-// What a head's sums are multiplied by.
-__device__ __forceinline__ float output_factor(const Params& p, int head, int group, float top, float total) {
-  const float sink = p.sinks ? ptx::exp2(to_base_2(p.sinks[head]) - top) : 0.f;
+// The factor that turns a query's sums into its output: the softmax's denominator with its sink, and the scales.
+__device__ __forceinline__ float output_factor(const Params& p, int head, int group, float max_logit, float total) {
+  const float sink = p.sinks ? ptx::exp2(to_base_2(p.sinks[head]) - max_logit) : 0.f;
   return p.cache.scales[kValue].factor(group) * p.out_scale.factor() * ptx::reciprocal(total + sink);
 }
 
 __device__ __forceinline__ Features output_of(const Params& p, const Partial& whole, int head, int group) {
-  const float factor = output_factor(p, head, group, whole.top, whole.total);
+  const float factor = output_factor(p, head, group, whole.max_logit, whole.total);
   return Features::of([&](int i) { return whole.total == 0.f ? 0.f : whole.sums.at[i] * factor; });
 }
 
@@ -58,10 +60,10 @@ __device__ __forceinline__ int64_t output_offset(const Params& p, int row, int q
   return flat(row * p.tokens * p.heads() + query, p.head_size, feature);
 }
 
-// `slot` counts teams and their slots.
+// `slot` is 2 * split, plus 0 or 1; see Partials.
 __device__ __forceinline__ void write_partial(const Params& p, const Partial& part, int slot, int query, int feature) {
   const int i = slot * p.tokens * p.heads() + query;
-  if (feature == 0) p.partials.totals[i] = {part.top, part.total};
+  if (feature == 0) p.partials.totals[i] = {part.max_logit, part.total};
   store_features<false>(part.sums, p.partials.sums, DType::kFloat32, i * p.head_size + feature);
 }
 

@@ -8,8 +8,9 @@
 
 namespace jax_ssm::attention {
 
-// The cosine and sine of an angle of any size. Whole turns are dropped exactly, since fast sines are good only near 0.
-__device__ __forceinline__ float2 direction(float angle) {
+// The cosine and sine of an angle of any size. The fast intrinsics are accurate only near 0, so whole turns are removed
+// first, with 1/(2 pi) in two floats.
+__device__ __forceinline__ float2 cos_and_sin(float angle) {
   constexpr double kTurnsPerRadian = 0.15915494309189533577;
   constexpr float kHigh = kTurnsPerRadian, kLow = kTurnsPerRadian - kHigh, kTurn = 1 / kTurnsPerRadian;
   const float turns = fmaf(angle, kLow, fmaf(angle, kHigh, -rintf(angle * kHigh)));
@@ -17,12 +18,12 @@ __device__ __forceinline__ float2 direction(float angle) {
   return {__cosf(reduced), __sinf(reduced)};
 }
 
-// The rotation of eight features at one position. With `kEven` the rope is Rope::even().
-template <bool kEven>
-class Turns {
+// The rotation of eight features at one position. kWholeVectors promises that Rope::fills_vectors() holds.
+template <bool kWholeVectors>
+class Rotation {
  public:
-  // Only starts the loads of frequencies, so that other work can come before `settle`.
-  __device__ __forceinline__ Turns(const Rope& rope, int feature, int position)
+  // Only starts to load the frequencies, so that the caller can do other work before it calls `evaluate`.
+  __device__ __forceinline__ Rotation(const Rope& rope, int feature, int position)
       : rope(rope), feature(feature), position(position) {
     if (rope.frequencies) {
       cos = Features::of([&](int i) { return rope.frequencies[pair(i)]; });
@@ -37,11 +38,11 @@ class Turns {
     }
   }
 
-  __device__ __forceinline__ void settle() {
+  __device__ __forceinline__ void evaluate() {
     if (!rope.frequencies) return;
 #pragma unroll
     for (int i = 0; i < kFeatures; ++i) {
-      const float2 turn = direction(__fmul_rn(position, cos.at[i]));
+      const float2 turn = cos_and_sin(__fmul_rn(position, cos.at[i]));
       cos.at[i] = turn.x, sin.at[i] = turn.y;
     }
   }
@@ -51,23 +52,24 @@ class Turns {
     const Features other = partners(x);
     return Features::of([&](int i) {
       const float turned = x.at[i] * cos.at[i] + (is_second(i) ? other.at[i] : -other.at[i]) * sin.at[i];
-      return feature + (kEven ? 0 : i) < 2 * rope.pairs ? rope.scale * turned : x.at[i];
+      return feature + (kWholeVectors ? 0 : i) < 2 * rope.pairs ? rope.scale * turned : x.at[i];
     });
   }
 
  private:
   __device__ __forceinline__ bool is_second(int i) const {
-    return rope.interleaved ? i % 2 == 1 : feature + (kEven ? 0 : i) >= rope.pairs;
+    return rope.interleaved ? i % 2 == 1 : feature + (kWholeVectors ? 0 : i) >= rope.pairs;
   }
 
   __device__ __forceinline__ int pair(int i) const {
     return min(rope.interleaved ? feature / 2 + i / 2 : feature + i - is_second(i) * rope.pairs, rope.pairs - 1);
   }
 
+  // The other feature of each pair, which may be in another lane.
   __device__ __forceinline__ Features partners(const Features& x) const {
     if (rope.interleaved) return Features::of([&](int i) { return x.at[i ^ 1]; });
     const int lane = threadIdx.x % 32, lanes = rope.pairs / kFeatures, shift = rope.pairs % kFeatures;
-    if (kEven || shift == 0) {
+    if (kWholeVectors || shift == 0) {
       const int source = feature < rope.pairs ? lane + lanes : lane - lanes;
       return Features::of([&](int i) { return __shfl_sync(~0u, x.at[i], source); });
     }
@@ -81,7 +83,7 @@ class Turns {
 
   const Rope& rope;
   const int feature, position;
-  Features cos = {}, sin = {};  // until `settle`, `cos` may hold frequencies
+  Features cos = {}, sin = {};  // until `evaluate`, `cos` may hold frequencies
 };
 
 }  // namespace jax_ssm::attention

@@ -16,7 +16,8 @@ struct Range {
   __device__ __forceinline__ Range operator&(Range other) const { return {max(low, other.low), min(high, other.high)}; }
 };
 
-// A cell is its place among all the cache's, or else one of these, or kFresh - (its place among the new tokens).
+// A cell is named by an int. From 0 up, it counts all the cells of the cache. kNoCell means that there is none, and
+// kFresh - i means new token i in `cache.fresh`.
 constexpr int kNoCell = -1, kFresh = -2;
 
 struct Row {
@@ -27,15 +28,16 @@ struct Row {
         past(min(max(p.past[id], 0), INT_MAX - p.tokens)),
         count(p.lengths ? min(max(p.lengths[id], 0), p.tokens) : p.tokens) {}
 
-  // What new tokens `first` to `last` see between them.
+  // The indices that any of the new tokens `first` to `last` sees.
   __device__ __forceinline__ Range seen(const Params& p, int first, int last) const {
     last = min(last, count - 1);
     if (last < first) return {};
-    const int low = p.appends() ? past + first + 1 - p.reach : p.cache.ring ? past - p.reach : 0;
+    const int low = p.appends() ? past + first + 1 - p.window : p.cache.ring ? past - p.window : 0;
     const int high = p.appends() ? past + last + 1 : past;
     return {max(low, 0), p.cache.ring ? high : min(high, p.cache.capacity)};
   }
 
+  // Whether a new token does not fit in the cache.
   __device__ __forceinline__ bool overruns(const Params& p, int token) const {
     return p.appends() && !p.cache.ring && past + token >= p.cache.capacity;
   }
@@ -59,11 +61,12 @@ struct Row {
     return replaced || overruns(p, token) ? kNoCell : place(p, id, own_cell(p, past + token));
   }
 
+  // The cell of an index, counted within its row.
   __device__ __forceinline__ static int own_cell(const Params& p, int index) {
     return p.cache.ring ? index - index / p.cache.by_capacity * p.cache.capacity : index;
   }
 
-  // Of one of a row's cells, among all the cache's.
+  // Where one of a row's cells is among all the cells of the cache, or kNoCell if its page is outside the pool.
   __device__ __forceinline__ static int place(const Params& p, int row, int cell) {
     const Cache& cache = p.cache;
     if (!cache.table) return row * cache.capacity + cell;

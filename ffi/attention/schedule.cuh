@@ -1,6 +1,8 @@
-// Divides the keys of all rows evenly among teams of blocks, by their true lengths, as Stream-K divides a matrix
-// product (Osama and others, 2023). A row costs a unit for each tile of its keys, and a few more for starting and
-// ending it.
+// Split-KV scheduling. A split is a set of blocks, one for each group and tile of queries, that take the same keys.
+//
+// The rows are laid end to end, by their true lengths, and each split takes an equal stretch, as Stream-K divides a
+// matrix product (Osama and others, 2023). Work is counted in units: one for each tile of a row's keys, and kRowCost
+// for starting and ending the row. With no splits, each row has blocks of its own.
 #pragma once
 
 #include "attention/rows.cuh"
@@ -8,27 +10,27 @@
 
 namespace jax_ssm::attention {
 
-// The keys of one row that a team takes.
-struct Share {
+// The keys of one row that a split takes.
+struct KeyRange {
   Range keys;
-  int slot;  // in `Partials`, or -1 if that is the whole row
+  int slot;  // where its partial result goes in `Partials`, or -1 if it has the whole row
 };
 
 template <int kKeys>
-class Schedule {
+class Scheduler {
  public:
-  // Finds the team's first row. The whole warp must call it.
-  __device__ __forceinline__ Schedule(const Params& p, int team) : team_(team), row_(team), last_row_(team) {
+  // Finds the split's first row. The whole warp must call it.
+  __device__ __forceinline__ Scheduler(const Params& p, int split) : split_(split), row_(split), last_row_(split) {
     if (p.rows == 1) row_ = last_row_ = 0;
-    if (p.rows == 1 || p.partials.teams == 0) return;
+    if (p.rows == 1 || p.partials.splits == 0) return;
     const int lane = threadIdx.x % 32;
     const auto units_of = [&](int id) { return id < p.rows ? units(Row(p, id).seen(p, 0, p.tokens)) : 0; };
     int total = 0;
 #pragma unroll 2
     for (int id = lane; id < p.rows; id += 32) total += units_of(id);
-    quota_ = (__reduce_add_sync(~0u, total) + p.partials.teams - 1) / p.by_teams;
+    quota_ = (__reduce_add_sync(~0u, total) + p.partials.splits - 1) / p.by_splits;
 
-    start_ = team * quota_, row_ = 0, last_row_ = p.rows - 1;
+    start_ = split * quota_, row_ = 0, last_row_ = p.rows - 1;
     for (int skipped = 32; skipped == 32 && row_ < p.rows; row_ += skipped) {
       const int own = units_of(row_ + lane);
       const bool before = warp_prefix_sum(own) <= start_;
@@ -40,31 +42,31 @@ class Schedule {
   __device__ __forceinline__ bool done() const { return row_ > last_row_ || start_ <= -quota_; }
   __device__ __forceinline__ int row() const { return row_; }
 
-  // The team's share of `row()`, after which it moves to the next row.
-  __device__ __forceinline__ Share take(const Params& p, const Row& row) {
+  // Returns the split's keys in `row()`, and moves to the next row.
+  __device__ __forceinline__ KeyRange take(const Params& p, const Row& row) {
     const Range seen = row.seen(p, 0, p.tokens);
     const int tiles = ceil_div(uint32_t(seen.size()), kKeys);
     const auto index = [&](int unit) { return unit < tiles ? seen.low + unit * kKeys : seen.high; };
-    if (p.rows == 1 && p.partials.teams) {  // all teams share a lone row, even those that get no keys
-      const int quota = (tiles + p.partials.teams - 1) / p.by_teams;
+    if (p.rows == 1 && p.partials.splits) {  // every split writes a part of a single row, even with no keys
+      const int quota = (tiles + p.partials.splits - 1) / p.by_splits;
       ++row_;
-      return {{index(team_ * quota), index((team_ + 1) * quota)}, 2 * team_ + (team_ == 0)};
+      return {{index(split_ * quota), index((split_ + 1) * quota)}, 2 * split_ + (split_ == 0)};
     }
     const int all = units(seen), first = max(start_, 0), last = min(start_ + quota_, all);
     if (first == 0 && last < all) begun_ = {row_, 1 + ceil_div(all - last, quota_)};
     start_ -= all, ++row_;
-    return {{index(first), index(last)}, first == 0 && last == all ? -1 : 2 * team_ + (first == 0)};
+    return {{index(first), index(last)}, first == 0 && last == all ? -1 : 2 * split_ + (first == 0)};
   }
 
-  // For `Partials::rows`, once done.
+  // Once done, the split's entry in `Partials::rows`.
   __device__ __forceinline__ int2 begun() const { return begun_; }
 
  private:
   __device__ __forceinline__ static int units(Range keys) { return ceil_div(uint32_t(keys.size()), kKeys) + kRowCost; }
 
-  int team_, row_, last_row_;
-  int quota_ = INT_MAX / 2;
-  int start_ = 0;  // of the team's units, counted from the first of `row_`
+  int split_, row_, last_row_;
+  int quota_ = INT_MAX / 2;  // the units of each split
+  int start_ = 0;            // the split's first unit, counted from the first unit of `row_`
   int2 begun_ = {0, 0};
 };
 

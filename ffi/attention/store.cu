@@ -1,4 +1,6 @@
-// Passes over the inputs alone: appending new tokens, and preparing queries for a kernel that only copies them.
+// Two elementwise kernels that apply Affine and RoPE: one appends the new tokens, and one prepares the queries.
+//
+// Grid: a thread takes eight features of up to four heads of one token. All warps are alike, and use no shared memory.
 #include "attention/inputs.cuh"
 #include "common/launch.cuh"
 #include "common/ptx/prefetch.cuh"
@@ -7,7 +9,7 @@ namespace jax_ssm::attention {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kHeads = 4;  // of a thread, which share their angles
+constexpr int kHeads = 4;  // that a thread takes, so that they share one sine and cosine
 
 // Calls f(row, place, features) for each of this thread's heads of an input.
 template <typename F>
@@ -21,18 +23,18 @@ __device__ __forceinline__ void for_each_head(const Params& p, int name, uint32_
 
   const char* first = static_cast<const char*>(input.data) + input_offset(p, name, row.id, at) * size_of(input.stored);
   for (int i = 0; i < count; ++i) ptx::prefetch(first + i * p.head_size * size_of(input.stored));
-  Turns<false> turns(p.rope, at.feature, position_of(p, row, count ? at.token : 0));
-  if (name != kValue) turns.settle();
+  Rotation<false> rotation(p.rope, at.feature, position_of(p, row, count ? at.token : 0));
+  if (name != kValue) rotation.evaluate();
 #pragma unroll 1
   for (int i = 0; i < kHeads; ++i, ++at.head) {
-    const Features x = read_input(p, name, row.id, at, turns, i < count);
+    const Features x = read_input(p, name, row.id, at, rotation, i < count);
     if (i < count) f(row, at, x);
   }
 }
 
 // Even blocks store keys and odd ones values.
 template <bool kToFresh>
-__global__ void __launch_bounds__(kThreads) store_tokens(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kThreads) attention_append(const __grid_constant__ Params p) {
   const int name = blockIdx.x % 2;
   for_each_head(p, name, blockIdx.x / 2, [&](const Row& row, Place at, const Features& x) {
     const int cell = kToFresh ? kFresh - (row.id * p.tokens + at.token) : row.destination(p, at.token);
@@ -42,7 +44,7 @@ __global__ void __launch_bounds__(kThreads) store_tokens(const __grid_constant__
   });
 }
 
-__global__ void __launch_bounds__(kThreads) store_queries(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kThreads) attention_prepare_queries(const __grid_constant__ Params p) {
   for_each_head(p, kQuery, blockIdx.x, [&](const Row& row, Place at, const Features& x) {
     store_features<false>(x, p.out, p.out_dtype, input_offset(p, kQuery, row.id, at));
   });
@@ -55,12 +57,12 @@ int64_t count_blocks(const Params& p, int heads) {
 }  // namespace
 
 void store(const Params& p, bool to_fresh, const Device& device) {
-  launch(to_fresh ? store_tokens<true> : store_tokens<false>, {2 * count_blocks(p, p.cache.groups), kThreads}, device,
-         p);
+  launch(to_fresh ? attention_append<true> : attention_append<false>, {2 * count_blocks(p, p.cache.groups), kThreads},
+         device, p);
 }
 
 void prepare_queries(const Params& p, const Device& device) {
-  launch(store_queries, {count_blocks(p, p.heads()), kThreads}, device, p);
+  launch(attention_prepare_queries, {count_blocks(p, p.heads()), kThreads}, device, p);
 }
 
 }  // namespace jax_ssm::attention

@@ -1,4 +1,7 @@
-// Turns the logits that the general kernel has written into probabilities.
+// Turns the logits that the general kernel has written to `weights` into probabilities.
+//
+// Grid: one block for each row, head and token. Its four warps stride over the cells three times, for the maximum, the
+// total and the result. Shared memory holds only the warps' parts of those reductions.
 #include "attention/partial.cuh"
 #include "common/launch.cuh"
 #include "common/thread_group.cuh"
@@ -8,8 +11,8 @@ namespace {
 
 constexpr int kThreads = 128;
 
-// A block for each row, head and token. Only the cells in the query's range hold logits.
-__global__ void __launch_bounds__(kThreads) normalize(const __grid_constant__ Params p) {
+// Only the cells that the query can see hold logits. The others are uninitialised, and get 0.
+__global__ void __launch_bounds__(kThreads) attention_normalize_weights(const __grid_constant__ Params p) {
   const int token = blockIdx.x % p.tokens, head = blockIdx.x / p.tokens % p.heads(), cells = p.cache.capacity;
   const Row row(p, blockIdx.x / p.tokens / p.heads());
   const Range seen = row.attends(p, token, head) && !row.overruns(p, token) ? row.seen(p, token, token) : Range{};
@@ -21,20 +24,20 @@ __global__ void __launch_bounds__(kThreads) normalize(const __grid_constant__ Pa
   };
 
   const float sink = p.sinks ? to_base_2(p.sinks[head]) : -INFINITY;
-  float top = sink, total = 0.f;
-  for (int64_t cell = threadIdx.x; cell < cells; cell += kThreads) top = fmaxf(top, logit(cell));
-  top = baseline(thread_group_max(top, kThreads));
-  for (int64_t cell = threadIdx.x; cell < cells; cell += kThreads) total += ptx::exp2(logit(cell) - top);
-  total = final_total(p, row, token, head, thread_group_sum(total, kThreads) + ptx::exp2(sink - top));
+  float max_logit = sink, total = 0.f;
+  for (int64_t cell = threadIdx.x; cell < cells; cell += kThreads) max_logit = fmaxf(max_logit, logit(cell));
+  max_logit = baseline(thread_group_max(max_logit, kThreads));
+  for (int64_t cell = threadIdx.x; cell < cells; cell += kThreads) total += ptx::exp2(logit(cell) - max_logit);
+  total = final_total(p, row, token, head, thread_group_sum(total, kThreads) + ptx::exp2(sink - max_logit));
   const float factor = total == 0.f ? 0.f : 1.f / total;
   for (int64_t cell = threadIdx.x; cell < cells; cell += kThreads)
-    weights[cell] = ptx::exp2(logit(cell) - top) * factor;
+    weights[cell] = ptx::exp2(logit(cell) - max_logit) * factor;
 }
 
 }  // namespace
 
 void normalize_weights(const Params& p, const Device& device) {
-  launch(normalize, {p.rows * p.heads() * p.tokens, kThreads}, device, p);
+  launch(attention_normalize_weights, {p.rows * p.heads() * p.tokens, kThreads}, device, p);
 }
 
 }  // namespace jax_ssm::attention

@@ -12,9 +12,9 @@ from jax_ssm._ops.attention.settings import Settings
 from jax_ssm._ops.attention.xla import count_tokens
 
 _MAX_HEAD_SIZE = 256
-_MAX_BLOCKS = 512  # that share the keys of a call among them, on any card
-_BLOCK_QUERIES = 64  # the most that one of those serves
-_FEW_QUERIES = 64  # of a group; up to here, forward.cc never picks Hopper's prefill
+_MAX_BLOCKS = 512  # the most blocks among which a call's keys are split, on any card
+_BLOCK_QUERIES = 64  # the most queries that one such block serves
+_FEW_QUERIES = 64  # up to this many queries a group, forward.cc never picks Hopper's prefill
 _DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))  # in the order of DType in dtype.h
 
 
@@ -53,17 +53,17 @@ def forward(wanted: Types, *, settings: Settings, **operands: Array) -> Arrays:
 
 
 def _scratch(operands: Arrays, settings: Settings) -> dict[str, ShapeDtypeStruct]:
-    """What attending writes, wanted or not. `ffi/attention/params.h` describes each."""
+    """The buffers that the kernels write even if no result needs them. `ffi/attention/params.h` describes each."""
     (_, t, h, p), keys = operands["q"].shape, operands["keys"]
     groups = 1 if "own_group" in operands else keys.shape[2]
     scratch = {"out": ShapeDtypeStruct(operands["q"].shape, settings.q_dtype)}
-    teams = _MAX_BLOCKS // (groups * -(-t * h // groups // _BLOCK_QUERIES))
-    if teams > 1:
-        scratch["partial_sums"] = ShapeDtypeStruct((teams, 2, t * h, p), jnp.float32)
-        scratch["partial_totals"] = ShapeDtypeStruct((teams, 2, t * h, 2), jnp.float32)
-        scratch["shared_rows"] = ShapeDtypeStruct((teams, 2), jnp.int32)
+    splits = _MAX_BLOCKS // (groups * -(-t * h // groups // _BLOCK_QUERIES))
+    if splits > 1:
+        scratch["partial_sums"] = ShapeDtypeStruct((splits, 2, t * h, p), jnp.float32)
+        scratch["partial_totals"] = ShapeDtypeStruct((splits, 2, t * h, 2), jnp.float32)
+        scratch["split_rows"] = ShapeDtypeStruct((splits, 2), jnp.int32)
     if t * h // groups > _FEW_QUERIES:
-        scratch["jobs_taken"] = ShapeDtypeStruct((), jnp.int32)
+        scratch["job_counter"] = ShapeDtypeStruct((), jnp.int32)
     if settings.ring and "k" in operands and t > 1:
         scratch["fresh_keys"] = scratch["fresh_values"] = ShapeDtypeStruct(operands["k"].shape, keys.dtype)
     return scratch
