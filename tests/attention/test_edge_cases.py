@@ -14,8 +14,11 @@ from tests.support.accuracy import DTYPES, LIMITS, assert_close
 
 INT_MAX = 2**31 - 1
 
-# The general kernel, the one for decoding, and those for prefill.
-each_kernel = pytest.mark.parametrize(("dtype", "t"), [("float32", 1), ("bfloat16", 1), ("bfloat16", 40)])
+# The general kernel, the one for decoding, and Hopper's prefill. The general kernel's 16-bit form reads the cache with
+# tiles of another size.
+KERNELS = [("float32", 1), ("bfloat16", 1), ("bfloat16", 40)]
+each_kernel = pytest.mark.parametrize(("dtype", "t"), KERNELS)
+each_way_of_reading = pytest.mark.parametrize(("dtype", "t"), [*KERNELS, ("bfloat16", 20)])
 
 
 def with_cache(call, **changes):
@@ -61,8 +64,7 @@ def test_nan_in_a_masked_cell_reaches_nothing(implementation, dtype):
     assert np.isfinite(np.float32(assert_agrees(given, implementation)[0])).all()
 
 
-@pytest.mark.hopper
-@each_kernel
+@each_way_of_reading
 def test_wild_lengths(implementation, dtype, t):
     lengths = np.int32([INT_MAX, -INT_MAX, 1, t, t])
     given = arguments([64, 64, 64, 0, 9], t, 64, p=64, dtype=dtype, lengths=lengths, rope=Rope(64))
@@ -70,8 +72,7 @@ def test_wild_lengths(implementation, dtype, t):
     assert np.isfinite(np.float32(out[3:])).all()
 
 
-@pytest.mark.hopper
-@each_kernel
+@each_way_of_reading
 def test_wild_pages(implementation, dtype, t):
     given = arguments([70, 16, 30, 30], t, 128, p=64, dtype=dtype, page=16)
     table = given["cache"].table

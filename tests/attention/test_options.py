@@ -106,6 +106,10 @@ CASES = {
     "float16 on float32": lambda: arguments([30, 0], 1, 40, **F16, cells="float32"),
     "scores step": lambda: arguments([190, 40], 1, 200, p=64, **BF16, **scores(2, 4, 1, 200)),
     "scores prefill": lambda: arguments([10, 0], 140, 150, **scores(2, 4, 140, 150), return_weights=True),
+    "16-bit scores prefill": lambda: arguments([20], 70, 96, p=64, **BF16, **scores(1, 4, 70, 96)),
+    "cross prefill, head mask": lambda: arguments(
+        [200, 0], 80, 256, p=128, **F16, cross=True, head_mask=np.bool_([1, 0, 1, 1])
+    ),
     "16-bit bias": lambda: arguments([10, 0], 30, 50, **F16, bias=noise(2, 4, 30, 50, dtype="float16")),
     "head mask": lambda: arguments(
         [70, 9], 2, 80, **BF16, head_mask=np.bool_([[0, 0, 1, 0], [1] * 4]), return_weights=True
@@ -137,6 +141,7 @@ CASES = {
     ),
 }
 
+# These take Hopper's prefill, and the general kernel on other cards.
 PREFILL = {
     "empty cache": lambda: arguments([0], 300, 300, h=4, g=1, p=128, **BF16),
     "continued": lambda: arguments(
@@ -144,13 +149,13 @@ PREFILL = {
     ),
     "paged, window": lambda: arguments([200, 5], 90, 320, p=96, **BF16, page=16, window=150, sinks=noise(4)),
     "ring": lambda: arguments([500, 0], 200, 140, h=2, g=1, p=64, **BF16, ring=True),
-    "cross": lambda: arguments([200, 0], 80, 256, p=128, **F16, cross=True, head_mask=np.bool_([1, 0, 1, 1])),
+    "cross": lambda: arguments([200, 0], 80, 256, h=2, g=1, p=128, **F16, cross=True),
+    "capped": lambda: arguments([150], 40, 192, h=2, g=1, **BF16, softcap=3.0, alibi_slopes=np.float32([0.1, 0.02])),
     "overrun": lambda: arguments([100, 0], 80, 150, p=64, **BF16),
     "more jobs than blocks": lambda: arguments(
         [0, 140, 3] * 6, 70, 216, h=8, g=4, **BF16, lengths=ints(*[70, 5, 0, 65, 64, 33] * 3)
     ),
     "whole tiles in a window": lambda: arguments([700], 40, 768, h=4, g=1, p=72, **F16, window=600),
-    "scores": lambda: arguments([20], 70, 96, p=64, **BF16, **scores(1, 4, 70, 96)),
 }
 
 
