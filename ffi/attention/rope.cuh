@@ -31,7 +31,7 @@ class Rotation {
       const bool inside = position >= 0 && position < rope.table_size;
       const int64_t first = inside ? int64_t{position} * rope.pairs : 0;
       const auto look_up = [&](const Floats& table) {
-        return Features::of([&](int i) { return Element<>::load(table, first + pair(i)).value(table); });
+        return Features::of([&](int i) { return rope.scale * Element<>::load(table, first + pair(i)).value(table); });
       };
       cos = look_up(rope.cos), sin = look_up(rope.sin);
       if (!inside) cos = Features::of([](int) { return not_a_number(); });
@@ -43,7 +43,7 @@ class Rotation {
 #pragma unroll
     for (int i = 0; i < kFeatures; ++i) {
       const float2 turn = cos_and_sin(__fmul_rn(position, cos.at[i]));
-      cos.at[i] = turn.x, sin.at[i] = turn.y;
+      cos.at[i] = rope.scale * turn.x, sin.at[i] = rope.scale * turn.y;
     }
   }
 
@@ -52,7 +52,7 @@ class Rotation {
     const Features other = partners(x);
     return Features::of([&](int i) {
       const float turned = x.at[i] * cos.at[i] + (is_second(i) ? other.at[i] : -other.at[i]) * sin.at[i];
-      return feature + (kWholeVectors ? 0 : i) < 2 * rope.pairs ? rope.scale * turned : x.at[i];
+      return feature + (kWholeVectors ? 0 : i) < 2 * rope.pairs ? turned : x.at[i];
     });
   }
 
