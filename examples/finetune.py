@@ -41,7 +41,7 @@ def loss(model: models.CausalLM, tokens: Array, segment_ids: Array) -> Array:
         return optax.softmax_cross_entropy_with_integer_labels(model.head(column[0]), column[1])
 
     losses = jax.lax.map(token_losses, (hidden.swapaxes(0, 1), tokens[:, 1:].T), batch_size=CHUNK)
-    return (losses.T * counted).sum() / jnp.maximum(counted.sum(), 1)
+    return jnp.where(counted, losses.T, 0).sum() / jnp.maximum(counted.sum(dtype=losses.dtype), 1)
 
 
 def main() -> None:

@@ -77,7 +77,8 @@ def train_step(model: CausalLM, optimizer: nnx.Optimizer, tokens: Array, success
     def loss_of(model: CausalLM) -> Array:
         # The mesh is Explicit and the tokens are sharded on time, so every layer splits time without being asked.
         log_probabilities = jax.nn.log_softmax(model(tokens))
-        return -jnp.where(successors[..., None] == jnp.arange(256), log_probabilities, 0).sum(axis=-1).mean()
+        right = successors[..., None] == jnp.arange(256)[None, None]
+        return -jnp.where(right, log_probabilities, 0).sum(axis=-1).mean()
 
     loss, gradients = nnx.value_and_grad(loss_of)(model)
     optimizer.update(model, gradients)

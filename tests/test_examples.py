@@ -29,6 +29,7 @@ def run(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("layer", ["mamba2", pytest.param("mamba", marks=pytest.mark.gpu)])
+@jax.numpy_dtype_promotion("standard")  # Optax's Adam does not run under "strict"
 def test_train_on_a_text_from_windows(run, tmp_path, layer):
     line = "Съешь же ещё этих булок, 世界.\n"
     (tmp_path / "text.txt").write_text(line * 40, "utf-8-sig", newline="\r\n")
@@ -50,6 +51,7 @@ def test_train_names_a_bad_text(run, capsys, tmp_path, data, message):
     assert message in capsys.readouterr().err
 
 
+@jax.numpy_dtype_promotion("standard")  # Optax's Adam does not run under "strict"
 def test_finetune_and_then_generate(run, tmp_path, monkeypatch, capsys):
     (tmp_path / "text.txt").write_text("abcdefgh")
     options = "--steps", 40, "--batch", 2, "--length", 32, "--learning-rate", 0.03

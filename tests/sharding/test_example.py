@@ -29,6 +29,7 @@ def two_processes(folder, log):
         "PYTHONPATH": os.pathsep.join(sys.path),
         "JAX_PLATFORMS": "cpu",
         "JAX_NUM_CPU_DEVICES": "4",
+        "JAX_NUMPY_DTYPE_PROMOTION": "standard",
         "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
         "JAX_COORDINATOR_BIND_ADDRESS": address,
     }
@@ -52,6 +53,7 @@ def last_checkpoint(folder):
     return max(int(path.name) for path in folder.iterdir() if path.name.isdigit())
 
 
+@jax.numpy_dtype_promotion("standard")  # Optax's Adam does not run under "strict"
 def test_a_run_goes_on_across_meshes_and_a_kill_as_if_never_stopped(tmp_path, capsys):
     pytest.importorskip("orbax.checkpoint")
     from examples import train_distributed as example
