@@ -17,6 +17,8 @@ from jax_ssm._core import backend, extension
 from tests import emulator
 
 jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 # Tracing and compiling are most of the suite's time, and running the programs is very little of it.
 jax.config.update("jax_disable_most_optimizations", True)
