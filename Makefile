@@ -23,7 +23,7 @@ test: $(DEVELOPMENT)
 ifdef GPU
 	$(BIN)/python tools/gpu_tests.py --no-build --out build/gpu-tests.json $(ARGS)
 else
-	$(BIN)/python -m pytest -q -n auto --dist worksteal $(EMULATE) $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal $(EMULATE) $(ARGS)
 endif
 
 lint: $(DEVELOPMENT)

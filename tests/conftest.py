@@ -48,6 +48,10 @@ def pytest_configure(config):
         _route_kernels_to_emulator()
 
 
+def pytest_collection_finish():
+    gc.freeze()  # the collector then skips all that has been imported
+
+
 def _route_kernels_to_emulator():
     name_of = extension.target
 

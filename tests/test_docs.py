@@ -24,7 +24,9 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     names = {"__name__": __name__}
     with jax.default_device(jax.devices("cpu")[0]):
         for snippet in snippets(page):
-            exec(compile(snippet, page, "exec"), names)
+            # Optax's Adam does not run under strict promotion.
+            with jax.numpy_dtype_promotion("standard" if "optax" in snippet else "strict"):
+                exec(compile(snippet, page, "exec"), names)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from tests.support.accuracy import assert_close, in_float64
+from tests.support.accuracy import DTYPES, assert_close, in_float64
 
 
 def loss_of(f):
@@ -143,3 +143,12 @@ def test_unused_results_are_not_written(subject, cuda_calls):
     training = cuda_calls(jax.grad(lambda operands: jnp.sin(subject(operands)[0]).sum()), operands)
     assert len(training) >= 2
     assert not any("state " in call for call in training)
+
+
+@pytest.mark.parametrize("first", range(3))
+def test_operands_of_mixed_dtypes_need_no_implicit_promotion(subject, first):
+    operands = subject.operands(1, 4, states=1)
+    mixed = {name: x.astype(jnp.dtype(DTYPES[i % 3])) for i, (name, x) in enumerate(operands.items(), first)}
+    for f in both(subject, "xla"):
+        y, state = jax.jit(f).lower(mixed).out_info
+        assert (y.dtype, state.dtype) == (mixed["x"].dtype, mixed["state"].dtype)

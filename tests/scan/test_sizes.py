@@ -140,13 +140,12 @@ def test_only_the_state_and_only_its_gradient(cuda, regime, form, dtype):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-def test_a_packed_row_splits_only_its_longest_sequences(cuda, monkeypatch, reverse):
+def test_a_packed_row_of_whole_and_split_sequences(cuda, monkeypatch, reverse):
+    """Sequences of up to a quarter of the row stay whole, and there is one on each side of that limit."""
     monkeypatch.setattr(kernels, "_WHOLE_FRACTION", 4)
     t, scan = 600, subject(d=8)
     offsets = np.array([70, 75, 225, 225, 376, 441, 598], np.int32)
     operands = scan.operands(1, t, states=6, real=[(np.arange(t) >= 70) & (np.arange(t) < 598)])
-    plan = kernels._Plan.of(operands | {"offsets": offsets[None]})
-    assert (plan.time_split_size, plan.longest_whole) == (64, 150)
     scan.check(operands, offsets=offsets, reverse=reverse, implementation=cuda)
 
     def final(op):

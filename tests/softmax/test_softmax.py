@@ -1,6 +1,7 @@
 """`softmax` and `alibi_slopes`."""
 
 import functools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -48,6 +49,13 @@ def check(implementation, operands, **options):
 )
 def test_row_widths(implementation, shape, dtype):
     check(implementation, {"x": scores(*shape, dtype=dtype)}, scale=0.7)
+
+
+@pytest.mark.hopper
+def test_the_portable_setting_reaches_the_handler(cuda, cuda_calls):
+    """Both variants lower the same function, so this fails if the suite serves one from the other's cache."""
+    (call,) = cuda_calls(softmax, scores(2, 8))
+    assert ("portable = true" in call) == (os.environ.get("JAX_SSM_PORTABLE") == "1")
 
 
 @pytest.mark.hopper
