@@ -59,7 +59,7 @@ class GatedRMSNorm(nnx.Module):
         self.norm_before_gate = check.flag("norm_before_gate", norm_before_gate)
         self.settings = Settings(dtype, param_dtype, mesh_axes, implementation)
         self.settings.check(check, features=num_features)
-        self.spans_shards = split_if_even(mesh_axes, num_groups) is None
+        self._spans_shards = split_if_even(mesh_axes, num_groups) is None
         self.scale = parameter(jnp.ones(num_features, param_dtype), mesh_axes, "tensor")
 
     def __call__(self, x: Float[ArrayLike, "*rows d"], z: Float[ArrayLike, "*rows d"]) -> Float[Array, "*rows d"]:
@@ -70,7 +70,7 @@ class GatedRMSNorm(nnx.Module):
                 f"x is {inputs.shape} and z {gates.shape}, but both must be the same (..., {self.num_features})."
             )
         norm = (
-            plain_gated_norm if self.spans_shards else partial(gated_norm, implementation=self.settings.implementation)
+            plain_gated_norm if self._spans_shards else partial(gated_norm, implementation=self.settings.implementation)
         )
         return norm(
             self.settings.cast(inputs),

@@ -121,7 +121,7 @@ class Mamba2(RecurrentLayer):
         check_epsilon(check, epsilon)
         self.settings = settings = Settings(dtype, param_dtype, mesh_axes, implementation)
         settings.check(check, groups=g, heads=h)
-        self.group_copies = max(1, shards(mesh_axes) // g)  # the tensor shards that share each group
+        self._group_copies = max(1, shards(mesh_axes) // g)  # the tensor shards that share each group
         inward, outward = check_kernel_inits(check, kernel_init, out_kernel_init)
         projection = partial(Projection, settings=settings, rngs=rngs)
 
@@ -177,7 +177,7 @@ class Mamba2(RecurrentLayer):
         windows: Sequence[Array | None] = (None, None, None)
         if conv is not None:
             rows, conv = _windows.read(conv, batch, axes)
-            windows = _windows.split(rows, self.head_dim, self.num_groups * self.group_copies)
+            windows = _windows.split(rows, self.head_dim, self.num_groups * self._group_copies)
         outputs, finals = zip(
             *(self._convolve(*each, options) for each in zip(_CONVOLVED, parts, windows, strict=True)), strict=True
         )
@@ -259,7 +259,7 @@ class Mamba2(RecurrentLayer):
 
     def _convolve(self, name: str, x: Array, window: Array | None, options: dict[str, Any]) -> tuple[Array, Array]:
         operands = (x, *self.conv[name].arrays())
-        if name != "x" and window is not None and self.group_copies > 1:
+        if name != "x" and window is not None and self._group_copies > 1:
             operands = jax.tree.map(self._group_for_each_shard, operands)
         unpooled = {key: value for key, value in options.items() if key != "slots"}
         return causal_conv1d(*operands, activation="silu", state=window, **unpooled)
@@ -268,11 +268,11 @@ class Mamba2(RecurrentLayer):
         """Repeats the groups along the last axis, so that each shard convolves its own with its own window."""
         # A selection, because XLA partitions a repeat with all-to-alls.
         axes, g, rows = self.settings.mesh_axes, self.num_groups, x.shape[:-1]
-        group = jnp.arange(g * self.group_copies)[None] // self.group_copies
+        group = jnp.arange(g * self._group_copies)[None] // self._group_copies
         own = place(group == jnp.arange(g)[:, None], axes, None, "tensor")
         own = own.reshape(*(1 for _ in rows), *own.shape, 1)
         copies = jnp.where(own, x.reshape(*rows, g, 1, self.state_size), 0).sum(axis=-3)
-        return place(copies.reshape(*rows, x.shape[-1] * self.group_copies), axes, *[...] * len(rows), "tensor")
+        return place(copies.reshape(*rows, x.shape[-1] * self._group_copies), axes, *[...] * len(rows), "tensor")
 
     def _by_head(self, parts: Sequence[Array]) -> list[Array]:
         """Splits the last axis of `x` into heads, and those of `B` and `C` into groups."""

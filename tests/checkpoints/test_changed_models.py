@@ -57,6 +57,9 @@ CHANGES = {
     "norm.scale holds a ShapeDtypeStruct": lambda m: m.norm.scale.set_value(jax.ShapeDtypeStruct((16,), "float32")),
     "norm.scale has been deleted or donated": lambda m: m.norm.scale.get_value().delete(),
     "norm.epsilon is 0.5, but the config makes it 1e-06": lambda m: setattr(m.norm, "epsilon", 0.5),
+    "layers.0.attention.window is 4, but the config makes it None": lambda m: setattr(
+        m.layers[0].attention, "window", 4
+    ),
     r"layers.0.attention.\S+ has been changed": slow_rope,
 }
 

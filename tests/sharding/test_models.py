@@ -60,6 +60,14 @@ def test_load_puts_each_weight_on_its_shards_and_save_joins_them(folder, mode, t
     jax.tree.map(np.testing.assert_array_equal, *(jax.tree.leaves(models.load(each)) for each in (tmp_path, folder)))
 
 
+def test_a_model_with_more_shards_than_groups_is_saved(tmp_path):
+    models.save(model := random_model("mamba2", {"n_groups": 1}), tmp_path)
+    with jax.set_mesh(cpu_mesh("auto", data=1, model=2)):
+        sharded = models.load(tmp_path, mesh_axes=AXES)
+    models.save(sharded, tmp_path)
+    jax.tree.map(np.testing.assert_array_equal, jax.tree.leaves(models.load(tmp_path)), jax.tree.leaves(model))
+
+
 @pytest.mark.parametrize(("mode", "spec"), [("auto", P("data")), ("explicit", P("data", "time"))])
 def test_training(folder, trained, mode, spec, served):
     mesh = cpu_mesh(mode, data=2, time=2, model=2)

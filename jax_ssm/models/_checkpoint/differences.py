@@ -35,7 +35,7 @@ def _compare(path: str, got: Any, want: Any, derived: Mapping[str, nnx.Variable]
     if not _is_stateful(want):
         if _is_stateful(got):
             yield f"{path} is a {type(got).__name__} that the config has no place for. {_advice(got, _STORE_IT)}."
-        elif _is_numeric(want) and got != want:
+        elif want is not _ABSENT and not _is_option(path) and any(map(_is_numeric, (got, want))) and got != want:
             yield f"{path} is {'missing' if got is _ABSENT else got}, but the config makes it {want}."
     elif got is None or got is _ABSENT:
         yield f"{path} is missing, but the config calls for it."
@@ -106,5 +106,10 @@ def _is_stateful(node: Any) -> bool:
 
 
 def _is_numeric(node: Any) -> bool:
-    """Whether this is a constant such as an epsilon or a window. Options such as `remat` and `dtype` are not."""
-    return type(node) in (int, float) or (type(node) is tuple and bool(node) and all(map(_is_numeric, node)))
+    """Whether this is a constant such as an epsilon, a window or a flag."""
+    return type(node) in (bool, int, float) or (type(node) is tuple and bool(node) and all(map(_is_numeric, node)))
+
+
+def _is_option(path: str) -> bool:
+    """Whether this says only how the model runs. A layer keeps what follows from the mesh in private attributes."""
+    return path == "remat" or path.rpartition(".")[2].startswith("_")
