@@ -37,7 +37,9 @@ class Weights:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
 def _run(step: Callable[..., Any], static: Any, structure: Any, leaves: list[Array], carry: Any, arguments: Any) -> Any:
-    return step(jax.tree.unflatten(structure, leaves), carry, *arguments, **dict(static))
+    model = jax.tree.unflatten(structure, leaves)
+    model.eval()  # turns off an adapter's dropout, in this copy alone
+    return step(model, carry, *arguments, **dict(static))
 
 
 def prefill(

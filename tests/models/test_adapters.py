@@ -69,3 +69,13 @@ def test_a_replacement_keeps_its_state_between_calls(remat):
     mlp.out_proj = nnx.Sequential(nnx.Dropout(0.5, rngs=nnx.Rngs(0)), mlp.out_proj)
     step = nnx.jit(nnx.value_and_grad(lambda model: (model(TOKENS) ** 2).sum()))
     assert step(model)[0] != step(model)[0]
+
+
+@pytest.mark.parametrize("num_beams", [1, 2])
+def test_generate_applies_no_dropout_and_leaves_the_model_in_training_mode(num_beams):
+    model = random_model("llama", {"num_hidden_layers": 1})
+    mlp, dropout = model.layers[0].mlp, nnx.Dropout(0.9, rngs=nnx.Rngs(0))
+    want = models.generate(model, TOKENS, max_new_tokens=6, num_beams=num_beams)
+    mlp.out_proj = nnx.Sequential(dropout, mlp.out_proj)
+    assert models.generate(model, TOKENS, max_new_tokens=6, num_beams=num_beams) == want
+    assert not dropout.deterministic
