@@ -138,6 +138,7 @@ def test_errors(model, state, options, message):
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("llama", {"rope_scaling": {"type": "longrope", "factor": 4}}, 'type is "longrope"'),
         ("llama", {"is_causal": False}, "is_causal is false"),
+        ("llama", {"is_causal": None}, "is_causal is null"),
         ("llama", {"per_layer_config": {"0": {"intermediate_size": 8}}}, "per_layer_config"),
         ("llama", {"rope_scaling": {"full_attention": {"rope_theta": 5}}}, "one RoPE for all its layers"),
         ("llama", {"rms_norm_eps": -1e-5}, "rms_norm_eps is -1e-05, but must be a number of at least 0"),

@@ -24,6 +24,7 @@ CASES = {
     "no context": ("mistral", {"rope_scaling": {"type": "yarn", "factor": 2.0}}),
     "no factor": ("qwen2", {"rope_scaling": YARN | {"factor": None}}),
     "betas": ("lfm2", {"rope_scaling": YARN | {"beta_fast": 8, "beta_slow": 2, "truncate": False}}),
+    "null truncate": ("qwen2", {"rope_scaling": YARN | {"truncate": None}}),
     "mscale": ("falcon_h1", {"rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 1.2}, "rope_theta": 100.0}),
     "attention_factor": ("bamba", {"rope_scaling": YARN | {"attention_factor": 0.8}}),
     "granite": ("granitemoehybrid", {"position_embedding_type": "rope", "rope_scaling": YARN}),

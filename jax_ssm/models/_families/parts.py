@@ -25,7 +25,8 @@ def mlp_stage(branch: Branch, norm: str = "post_attention_layernorm", post_norm:
 
 def attention(config: Config, *, kv_heads: int | None, stored_as: str = "self_attn", **options: Any) -> Branch:
     """`kv_heads` is the family's default. `options` are keywords of `nn.Attention`, and overrule the usual keys."""
-    config.choice("is_causal", True)
+    if not config.values.get("is_causal", True):  # transformers takes null for false
+        config.fail("is_causal", "jax_ssm supports only true")
     heads = options.pop("num_heads", None) or config.size("num_attention_heads", 32)
     usual: dict[str, Any] = {
         "num_heads": heads,

@@ -48,6 +48,8 @@ def _settings(config: Config, layer_type: str | None) -> Config:
         section.choice("truncate", True)  # transformers does not read it here
     elif any(isinstance(value, dict) for value in section.values.values()):
         config.fail(key, "this family has one RoPE for all its layers")
+    elif section.values.get("truncate", True) is None:
+        overruling["truncate"] = False  # as transformers reads this null
     sources = {name: config.values.get(name) for name in _INHERITED}, section.values, overruling
     return replace(config, values={name: x for values in sources for name, x in values.items() if x is not None})
 
