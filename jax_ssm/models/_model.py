@@ -3,9 +3,11 @@
 import json
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
@@ -64,7 +66,7 @@ class CausalLM(nnx.Module):
         check = Arguments("CausalLM")
         if not isinstance(config, Mapping):
             check.fail(f"config is a {type(config).__name__}. Pass a dict, or call load for a checkpoint.", TypeError)
-        self.source = Source(json.dumps(dict(config)))
+        self.source = Source(json.dumps(dict(config), default=partial(_as_json, check)))
         keys = Config(check, self.config)
         plan = _families.describe(keys)
         held = _floating_dtype(check, "param_dtype", param_dtype)
@@ -75,7 +77,7 @@ class CausalLM(nnx.Module):
         self.vocabulary, self.width = plan.vocabulary, plan.width
         self.embedding_multiplier, self.logit_multiplier = plan.embedding_multiplier, plan.logit_multiplier
 
-        deviation = keys.positive("initializer_range") if keys.has("initializer_range") else None
+        deviation = keys.nonnegative("initializer_range", 0.0) if keys.has("initializer_range") else None
         init = None if deviation is None else nnx.initializers.normal(deviation)
         self.embed = Embedding(plan.vocabulary, plan.width, settings, init, rngs)
         self.layers = nnx.List([Layer(each, plan.width, plan.epsilon, settings, init, rngs) for each in plan.layers])
@@ -252,6 +254,12 @@ def last_real(hidden: Array, lengths: Array | None) -> Array:
 
 def _along_time(x: Array, indices: Array) -> Array:
     return jnp.take_along_axis(x, indices.reshape(indices.shape + (1,) * (x.ndim - 2)), axis=1)
+
+
+def _as_json(check: Arguments, value: Any) -> Any:
+    if not isinstance(value, np.generic | np.ndarray):
+        check.fail(f"config holds {value!r}. Use only numbers, strings, booleans, None, lists and dicts.", TypeError)
+    return value.tolist()
 
 
 def _floating_dtype(check: Arguments, name: str, dtype: DTypeLike) -> jnp.dtype:

@@ -64,7 +64,7 @@ def describe(config):
         vocabulary=config.size("vocab_size"),
         width=config.size("hidden_size"),
         layers=[[Stage(NormName("norm", "input_layernorm"), [branch])]] * config.depth("num_hidden_layers"),
-        epsilon=config.epsilon("rms_norm_eps", 1e-6),
+        epsilon=config.nonnegative("rms_norm_eps", 1e-6),
         tied=False,
     )
 

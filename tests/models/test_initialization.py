@@ -36,6 +36,13 @@ def test_the_mamba_families(config, rescale):
     assert 0.98 * bound < np.abs(mamba.out_proj.kernel[...]).max() <= bound
 
 
+def test_zeros_are_allowed_since_a_checkpoint_may_have_them():
+    model = build({"model_type": "mamba", "initializer_range": 0, "time_step_min": 0, "hidden_size": np.int64(8)})
+    assert not model.embed.embedding[...].any()
+    steps = np.logaddexp(np.asarray(model.layers[0].mamba.dt_bias[...]), 0)
+    assert 1e-4 <= steps.min() < steps.max() <= 0.1
+
+
 def test_initializer_range_reaches_every_matrix_of_a_hybrid():
     sizes = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32, "use_attention_gate": False}
     layers = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"], "tie_word_embeddings": False}

@@ -143,7 +143,7 @@ def test_errors(model, state, options, message):
         ("llama", {"rope_scaling": {"full_attention": {"rope_theta": 5}}}, "one RoPE for all its layers"),
         ("llama", {"rms_norm_eps": -1e-5}, "rms_norm_eps is -1e-05, but must be a number of at least 0"),
         ("llama", {"initializer_range": -1}, "initializer_range is -1"),
-        ("mamba", {"time_step_min": 0.5}, "time_step_min must not be above time_step_max"),
+        ("mamba", {"time_step_min": -0.5}, "time_step_min is -0.5"),
         ("bamba", {"attn_layer_indices": ["1"]}, "attn_layer_indices is .*must be a list of layers"),
         ("jamba", {"num_experts": 16}, "num_experts is 16"),
         ("qwen2", {"use_sliding_window": False, "layer_types": ["sliding_attention"] * 2}, "has 'sliding_attention'"),

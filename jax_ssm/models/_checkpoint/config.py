@@ -84,7 +84,7 @@ class Config:
     def positive(self, key: str, default: float | None = None) -> float:
         return float(self.get(key, default, lambda x: _is_number(x) and 0 < x < math.inf, "a positive number"))
 
-    def epsilon(self, key: str, default: float) -> float:
+    def nonnegative(self, key: str, default: float) -> float:
         return float(self.get(key, default, lambda x: _is_number(x) and 0 <= x < math.inf, "a number of at least 0"))
 
     def numbers(self, key: str, default: tuple[float, ...]) -> tuple[float, ...]:

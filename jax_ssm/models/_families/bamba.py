@@ -9,7 +9,7 @@ NAMES = Names(final_norm="model.final_layernorm")
 
 
 def describe(config: Config) -> Architecture:
-    epsilon, depth = config.epsilon("rms_norm_eps", 1e-5), config.depth("num_hidden_layers")
+    epsilon, depth = config.nonnegative("rms_norm_eps", 1e-5), config.depth("num_hidden_layers")
     mamba = parts.hybrid_mamba2(config, epsilon, depth)
     attention = parts.attention(config, kv_heads=8, rope=read_rope(config, parts.head_dim(config), rotated=0.5))
     mlp = parts.gated_mlp(config, config.size("intermediate_size"), stored_as="feed_forward")

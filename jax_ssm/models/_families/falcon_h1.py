@@ -11,7 +11,7 @@ from jax_ssm.models._families.rope import read_rope
 
 def describe(config: Config) -> Architecture:
     config.choice("mamba_use_mlp", True)
-    epsilon, depth = config.epsilon("rms_norm_eps", 1e-5), config.depth("num_hidden_layers")
+    epsilon, depth = config.nonnegative("rms_norm_eps", 1e-5), config.depth("num_hidden_layers")
     expanded = config.values.get("mamba_d_ssm", 1024) is None
     mamba = parts.hybrid_mamba2(
         config,

@@ -15,7 +15,7 @@ def describe(config: Config) -> Architecture:
     if config.values.get("num_local_experts") != 0:
         config.fail("num_local_experts", "must be 0, since jax_ssm does not support experts")
     config.choice("normalization_function", "rmsnorm")
-    epsilon, after = config.epsilon("rms_norm_eps", 1e-6), config.number("residual_multiplier", 1.0)
+    epsilon, after = config.nonnegative("rms_norm_eps", 1e-6), config.number("residual_multiplier", 1.0)
     listed = config.either("layer_types", "layers_block_type")
     attending = config.kinds(listed, _ATTENDS) if config.has(listed) else [False] * config.depth("num_hidden_layers")
     rotates = config.choice("position_embedding_type", "nope", "rope") == "rope"

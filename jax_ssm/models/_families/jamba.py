@@ -12,7 +12,7 @@ def describe(config: Config) -> Architecture:
     experts = config.either("num_local_experts", "num_experts")
     if config.values.get(experts) not in (0, 1):
         config.fail(experts, "must be 1, since jax_ssm does not support experts")
-    epsilon, depth = config.epsilon("rms_norm_eps", 1e-6), config.depth("num_hidden_layers")
+    epsilon, depth = config.nonnegative("rms_norm_eps", 1e-6), config.depth("num_hidden_layers")
     period, offset = config.size("attn_layer_period", 8), config.count("attn_layer_offset", 4)
     if offset >= period:
         config.fail("attn_layer_offset", f"must be below attn_layer_period, {period}")

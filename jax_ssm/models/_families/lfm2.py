@@ -14,7 +14,7 @@ NAMES = Names(final_norm="model.embedding_norm")
 
 
 def describe(config: Config) -> Architecture:
-    epsilon, depth = config.epsilon("norm_eps", 1e-5), config.depth("num_hidden_layers")
+    epsilon, depth = config.nonnegative("norm_eps", 1e-5), config.depth("num_hidden_layers")
     rope = read_rope(config, parts.head_dim(config), base=1e6)
     attention = replace(
         parts.attention(config, kv_heads=8, rope=rope, qk_norm="head", epsilon=epsilon, use_bias=False),

@@ -15,7 +15,7 @@ _DEFAULT_ROPES = {
 
 
 def describe(config: Config) -> Architecture:
-    epsilon = config.epsilon(config.either("rms_norm_eps", "norm_eps"), 1e-5)
+    epsilon = config.nonnegative(config.either("rms_norm_eps", "norm_eps"), 1e-5)
     depth = config.depth("num_hidden_layers")
     if config.has("layer_types"):
         types = config.kinds("layer_types", {kind: kind for kind in _TYPES}, depth=depth)

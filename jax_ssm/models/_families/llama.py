@@ -26,6 +26,6 @@ def transformer(
         layers=[
             [parts.mixer_stage(parts.attention(config, rope=rope, window=window, **options)), mlp] for window in windows
         ],
-        epsilon=config.epsilon("rms_norm_eps", 1e-6),
+        epsilon=config.nonnegative("rms_norm_eps", 1e-6),
         tied=config.flag("tie_word_embeddings", False),
     )

@@ -29,14 +29,14 @@ def describe(config: Config) -> Architecture:
         use_bias=config.flag("use_bias", False),
         use_conv_bias=config.flag("use_conv_bias", True),
         use_norms=config.values["model_type"] == "falcon_mamba",
-        epsilon=config.epsilon("mixer_rms_eps", 1e-6),
+        epsilon=config.nonnegative("mixer_rms_eps", 1e-6),
         **parts.mamba_initialization(config, depth, out_by_fan_in=True),
     )
     return Architecture(
         vocabulary=config.size("vocab_size"),
         width=width,
         layers=[[parts.mixer_stage(Branch("mamba", "mixer", mamba), norm="norm")]] * depth,
-        epsilon=config.epsilon("layer_norm_epsilon", 1e-5),
+        epsilon=config.nonnegative("layer_norm_epsilon", 1e-5),
         tied=config.flag("tie_word_embeddings", True),
         names=NAMES,
     )

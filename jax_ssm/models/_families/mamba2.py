@@ -11,7 +11,7 @@ from jax_ssm.models._families.mamba import NAMES
 
 def describe(config: Config) -> Architecture:
     config.choice("hidden_act", *parts.SILU)
-    epsilon, depth = config.epsilon("layer_norm_epsilon", 1e-5), config.depth("num_hidden_layers")
+    epsilon, depth = config.nonnegative("layer_norm_epsilon", 1e-5), config.depth("num_hidden_layers")
     mamba = partial(
         nn.Mamba2,
         num_heads=config.size("num_heads", 128),

@@ -22,7 +22,7 @@ def describe(config: Config) -> Architecture:
     config.choice("mamba_hidden_act", *parts.SILU)
     config.choice("mlp_hidden_act", "relu2")
     config.choice("sliding_window", None)
-    epsilon = config.epsilon("layer_norm_epsilon", 1e-5)
+    epsilon = config.nonnegative("layer_norm_epsilon", 1e-5)
     kinds = config.kinds(config.either("layers_block_type", "layer_types", "hybrid_override_pattern"), _KINDS)
     mixer = partial(
         nn.Mamba2,

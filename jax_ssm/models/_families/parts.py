@@ -86,12 +86,11 @@ def dt_limit(config: Config, key: str) -> tuple[float, float] | None:
 
 def mamba_initialization(config: Config, depth: int, *, out_by_fan_in: bool = False) -> dict[str, Any]:
     """A Mamba layer's keywords. With `out_by_fan_in`, `out_proj` ignores the config's `initializer_range`."""
-    low_key, high_key = config.either("mamba_dt_min", "time_step_min"), config.either("mamba_dt_max", "time_step_max")
-    low, high = config.positive(low_key, 1e-3), config.positive(high_key, 1e-1)
-    if low > high:
-        config.fail(low_key if config.has(low_key) else high_key, f"{low_key} must not be above {high_key}")
-    floor = config.number(config.either("mamba_dt_init_floor", "time_step_floor"), 0.0)
-    keywords: dict[str, Any] = {"dt_init_range": (max(low, floor), max(high, floor))}
+    floor = config.nonnegative(config.either("mamba_dt_init_floor", "time_step_floor"), 0.0)
+    low = config.nonnegative(config.either("mamba_dt_min", "time_step_min"), 1e-3)
+    high = config.nonnegative(config.either("mamba_dt_max", "time_step_max"), 1e-1)
+    # A log-uniform range cannot reach 0, so that gets the default floor of transformers.
+    keywords: dict[str, Any] = {"dt_init_range": tuple(sorted(max(x, floor) or 1e-4 for x in (low, high)))}
     if config.flag("rescale_prenorm_residual", False):
         return keywords | {"out_kernel_init": fan_in_uniform(depth**-0.5)}
     return keywords | {"out_kernel_init": fan_in_uniform() if out_by_fan_in else None}

@@ -12,5 +12,5 @@ def describe(config: Config) -> Architecture:
         kv_heads=32,
         head_dim=config.size("head_dim", 128),
         qk_norm="head",
-        epsilon=config.epsilon("rms_norm_eps", 1e-6),
+        epsilon=config.nonnegative("rms_norm_eps", 1e-6),
     )
