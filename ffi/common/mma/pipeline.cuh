@@ -61,6 +61,12 @@ class Pipeline {
     full_[state.stage].arrive_after_copies();
   }
 
+  // Returns at once, and commits when TMA has brought `bytes`. The copies take the barrier that it returns.
+  __device__ __forceinline__ ptx::MBarrier& producer_commit_after_bytes(PipelineState state, int bytes) {
+    full_[state.stage].arrive_expecting(bytes);
+    return full_[state.stage];
+  }
+
   // Waits until the item is in its stage. A consumer may wait again for an item that it has not yet released.
   __device__ __forceinline__ void consumer_wait(PipelineState state) { full_[state.stage].wait(state.phase); }
 

@@ -138,6 +138,15 @@ void open_if_complete(Barrier& barrier) {
   barrier = {};
 }
 
+Barrier& count_at_barrier(int id, int expected, bool vote) {
+  if (id < 0 || id >= kBarriers || expected % 32) fail("a barrier has an id below 16, and counts whole warps");
+  Barrier& barrier = block.barriers[id];
+  if (barrier.votes.all && barrier.expected != expected) fail("threads disagree on how many a barrier waits for");
+  barrier.expected = expected;
+  barrier.votes = {barrier.votes.yes + vote, barrier.votes.all + 1};
+  return barrier;
+}
+
 void thread_main() {
   kernel.run(kernel.closure, nullptr);
   stop_running();
@@ -231,12 +240,10 @@ void meet_four_warps(void* deposit, Action action) {
   wait_for("a warpgroup's instruction");
 }
 
+void arrive_at_barrier(int id, int expected) { open_if_complete(count_at_barrier(id, expected, false)); }
+
 Votes wait_at_barrier(int id, int expected, bool vote) {
-  if (id < 0 || id >= kBarriers || expected % 32) fail("a barrier has an id below 16, and counts whole warps");
-  Barrier& barrier = block.barriers[id];
-  if (barrier.votes.all && barrier.expected != expected) fail("threads disagree on how many a barrier waits for");
-  barrier.expected = expected;
-  barrier.votes = {barrier.votes.yes + vote, barrier.votes.all + 1};
+  Barrier& barrier = count_at_barrier(id, expected, vote);
   barrier.waiting[threadIdx.x / 32] |= my_lane();
   stop_running();
   open_if_complete(barrier);

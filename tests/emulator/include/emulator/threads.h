@@ -33,6 +33,7 @@ struct Votes {
   int yes, all;
 };
 Votes wait_at_barrier(int id, int threads, bool vote = false);
+void arrive_at_barrier(int id, int threads);
 
 // Lets all the others run as far as they can. A loop that polls memory must call it.
 void sleep();

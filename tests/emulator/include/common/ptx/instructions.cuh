@@ -19,6 +19,7 @@ inline float exp2(float x) { return flush_subnormal(exp2f(x)); }
 inline float reciprocal(float x) { return flush_subnormal(1.f / flush_subnormal(x)); }
 
 inline void barrier(int id, int threads) { emulator::wait_at_barrier(id, threads); }
+inline void barrier_arrive(int id, int threads) { emulator::arrive_at_barrier(id, threads); }
 
 inline void copy_async(void* shared, const void* global, bool valid = true) {
   emulator::start_copy(shared, global, 16, valid ? 16 : 0);

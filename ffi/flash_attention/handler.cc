@@ -1,0 +1,38 @@
+#include "common/call.h"
+#include "flash_attention/params.h"
+
+namespace jax_ssm::flash_attention {
+namespace {
+
+Inputs inputs_of(const Call& call) {
+  const Buffer q = call.operand("q"), k = call.operand("k");
+  return {.rows = q.dim(0),
+          .head_size = q.dim(3),
+          .queries = {.tokens = q.dim(1),
+                      .heads = q.dim(2),
+                      .ranges = call.operand("key_range").as<Range>(),
+                      .summaries = call.result("query_summaries").as<Summary>()},
+          .keys = {.tokens = k.dim(1),
+                   .heads = k.dim(2),
+                   .ranges = call.operand("query_range").as<Range>(),
+                   .summaries = call.result("key_summaries").as<Summary>()},
+          .dtype = q.dtype,
+          .scale = call.real("scale"),
+          .q = q.data,
+          .k = k.data,
+          .v = call.operand("v").data};
+}
+
+void serve_forward(const Call& call) {
+  const ForwardParams params = {.in = inputs_of(call),
+                                .out = call.result("out").data,
+                                .statistics = call.result("statistics").as<Statistics>(),
+                                .job_counter = call.result("job_counter").as<int>()};
+  if (params.in.rows == 0 || params.in.queries.tokens == 0 || params.in.queries.heads == 0) return;
+  summarize(params.in, params.job_counter, 1, call.device);
+}
+
+const Register<serve_forward> kForward("flash_attention_forward");
+
+}  // namespace
+}  // namespace jax_ssm::flash_attention

@@ -1,0 +1,75 @@
+// One call of `attention`, and the kernels that serve it.
+//
+// A row is one entry of the batch. A group is one head of keys and values with the query heads that share it. All
+// masking comes as ranges of token positions: each query has the range of keys that it sees, and each key the range of
+// queries that see it. A token whose range starts below 0 is padding. Among a row's other tokens, neither end of the
+// range ever decreases. Ranges that break this rule give wrong results, but no access out of bounds.
+#pragma once
+
+#include <cstdint>
+
+#include "common/device.h"
+#include "common/dtype.h"
+
+namespace jax_ssm::flash_attention {
+
+// The tokens from `low` up to, but without, `high`.
+struct alignas(8) Range {
+  int low, high;
+
+  __host__ __device__ bool empty() const { return high <= low; }
+  __host__ __device__ bool has(int token) const { return low <= token && token < high; }
+};
+
+constexpr int kSummaryTokens = 64;
+
+// The ranges of 64 neighbouring tokens.
+struct alignas(16) Summary {
+  Range any;      // holds all their ranges; {INT_MAX, 0} if those are all empty
+  Range all;      // is within the range of each real token; {0, INT_MAX} if there is none
+  uint64_t real;  // bit i is set if token i exists and is not padding
+};
+static_assert(sizeof(Summary) == 32);  // cuda.py allocates them
+
+// The queries or the keys.
+struct Side {
+  int tokens, heads;
+  const Range* ranges;  // [row, token]: tokens of the other side
+  Summary* summaries;   // [row, ceil(tokens / 64)]: scratch that `summarize` fills
+
+  __host__ __device__ int summaries_per_row() const { return ceil_div(uint32_t(tokens), uint32_t{kSummaryTokens}); }
+};
+
+struct Inputs {
+  int rows, head_size;
+  Side queries, keys;
+  DType dtype;
+  float scale;
+  const void* q;      // [row, query, head, feature]
+  const void *k, *v;  // [row, key, group, feature]
+
+  __host__ __device__ int heads_per_group() const { return queries.heads / keys.heads; }
+};
+
+// What the backward pass needs to recompute a query's weights: exp2((logit - baseline) - log_total), where the logit is
+// the score times (log2(e) * scale), rounded to float32. Their sum would lose `log_total` when the logits are huge.
+// Both are 0 for a query that sees no key.
+struct alignas(8) Statistics {
+  float baseline, log_total;
+};
+
+struct ForwardParams {
+  Inputs in;
+  void* out;               // [row, query, head, feature]
+  Statistics* statistics;  // [row, head, query], or null
+  int* job_counter;        // []: scratch
+};
+
+// Fills both sides' summaries, and sets `count` job counters to zero.
+void summarize(const Inputs& in, int* job_counters, int count, const Device& device);
+
+// These need the summaries.
+void forward_sm80(const ForwardParams& params, const Device& device);
+void forward_sm90(const ForwardParams& params, const Device& device);
+
+}  // namespace jax_ssm::flash_attention

@@ -1,0 +1,57 @@
+// Stands in for ffi/common/tensor_map.cc, and copies the boxes of its maps.
+#include "emulator/tensor_map.h"
+
+#include <cstring>
+#include <stdexcept>
+
+#include "emulator/shared_memory.h"
+#include "emulator/threads.h"
+
+namespace {
+
+struct Map {
+  const uint16_t* data;
+  int width, axis_count;
+  jax_ssm::TensorAxis axes[4];
+};
+static_assert(sizeof(Map) <= sizeof(jax_ssm::TensorMap));
+
+}  // namespace
+
+jax_ssm::TensorMap jax_ssm::make_tensor_map(const void* data, int width, std::initializer_list<TensorAxis> axes,
+                                            const Device& device) {
+  TensorMap opaque = {};
+  if (device.loads_only) return opaque;
+  Map& map = reinterpret_cast<Map&>(opaque) = {static_cast<const uint16_t*>(data), width};
+  bool valid = data && reinterpret_cast<uintptr_t>(data) % 16 == 0 && width > 0;
+  for (const TensorAxis& axis : axes) {
+    valid &= axis.size > 0 && axis.stride % 8 == 0 && axis.box > 0 && axis.box <= 256;
+    map.axes[map.axis_count++] = axis;
+  }
+  if (!valid) throw std::invalid_argument("the driver would refuse this tensor map");
+  return opaque;
+}
+
+int emulator::copy_box(void* shared, const jax_ssm::TensorMap& opaque, std::span<const int> corner) {
+  constexpr int kRowBytes = 128, kVector = 8;
+  const Map& map = reinterpret_cast<const Map&>(opaque);
+  if (map.axis_count + 1 != static_cast<int>(corner.size())) fail("a box's corner and its map differ in rank");
+  int rows = 1;
+  for (int i = 0; i < map.axis_count; ++i) rows *= map.axes[i].box;
+  if (to_shared_address(shared, rows * kRowBytes) % 1024) fail("a box's target is not aligned to 1024 bytes");
+  for (int row = 0; row < rows; ++row) {
+    int64_t offset = 0;
+    bool inside = true;
+    for (int i = 0, rest = row; i < map.axis_count; rest /= map.axes[i++].box) {
+      const int64_t index = int64_t{corner[i + 1]} + rest % map.axes[i].box;
+      inside &= index >= 0 && index < map.axes[i].size;
+      offset += index * map.axes[i].stride;
+    }
+    uint16_t* target = static_cast<uint16_t*>(shared) + row * kRowBytes / 2;
+    for (int column = 0; column < kRowBytes / 2; ++column) {
+      const int index = corner[0] + column;
+      target[column ^ row % 8 * kVector] = inside && index >= 0 && index < map.width ? map.data[offset + index] : 0;
+    }
+  }
+  return rows * kRowBytes;
+}
