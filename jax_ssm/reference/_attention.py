@@ -17,6 +17,7 @@ def decode_attention(
     cache: Any,
     *,
     lengths: ArrayLike | None = None,
+    offsets: ArrayLike | None = None,
     scale: float | None = None,
     rope: Any = None,
     positions: ArrayLike | None = None,
@@ -32,6 +33,12 @@ def decode_attention(
     return_weights: bool = False,
 ) -> tuple[Any, ...]:
     """The mathematics of `jax_ssm.decode_attention`."""
+    if offsets is not None:
+        # Every request becomes a row of its own, which starts with its tokens and is padding after them.
+        t = jnp.shape(q.value if hasattr(q, "gain") else q)[1]
+        bounds = lax.cummax(jnp.asarray(offsets).astype(jnp.int32).clip(0, t))
+        lengths, packed = jnp.diff(bounds), bounds[:-1, None] + _range(t)[None]
+        q, k, v, positions = (_unpack(x, packed) for x in (q, k, v, positions))
     q, k, v, cache = _affine(q), _affine(k), _affine(v), jax.tree.map(jnp.asarray, cache)
     (b, t, h, p), (pages, size, g, _) = q.shape, cache.keys.shape
     row, wide = _range(b)[:, None], _wide(q.dtype)
@@ -89,6 +96,8 @@ def decode_attention(
 
     ((keys, values), held), (out, weights) = lax.scan(step, ([cache.keys, cache.values], past), jnp.arange(t))
     out = out.swapaxes(0, 1)
+    if offsets is not None:
+        out = jnp.zeros((1, t, h, p), wide).at[0, jnp.where(real, packed, t)].add(out, mode="drop")
     if out_scale is None:
         out = out.astype(q.dtype)
     else:
@@ -104,6 +113,12 @@ def _range(size: int) -> Array:
 
 def _wide(dtype: Any) -> Any:
     return jnp.float64 if jnp.dtype(dtype) == jnp.float64 else jnp.float32
+
+
+def _unpack(x: Any, tokens: Array) -> Any:
+    if hasattr(x, "gain"):
+        return dataclasses.replace(x, value=_unpack(x.value, tokens))
+    return None if x is None else jnp.asarray(x)[0].take(tokens, axis=0, mode="clip")
 
 
 def _affine(x: Any) -> Any:

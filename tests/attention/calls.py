@@ -20,6 +20,10 @@ def arguments(
     options = {name: x(rng) if type(x).__name__ == "function" else x for name, x in options.items()}
 
     def new(heads):
+        if "offsets" in options:
+            x, bounds = normal(rng, (1, t, heads, p), dtype), np.maximum.accumulate(options["offsets"].clip(0, t))
+            x[:, : bounds[0]] = x[:, bounds[-1] :] = np.nan
+            return x
         x = normal(rng, (b, t, heads, p), dtype)
         x[np.arange(t) >= options.get("lengths", np.full(b, t))[:, None]] = np.nan
         return x

@@ -80,3 +80,13 @@ def test_the_cuda_lowering_holds_a_call_at_shard_shapes(g, cuda_calls):
     assert "tensor<2x2x2x16xf32>" in call
     assert f"tensor<2x12x{1 if g == 4 else g}x16xf32>" in call
     assert "output_operand_alias" in call
+
+
+@pytest.mark.parametrize(("mode", "g"), [("auto", 4), ("explicit", 2)])
+def test_a_packed_call_shards_on_heads(mode, g):
+    given = arguments(PAST, 9, 16, h=8, g=g, sinks=np.zeros(8, np.float32), offsets=np.int32([0, 1, 6, 6, 8]))
+    mesh, specs = cpu_mesh(mode, data=2, model=4), specs_of(given, None, "model" if g == 4 else None)
+    with jax.set_mesh(mesh):
+        got, found = run(attend, place(mesh, given, specs | {"offsets": P()}))
+    assert_close(got, expected(given | {"rope": Rope(8)}), 1e-5)
+    assert found == []

@@ -15,7 +15,7 @@ class Affine:
       value: `(b, t, heads, p)`, floating or int8.
       scale: A scalar, such as an int8 projection's.
       bias: `(heads, p)`.
-      gain: Broadcasts to `(b, 1, heads, p)`, such as each request's IA³ vector.
+      gain: Broadcasts to `(b, 1, heads, p)`, such as each request's IA³ vector. With `offsets`, `b` is `s`.
       dtype: What the result is rounded to and counts as: by default that of `value`, or bfloat16 for int8. Static.
     """
 

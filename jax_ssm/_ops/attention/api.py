@@ -26,6 +26,7 @@ def decode_attention(
     cache: KVCache,
     *,
     lengths: Int[ArrayLike, " b"] | None = None,
+    offsets: Int[ArrayLike, " s+1"] | None = None,
     scale: float | None = None,
     rope: Rope | None = None,
     positions: Int[ArrayLike, "b t"] | None = None,
@@ -57,6 +58,9 @@ def decode_attention(
       v: The new values.
       cache: What each row holds. Donate it to have it updated in place.
       lengths: The real new tokens of each row. The rest give zeros and are not stored.
+      offsets: Packs `s` requests into one row of `q`, `k` and `v`. Request `i` is the tokens `offsets[i]:offsets[i+1]`,
+        and has row `i` of the cache. Other tokens give zeros. It does not work with `lengths`, `mask`, `bias`, `beams`,
+        `head_mask` or `return_weights`.
       scale: Static; `p ** -0.5` by default.
       rope: Rotates `q` and `k`. The cache holds rotated keys.
       positions: For `rope`; by default the tokens' indices.
@@ -82,12 +86,16 @@ def decode_attention(
       >>> [round(value, 4) for value in out[0, :, 0, 0].tolist()], cache.lengths.tolist()
       ([0.0, 0.5, 1.0], [3])
     """
-    operands = Operands(DECODE_ATTENTION)
+    operands = Operands(DECODE_ATTENTION, offsets)
     check = operands.check
     if not isinstance(cache, KVCache):
         check.fail(f"cache is of type {type(cache).__name__}. Pass a jax_ssm.KVCache.", TypeError)
     if (k is None) != (v is None):
         check.fail("one of k and v is None. Pass both, or neither for cross-attention.")
+    return_weights = check.flag("return_weights", return_weights)
+    operands.refuse_with_offsets(
+        mask=mask, bias=bias, beams=beams, head_mask=head_mask, return_weights=return_weights or None
+    )
     operands.add_input("q", q, "h")
     if k is not None:
         operands.add_input("k", k, "g")
@@ -114,7 +122,7 @@ def decode_attention(
         "scale": check.sizes["p"] ** -0.5 if scale is None else check.real("scale", scale),
         "window": None if window is None else min(check.integer("window", window, minimum=1), 2**31 - 1),
         "softcap": None if softcap is None else min(check.real("softcap", softcap), _MAX_SOFTCAP),
-        "return_weights": check.flag("return_weights", return_weights),
+        "return_weights": return_weights,
     }
     if softcap is not None and not 0 < softcap < math.inf:
         check.fail(f"softcap is {softcap}, but must be positive and finite. Pass None for no cap.")

@@ -1,7 +1,7 @@
 """Attention in `jax.numpy`, a block of queries at a time, so that neither pass holds all the scores."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,38 @@ def over_blocks(f: Callable[[Callable[..., Array]], Any], t: int) -> Any:
     return jax.tree.map(lambda y: lax.collapse(jnp.moveaxis(y, 0, 1), 1, 3)[:, :t], blocks)
 
 
-def attend(
+class Partial(NamedTuple):
+    """Attention to some of the keys. A weight is `exp(score - top)`, and partial results merge into the whole."""
+
+    top: Array  # (b, t, h, 1): the largest score, or -inf
+    total: Array  # (b, t, h, 1): of the weights
+    sums: Array  # (b, t, h, p): of the weighted values
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...], dtype: Any, sinks: Array | None) -> "Partial":
+        """The result before any key, in which only the sinks have weight."""
+        sink = jnp.broadcast_to(-jnp.inf if sinks is None else sinks, (*shape[:3], 1)).astype(dtype)
+        top = lax.stop_gradient(sink)
+        return cls(top, jnp.exp(sink - _baseline(top)), jnp.zeros(shape, dtype))
+
+    def factor(self, other: "Partial") -> Array:
+        """What brings these weights to the larger `top` of `other`."""
+        return jnp.exp(self.top - _baseline(other.top))
+
+    def merge(self, other: "Partial") -> "Partial":
+        both = self._replace(top=jnp.maximum(self.top, other.top))
+        a, b = self.factor(both), other.factor(both)
+        return Partial(both.top, a * self.total + b * other.total, a * self.sums + b * other.sums)
+
+    def normalize(self, x: Array) -> Array:
+        return x / jnp.where(self.total == 0, 1, self.total)
+
+
+def _baseline(top: Array) -> Array:
+    return jnp.where(top == -jnp.inf, 0, top)
+
+
+def partial_attention(
     q: Array,
     keys: Array,
     values: Array,
@@ -37,9 +68,8 @@ def attend(
     precision: lax.Precision,
     softcap: float | None = None,
     bias: Array | float = 0.0,
-    sinks: Array | None = None,
-) -> tuple[Array, Array]:
-    """The output `(b, t, h, p)` and the probabilities `(b, t, h, c)`. `seen` and `bias` broadcast to the latter.
+) -> tuple[Partial, Array]:
+    """The result for these keys, and their weights `(b, t, h, c)`. `seen` and `bias` broadcast to the latter.
 
     Keys that no query of their group sees, and queries that see nothing, are dropped by selection, NaN too.
     """
@@ -54,14 +84,16 @@ def attend(
     if softcap is not None:
         scores = softcap * jnp.tanh(scores / softcap)
     scores = jnp.where(seen, scores.reshape(seen.shape) + bias, -jnp.inf)
-    sink = -jnp.inf if sinks is None else sinks[None, None, :, None]
-    top = lax.stop_gradient(jnp.maximum(scores.max(-1, keepdims=True), sink))
-    top = jnp.where(top == -jnp.inf, 0, top)
-    weights = jnp.exp(scores - top)
-    total = weights.sum(-1, keepdims=True) + jnp.exp(sink - top)
-    weights /= jnp.where(total == 0, 1, total)
-    out = jnp.einsum("btgrc,bcgp->btgrp", weights.reshape(*grouped, c), values, precision=precision)
-    return jnp.where(active, out.reshape(q.shape), 0), weights
+    top = lax.stop_gradient(scores.max(-1, keepdims=True))
+    weights = jnp.exp(scores - _baseline(top))
+    sums = jnp.einsum("btgrc,bcgp->btgrp", weights.reshape(*grouped, c), values, precision=precision)
+    return Partial(top, weights.sum(-1, keepdims=True), jnp.where(active, sums.reshape(q.shape), 0)), weights
+
+
+def attend(q: Array, keys: Array, values: Array, seen: Array, **options: Any) -> tuple[Array, Array]:
+    """The output and the probabilities, when `partial_attention` is given all the keys."""
+    whole, weights = partial_attention(q, keys, values, seen, **options)
+    return whole.normalize(whole.sums), whole.normalize(weights)
 
 
 def precision_for(dtype: Any) -> lax.Precision:

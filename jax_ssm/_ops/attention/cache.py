@@ -97,12 +97,13 @@ class KVCache:
         v: Float[ArrayLike, "b t g p"] | Affine,
         *,
         lengths: Int[ArrayLike, " b"] | None = None,
+        offsets: Int[ArrayLike, " s+1"] | None = None,
         rope: Rope | None = None,
         positions: Int[ArrayLike, "b t"] | None = None,
         implementation: Implementation = None,
     ) -> "KVCache":
         """Stores tokens as `decode_attention` would, without attending: an encoder's memory, or a prefix prompt."""
-        operands = Operands(APPEND)
+        operands = Operands(APPEND, offsets)
         operands.add_input("k", k, "g")
         operands.add_input("v", v, "g")
         add_cache(operands, self)
@@ -112,21 +113,21 @@ class KVCache:
 
 def add_cache(operands: Operands, cache: KVCache) -> None:
     """Checks the cache against the inputs that `operands` already has, and adds its arrays."""
-    check = operands.check
-    letters = "bcgp" if cache.table is None else "negp"
+    check, rows = operands.check, operands.rows
+    letters = rows + "cgp" if cache.table is None else "negp"
     keys, values = check.array("cache.keys", cache.keys), check.array("cache.values", cache.values)
     _check_dtype(check, keys.dtype, cache.key_scale, cache.value_scale)
     if values.dtype != keys.dtype:
         check.fail(f"cache.keys is {keys.dtype} and cache.values {values.dtype}. Use one dtype.", TypeError)
     operands.add("keys", check.shaped("cache.keys", keys, letters), letters)
     operands.add("values", check.shaped("cache.values", values, letters), letters)
-    check.nonempty("cache.keys", letters.removeprefix("b"))
-    operands.add("past", check.indices("cache.lengths", cache.lengths, "b"), "b")
+    check.nonempty("cache.keys", letters.removeprefix(rows))
+    operands.add("past", check.indices("cache.lengths", cache.lengths, rows), rows)
     operands.static["ring"] = check.flag("cache.ring", cache.ring)
     if cache.table is not None:
         if cache.ring:
             check.fail("the cache has both ring=True and a table. Drop one; a paged cache takes window instead.")
-        operands.add("table", check.indices("cache.table", cache.table, "bj"), "bj")
+        operands.add("table", check.indices("cache.table", cache.table, rows + "j"), rows + "j")
         check.nonempty("cache.table", "j")
         check.sizes["c"] = check.sizes["j"] * check.sizes["e"]
     operands.add_factor("key_scale", cache.key_scale, "g", "cache.key_scale")

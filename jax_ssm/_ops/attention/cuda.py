@@ -9,7 +9,7 @@ from jax import Array, ShapeDtypeStruct
 from jax_ssm._core.call import Arrays, Types
 from jax_ssm._core.extension import call_handler
 from jax_ssm._ops.attention.settings import Settings
-from jax_ssm._ops.attention.xla import count_tokens
+from jax_ssm._ops.attention.tokens import rows_of
 
 _MAX_HEAD_SIZE = 256
 _MAX_BLOCKS = 512  # the most blocks among which a call's keys are split, on any card
@@ -21,6 +21,8 @@ _DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))  # in t
 def obstacle(sizes: Mapping[str, int], settings: Settings) -> str | None:
     if np.dtype(np.float64) in filter(None, (settings.q_dtype, settings.k_dtype, settings.v_dtype)):
         return "an input is float64"
+    if "s" in sizes:
+        return "the kernels take no offsets"
     if sizes["p"] > _MAX_HEAD_SIZE or sizes["p"] % 8:
         return f"p is {sizes['p']}, and the kernels take multiples of 8 up to {_MAX_HEAD_SIZE}"
     return None
@@ -49,7 +51,10 @@ def forward(wanted: Types, *, settings: Settings, **operands: Array) -> Arrays:
         **{name: 0 if dtype is None else _DTYPES.index(dtype) for name, dtype in dtypes.items()},
     )
     # XLA counts the tokens, because every block reads the old count, and because a model's layers share the new one.
-    return found | {"past": jnp.add(*count_tokens(operands, operands["k"].shape[1]))} if "past" in wanted else found
+    if "past" in wanted:
+        rows = rows_of(operands, operands["k"].shape[1])
+        found["past"] = rows.past + rows.count
+    return found
 
 
 def _scratch(operands: Arrays, settings: Settings) -> dict[str, ShapeDtypeStruct]:

@@ -12,10 +12,11 @@ from jax_ssm._core.call import Arrays, Implementation, Op
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.primitive import Results, run
 from jax_ssm._core.sharding import varying
-from jax_ssm._ops.attention import cuda, xla
+from jax_ssm._ops.attention import cuda
 from jax_ssm._ops.attention.affine import Affine
 from jax_ssm._ops.attention.rope import Rope, check_rope
 from jax_ssm._ops.attention.settings import Settings
+from jax_ssm._ops.attention.tokens import clip_offsets, rows_of
 
 FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
 
@@ -23,11 +24,22 @@ FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float6
 class Operands:
     """The arrays of one call with their letters, and its static settings, gathered as they are checked."""
 
-    def __init__(self, op: Op) -> None:
+    def __init__(self, op: Op, offsets: Any) -> None:
         self.op = op
         self.check = Arguments(op.name, {"n": "pages", "e": "page_size", "j": "pages of a row"})
+        self.offsets = None if offsets is None else self.check.indices("offsets", offsets)
+        self.rows = "b" if offsets is None else "s"  # the letter of the cache's rows
         self.arrays: dict[str, tuple[Array, str]] = {}
         self.static: dict[str, Any] = {}
+        if self.offsets is not None:
+            if self.offsets.ndim != 1 or self.offsets.size == 0:
+                self.check.fail(f"offsets has shape {self.offsets.shape}, but must be (s + 1,) for s requests.")
+            self.check.sizes["s"] = self.offsets.size - 1
+
+    def refuse_with_offsets(self, **options: Any) -> None:
+        for name, value in options.items():
+            if self.offsets is not None and value is not None:
+                self.check.fail(f"{name} does not work with offsets. Drop it, or give each request a row and lengths.")
 
     def add(self, name: str, x: Array | None, letters: str) -> None:
         if x is not None:
@@ -57,17 +69,22 @@ class Operands:
         x = check.array(name, value.value)
         self.add(name, check.shaped(name, x if x.dtype == np.int8 else check.floating(name, x), letters), letters)
         check.nonempty(name, heads + "p")
+        if self.offsets is not None and len(x) != 1:
+            check.fail(f"offsets needs a batch of 1, but {name} has {len(x)} rows. Join them, or use lengths.")
         default = jnp.bfloat16 if x.dtype == np.int8 else x.dtype
         self.static[f"{name}_dtype"] = dtype = np.dtype(default if value.dtype is None else value.dtype)
         if dtype not in FLOATS:
             check.fail(f"{name}.dtype is {dtype}. Use float32, bfloat16 or float16.", TypeError)
         self.add_factor(f"{name}_scale", value.scale, "", f"{name}.scale")
         self.add_factor(f"{name}_bias", value.bias, f"{heads}p", f"{name}.bias")
-        self.add_factor(f"{name}_gain", value.gain, f"b1{heads}p", f"{name}.gain")
+        self.add_factor(f"{name}_gain", value.gain, f"{self.rows}1{heads}p", f"{name}.gain")
 
     def add_tokens(self, lengths: Any, rope: Rope | None, positions: Any) -> None:
         """Adds what says which new tokens are real, and where they are."""
         check = self.check
+        self.refuse_with_offsets(lengths=lengths)
+        if self.offsets is not None:
+            self.add("offsets", clip_offsets(self.offsets, check.sizes["t"]), "o")
         if lengths is not None:
             self.add("lengths", check.indices("lengths", lengths, "b"), "b")
         if rope is not None:
@@ -90,7 +107,7 @@ class Operands:
             self.op,
             self.arrays,
             {**results, **{name: (self.arrays[name][0].dtype, self.arrays[name][1]) for name in stored}},
-            split=heads if "table" in self.arrays else "b" + heads,
+            split=heads if "table" in self.arrays or "offsets" in self.arrays else "b" + heads,
             implementation=implementation,
             attributes={"settings": settings},
             sizes={"c": self.check.sizes["c"]},
@@ -103,8 +120,8 @@ class Operands:
 
     def _total(self, counted: Array) -> Array:
         """The new lengths. In a `shard_map` that splits heads, the op's own count is typed as differing among them."""
-        counts: Arrays = {name: self.arrays[name][0] for name in ("past", "lengths") if name in self.arrays}
+        counts: Arrays = {name: self.arrays[name][0] for name in ("past", "lengths", "offsets") if name in self.arrays}
         if varying([jax.typeof(counted)]) == varying(map(jax.typeof, counts.values())):
             return counted
-        past, count = xla.count_tokens(counts, self.check.sizes["t"])
-        return past + count
+        rows = rows_of(counts, self.check.sizes["t"])
+        return rows.past + rows.count
