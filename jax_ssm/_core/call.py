@@ -24,12 +24,13 @@ class Op:
 
     Attributes:
       name: The public name, which starts every message.
-      xla: Plain `jax.numpy`. Its derivatives come from JAX.
+      xla: Plain `jax.numpy`. Its derivatives come from JAX, unless there is an `xla_backward`.
       cuda: The forward kernels.
       cuda_backward: Gets the operands, the residuals, and the cotangent `d_y` of each result `y` that has one. Returns
         the gradient `d_x` of each operand `x` that is wanted. Without it, gradients come from `xla`.
       whole_groups: With more head shards than groups, a shard normally gets only its own group. With this it gets them
         all, and if there are several, the index of its own as the operand `own_group`.
+      xla_backward: As `cuda_backward`, in `jax.numpy` that JAX can differentiate, and without residuals.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Op:
     cuda: Callable[..., Arrays]
     cuda_backward: Callable[..., Arrays] | None = None
     whole_groups: bool = False
+    xla_backward: Callable[..., Arrays] | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -79,6 +81,8 @@ class Call:
     def _derivative(self, order: int, wanted: Collection[str], operands: Arrays) -> Arrays:
         if order == 0:
             return self.op.xla(**operands, **dict(self.attributes))
+        if self.derivatives[:order] == ("backward",) and self.op.xla_backward:
+            return self.op.xla_backward(**operands, **dict(self.attributes))
         prefix = derivative_prefix(order)
         seeds = {name.removeprefix(prefix): x for name, x in operands.items() if name.startswith(prefix)}
         primals = {name: x for name, x in operands.items() if not name.startswith(prefix)}

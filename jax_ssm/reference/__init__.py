@@ -2,6 +2,7 @@
 
 from jax_ssm.reference._attention import decode_attention
 from jax_ssm.reference._conv import causal_conv1d
+from jax_ssm.reference._flash_attention import attention
 from jax_ssm.reference._scale_shift import scale_shift
 from jax_ssm.reference._scan import selective_scan
 from jax_ssm.reference._softmax import alibi_slopes, softmax
@@ -9,6 +10,7 @@ from jax_ssm.reference._ssd import ssd
 
 __all__ = [
     "alibi_slopes",
+    "attention",
     "causal_conv1d",
     "decode_attention",
     "scale_shift",

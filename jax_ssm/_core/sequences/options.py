@@ -106,7 +106,7 @@ def check_time_axis(check: Arguments, name: AxisName | None) -> AxisName | None:
     except (NameError, TypeError):
         check.fail(
             f"time_axis_name is {name!r}, which is no axis of an enclosing shard_map. Call it inside one, "
-            "or on an Explicit mesh shard x on time and leave time_axis_name out."
+            "or on an Explicit mesh shard the inputs on time and leave time_axis_name out."
         )
     return name
 
@@ -116,7 +116,8 @@ def _check_offsets(check: Arguments, value: ArrayLike) -> Array:
     if offsets.ndim != 1 or offsets.size == 0:
         check.fail(f"offsets has shape {offsets.shape}, but must be (s + 1,) for s sequences.")
     if check.sizes["b"] != 1:
-        check.fail(f"offsets needs a batch of 1, but x has {check.sizes['b']} rows. Join them, or use segment_ids.")
+        first, rows = next(iter(check.letters), "x"), check.sizes["b"]
+        check.fail(f"offsets needs a batch of 1, but {first} has {rows} rows. Join them, or use segment_ids.")
     check.sizes["s"] = offsets.size - 1
     return offsets
 
