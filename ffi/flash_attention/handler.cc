@@ -30,6 +30,7 @@ void serve_forward(const Call& call) {
                                 .job_counter = call.result("job_counter").as<int>()};
   if (params.in.rows == 0 || params.in.queries.tokens == 0 || params.in.queries.heads == 0) return;
   summarize(params.in, params.job_counter, 1, call.device);
+  (call.device.hopper ? forward_sm90 : forward_sm80)(params, call.device);
 }
 
 const Register<serve_forward> kForward("flash_attention_forward");

@@ -140,21 +140,28 @@ struct Wgmma {
   }
 
   template <typename T>
-  __device__ __forceinline__ static void pin(WarpTile<T>& warp_tile) {
-    for_each_pair([&](int j, int i) {
+  __device__ __forceinline__ static void pin(Fragment<T>& fragment) {
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      Pair<T>& pair = fragment.pairs[k / 2][k % 2];
       if constexpr (sizeof(T) == 2) {
-        ptx::pin(warp_tile.pair(j, i));
+        ptx::pin(pair);
       } else {
-        ptx::pin(warp_tile.pair(j, i).x);
-        ptx::pin(warp_tile.pair(j, i).y);
+        ptx::pin(pair.x);
+        ptx::pin(pair.y);
       }
-    });
+    }
   }
 
-  template <typename T, int kCount>
-  __device__ __forceinline__ static void pin(WarpTile<T> (&warp_tiles)[kCount]) {
+  template <typename T>
+  __device__ __forceinline__ static void pin(WarpTile<T>& warp_tile) {
+    pin(warp_tile.fragments);
+  }
+
+  template <typename Part, int kCount>
+  __device__ __forceinline__ static void pin(Part (&parts)[kCount]) {
 #pragma unroll
-    for (int s = 0; s < kCount; ++s) pin(warp_tiles[s]);
+    for (int s = 0; s < kCount; ++s) pin(parts[s]);
   }
 };
 

@@ -14,11 +14,13 @@ constexpr bool kHasWarpgroups = true;
 constexpr bool kHasWarpgroups = false;
 #endif
 
-// A 64x16 or 16x64 part of a 16-bit Tile, from the shared address of its first element. It goes on in the next Tile.
-__device__ __forceinline__ uint64_t matrix_descriptor(uint32_t address) {
-  constexpr uint64_t kEightRows = 1024 / 16, kNextTile = 8 * kEightRows, kSwizzle128 = 1;
+// A 64x16 or 16x64 part of a 16-bit Tile, from the shared address of its first element. Further rows follow the first
+// 64, and the next 64 columns start `rows` rows on. By default, both are in the next Tile.
+__device__ __forceinline__ uint64_t matrix_descriptor(uint32_t address, int rows = 64) {
+  constexpr uint64_t kEightRows = 1024 / 16, kSwizzle128 = 1;
+  const uint64_t next_columns = rows / 8 * kEightRows;
   constexpr int kLeadingOffsetBit = 16, kStrideOffsetBit = 32, kSwizzleBit = 62;
-  return address / 16 | kNextTile << kLeadingOffsetBit | kEightRows << kStrideOffsetBit | kSwizzle128 << kSwizzleBit;
+  return address / 16 | next_columns << kLeadingOffsetBit | kEightRows << kStrideOffsetBit | kSwizzle128 << kSwizzleBit;
 }
 
 // Lets the tensor cores see what this thread has written to shared memory. A barrier comes after it.
@@ -51,66 +53,67 @@ __device__ __forceinline__ void lower_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-// An asm statement takes only literals, so what the four forms share is a macro.
-#define JAX_SSM_EIGHT(d, i)                                                                                   \
+// An asm statement takes only literals, so what the forms share is a macro. These name an accumulator's registers, in
+// the instruction and as operands.
+#define JAX_SSM_NAMES_32                                   \
+  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
+  "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define JAX_SSM_NAMES_40 JAX_SSM_NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define JAX_SSM_NAMES_64 \
+  JAX_SSM_NAMES_40 ",%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define JAX_SSM_NAMES_128                                                                                \
+  JAX_SSM_NAMES_64                                                                                       \
+      ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87" \
+      ",%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107"         \
+      ",%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define JAX_SSM_8(i)                                                                                          \
   "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), \
       "+f"(d[i + 7])
-#define JAX_SSM_WGMMA(type, rest, ...)                                                       \
-  asm volatile(                                                                              \
-      "{ .reg .pred add; setp.ne.b32 add, %32, 0; "                                          \
-      "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                            \
-      " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,"     \
-      "%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, " rest "; }"                                \
-      : JAX_SSM_EIGHT(d, 0), JAX_SSM_EIGHT(d, 8), JAX_SSM_EIGHT(d, 16), JAX_SSM_EIGHT(d, 24) \
-      : "r"(int{add}), __VA_ARGS__)
+#define JAX_SSM_32(i) JAX_SSM_8(i), JAX_SSM_8(i + 8), JAX_SSM_8(i + 16), JAX_SSM_8(i + 24)
+#define JAX_SSM_OPERANDS_32 JAX_SSM_32(0)
+#define JAX_SSM_OPERANDS_40 JAX_SSM_32(0), JAX_SSM_8(32)
+#define JAX_SSM_OPERANDS_64 JAX_SSM_32(0), JAX_SSM_32(32)
+#define JAX_SSM_OPERANDS_128 JAX_SSM_32(0), JAX_SSM_32(32), JAX_SSM_32(64), JAX_SSM_32(96)
+#define JAX_SSM_TYPED_WGMMA(type, columns, count, rest, ...)                                                   \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #count ", 0; wgmma.mma_async.sync.aligned.m64n" #columns \
+               "k16.f32." type "." type " {" JAX_SSM_NAMES_##count "}, " rest "; }"                            \
+               : JAX_SSM_OPERANDS_##count                                                                      \
+               : "r"(int{add}), __VA_ARGS__, "l"(b), "n"(int{kTransposed}))
+#define JAX_SSM_WGMMA(columns, count, ...)                      \
+  if constexpr (kCount == count && std::is_same_v<T, bfloat16>) \
+    JAX_SSM_TYPED_WGMMA("bf16", columns, count, __VA_ARGS__);   \
+  if constexpr (kCount == count && std::is_same_v<T, float16>) JAX_SSM_TYPED_WGMMA("f16", columns, count, __VA_ARGS__)
 
-// Starts d (64x64) = a (64x16) * transpose(b) (+ d if `add`), where b is stored as 64x16 or, transposed, as 16x64. Each
-// warp holds 16 rows of `d` and `a`, as in mma.
-template <typename T, bool kTransposed>
-__device__ __forceinline__ void wgmma(float (&d)[32], const uint32_t (&a)[4], uint64_t b, bool add) {
-  if constexpr (std::is_same_v<T, bfloat16>) {
-    JAX_SSM_WGMMA("bf16", "{%33,%34,%35,%36}, %37, add, 1, 1, %38", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),
-                  "n"(int{kTransposed}));
-  } else {
-    JAX_SSM_WGMMA("f16", "{%33,%34,%35,%36}, %37, add, 1, 1, %38", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),
-                  "n"(int{kTransposed}));
-  }
+// Starts d (64xn) = a (64x16) * transpose(b) (+ d if `add`), where b is stored as nx16 or, transposed, as 16xn. Each
+// warp holds 16 rows of `d` and `a`, as in mma, so n is 2 * kCount.
+template <typename T, bool kTransposed, int kCount>
+__device__ __forceinline__ void wgmma(float (&d)[kCount], const uint32_t (&a)[4], uint64_t b, bool add) {
+  static_assert(kCount == 32 || kCount == 64 || kCount == 128);
+  JAX_SSM_WGMMA(64, 32, "{%33,%34,%35,%36}, %37, add, 1, 1, %38", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+  JAX_SSM_WGMMA(128, 64, "{%65,%66,%67,%68}, %69, add, 1, 1, %70", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
+  JAX_SSM_WGMMA(256, 128, "{%129,%130,%131,%132}, %133, add, 1, 1, %134", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));
 }
 
 // The same with `a` in shared memory.
-template <typename T, bool kTransposed>
-__device__ __forceinline__ void wgmma(float (&d)[32], uint64_t a, uint64_t b, bool add) {
-  if constexpr (std::is_same_v<T, bfloat16>) {
-    JAX_SSM_WGMMA("bf16", "%33, %34, add, 1, 1, 0, %35", "l"(a), "l"(b), "n"(int{kTransposed}));
-  } else {
-    JAX_SSM_WGMMA("f16", "%33, %34, add, 1, 1, 0, %35", "l"(a), "l"(b), "n"(int{kTransposed}));
-  }
+template <typename T, bool kTransposed, int kCount>
+__device__ __forceinline__ void wgmma(float (&d)[kCount], uint64_t a, uint64_t b, bool add) {
+  static_assert(kCount == 32 || kCount == 40 || kCount == 64);
+  JAX_SSM_WGMMA(64, 32, "%33, %34, add, 1, 1, 0, %35", "l"(a));
+  JAX_SSM_WGMMA(80, 40, "%41, %42, add, 1, 1, 0, %43", "l"(a));
+  JAX_SSM_WGMMA(128, 64, "%65, %66, add, 1, 1, 0, %67", "l"(a));
 }
 
-#define JAX_SSM_WIDE_WGMMA(type)                                                                                    \
-  asm volatile(                                                                                                     \
-      "{ .reg .pred add; setp.ne.b32 add, %64, 0; "                                                                 \
-      "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type                                                  \
-      " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,"                            \
-      "%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,"                        \
-      "%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, "                      \
-      "{%65,%66,%67,%68}, %69, add, 1, 1, %70; }"                                                                   \
-      : JAX_SSM_EIGHT(d, 0), JAX_SSM_EIGHT(d, 8), JAX_SSM_EIGHT(d, 16), JAX_SSM_EIGHT(d, 24), JAX_SSM_EIGHT(d, 32), \
-        JAX_SSM_EIGHT(d, 40), JAX_SSM_EIGHT(d, 48), JAX_SSM_EIGHT(d, 56)                                            \
-      : "r"(int{add}), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kTransposed}))
-
-// Two products of one `a`, into the halves of `d`. The second's b is in the next Tile.
-template <typename T, bool kTransposed>
-__device__ __forceinline__ void wgmma(float (&d)[64], const uint32_t (&a)[4], uint64_t b, bool add) {
-  if constexpr (std::is_same_v<T, bfloat16>) {
-    JAX_SSM_WIDE_WGMMA("bf16");
-  } else {
-    JAX_SSM_WIDE_WGMMA("f16");
-  }
-}
-
-#undef JAX_SSM_WIDE_WGMMA
 #undef JAX_SSM_WGMMA
-#undef JAX_SSM_EIGHT
+#undef JAX_SSM_TYPED_WGMMA
+#undef JAX_SSM_OPERANDS_128
+#undef JAX_SSM_OPERANDS_64
+#undef JAX_SSM_OPERANDS_40
+#undef JAX_SSM_OPERANDS_32
+#undef JAX_SSM_32
+#undef JAX_SSM_8
+#undef JAX_SSM_NAMES_128
+#undef JAX_SSM_NAMES_64
+#undef JAX_SSM_NAMES_40
+#undef JAX_SSM_NAMES_32
 
 }  // namespace jax_ssm::ptx

@@ -70,8 +70,8 @@ void multiply(WarpgroupProduct* const* threads) {
   Row b[16];
   for (int i = 0; i < 128; ++i) {
     const uint32_t* from_a = first.a ? threads[i]->a : swizzled(first.a_address, i / 2, i % 2 * 8);
-    const uint32_t* from_b =
-        first.transposed ? swizzled(first.b_address, i / 8, i % 8 * 8) : swizzled(first.b_address, i / 2, i % 2 * 8);
+    const uint32_t* from_b = first.transposed ? swizzled(first.b_address, i / 8, i % 8 * 8)
+                                              : swizzled(first.b_address, i / 2 % first.columns, i % 2 * 8);
     for (int e = 0; e < 8; ++e) {
       const int row = first.a ? i / 32 * 16 + i % 32 / 4 + e / 2 % 2 * 8 : i / 2;
       const int k = first.a ? e / 4 * 8 + i % 4 * 2 + e % 2 : i % 2 * 8 + e;
@@ -82,7 +82,7 @@ void multiply(WarpgroupProduct* const* threads) {
   for (int row = 0; row < 64; ++row) {
     Row sum = {};
     for (int k = 0; k < 16; ++k) sum += a[row][k] * b[k];
-    for (int column = 0; column < 64; ++column) {
+    for (int column = 0; column < first.columns; ++column) {
       const int thread = row / 16 * 32 + row % 8 * 4 + column % 8 / 2;
       float& d = threads[thread]->d[column / 8 * 4 + row % 16 / 8 * 2 + column % 2];
       d = truncate((first.add ? double{d} : 0.) + sum[column]);

@@ -1,0 +1,86 @@
+// What the producer and the consumers of forward_sm90.cu share: sizes, parameters, jobs and shared memory.
+#pragma once
+
+#include "common/mma/panel.cuh"
+#include "common/mma/pipeline.cuh"
+#include "flash_attention/forward.cuh"
+
+namespace jax_ssm::flash_attention::forward {
+
+// The sizes for heads of up to `kWidth_` tiles of features.
+template <typename T_, int kWidth_>
+struct Shape {
+  using T = T_;
+  static constexpr int kWidth = kWidth_;
+  static constexpr int kConsumers = kWidth == 1 ? 3 : 2;
+  static constexpr int kKeys = kWidth == 4 ? 80 : 128;  // in a tile
+  static constexpr int kStages = kWidth == 1 ? 4 : 2;   // of keys, and as many of values
+  static constexpr bool kQueriesInRegisters = kWidth == 2;
+  static constexpr int kQueryStages = kWidth == 1 ? 2 : 1;  // for each consumer
+  static constexpr bool kStagesOutput = kWidth < 4;         // whether it goes through shared memory
+  static constexpr bool kTakesTurns = true;
+  static constexpr bool kClaimsLate = false;
+};
+
+struct HopperParams : ForwardParams {
+  TensorMap q;
+  TokenMap k, v;
+  TileOrder order;
+  Scale scale;
+  int head_bits;  // a job has 2^head_bits heads of a group
+};
+
+// A run of queries. Row r of its matrices is token r >> head_bits, and the other bits of r give the head.
+template <int kMostTokens>
+struct Job {
+  int tiles;  // of keys: at least 1, or 0 if no job is left
+  int row, token, head;
+  Run run;
+  Range unmasked;             // the tiles whose scores go to the softmax as they are
+  Range padding;              // holds all the padding among its keys
+  Range ranges[kMostTokens];  // of its tokens
+};
+
+// A tile's keys. They are its last columns, so a job's last tile may start with columns of zeros.
+template <int kKeys>
+struct KeyTile {
+  int first, zeros;
+
+  __device__ __forceinline__ KeyTile(Range keys, int tile)
+      : first(keys.low + tile * kKeys), zeros(max(kKeys - (keys.high - first), 0)) {}
+
+  __device__ __forceinline__ int origin() const { return first - zeros; }  // the key that column 0 would be
+  __device__ __forceinline__ bool meets(Range range) const { return range.high > first && range.low - first < kKeys; }
+};
+
+template <typename S>
+struct SharedStorage {
+  static constexpr int kJobs = 4, kQueryPanels = S::kQueryStages * S::kConsumers;
+  using Queries = Panel<typename S::T, kTile, S::kWidth>;
+  using Keys = Panel<typename S::T, S::kKeys, S::kWidth>;
+  using Job = forward::Job<S::kConsumers * kTile>;
+
+  Keys keys[S::kStages], values[S::kStages];
+  Queries panels[kQueryPanels + (S::kStagesOutput ? S::kConsumers : 0)];  // the queries, and then the outputs
+  Job jobs[S::kWidth == 4 ? 2 : kJobs];
+  Pipeline<sizeof(jobs) / sizeof(Job)> job_pipeline;
+  Pipeline<kQueryPanels> query_pipeline;
+  Pipeline<S::kStages> key_pipeline, value_pipeline;
+  ptx::MBarrier padded_values;  // where values that have padding land, before its rows are cleared
+};
+
+// A warp that has finished reading a stage releases it with one arrival.
+template <int kStages>
+__device__ __forceinline__ void release(Pipeline<kStages>& pipeline, uint32_t item) {
+  __syncwarp();
+  if (lane_id() == 0) pipeline.consumer_release(pipeline.at(item));
+}
+
+// Waits for an item, and returns its stage.
+template <int kStages>
+__device__ __forceinline__ int await(Pipeline<kStages>& pipeline, uint32_t item) {
+  pipeline.consumer_wait(pipeline.at(item));
+  return pipeline.at(item).stage;
+}
+
+}  // namespace jax_ssm::flash_attention::forward
