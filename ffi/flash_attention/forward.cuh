@@ -98,7 +98,7 @@ __device__ __forceinline__ Statistics* statistics_of(const ForwardParams& p, int
 __device__ __forceinline__ float finish(const OnlineSoftmax& softmax, int i, bool sees_keys, Statistics* target) {
   const float total = warp_sum(softmax.total[i], 4);
   const bool blind = !sees_keys || total == 0.f;
-  if (target && lane_id() % 4 == 0) *target = blind ? Statistics{} : Statistics{softmax.baseline[i], log2f(total)};
+  if (target && lane_id() % 4 == 0) *target = blind ? Statistics{} : Statistics{softmax.baseline[i], __log2f(total)};
   return blind ? 0.f : ptx::reciprocal(total);
 }
 

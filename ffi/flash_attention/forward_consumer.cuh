@@ -83,7 +83,7 @@ class Consumer {
   __device__ __forceinline__ void await_job() {
     await(shared_.job_pipeline, number_);
     tiles_ = __shfl_sync(~0u, job(number_).tiles, 0);
-    unmasked_ = job(number_).unmasked;
+    unmasked_ = {__shfl_sync(~0u, job(number_).unmasked.low, 0), __shfl_sync(~0u, job(number_).unmasked.high, 0)};
   }
 
   template <bool kFirst>
@@ -120,32 +120,28 @@ class Consumer {
     Wgmma::wait<kPending>(scores_);
     release(shared_.key_pipeline, item_);
     if (tile == (S::kQueriesInRegisters ? 0 : tiles_ - 1)) release(shared_.query_pipeline, query_item());
-    if (!unmasked_.has(tile)) mask_scores(tile);
+    if (!unmasked_.has(tile)) mask_scores();
     return softmax_.exponentiate(scores_, p_.scale.late, correction_);
   }
 
-  __device__ __forceinline__ void mask_scores(int index) {
-    const Job& current = job(number_);
-    const KeyTile<kKeys> tile(current.run.keys, index);
-    ColumnMask seen[2], real = ~0u;
-    if (tile.meets(current.padding)) {
-      const auto from = [&](int key) { return columns_among(real_tokens(p_.in.keys, current.row, key)); };
-      real = from(tile.origin()) | from(tile.origin() + kTile) << 16;
-    }
+  __device__ __forceinline__ void mask_scores() {
+    const Columns& columns = shared_.columns_of(item_);
+    ColumnMask seen[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const Range keys = current.ranges[(warp_row() + fragment_row(i)) >> p_.head_bits];
-      seen[i] = real & columns_within({max(keys.low, tile.first) - tile.origin(), keys.high - tile.origin()});
+      const Range keys = job(number_).ranges[(warp_row() + fragment_row(i)) >> p_.head_bits];
+      seen[i] = columns.real[lane_id() % 4] & columns_within({keys.low - columns.origin, keys.high - columns.origin});
     }
     if (p_.scale.early != 1.f) scale_rows(scores_, {p_.scale.early, p_.scale.early});
     mask(scores_, seen);
   }
 
-  // ptxas hoists a wait for wgmma up to the nearest branch, which would end the overlap. Waiting again for the values
-  // is such a branch, and pinning the scores keeps the softmax above it.
+  // ptxas hoists a wait for wgmma up to the nearest branch and sinks the exponentials below it, which would end the
+  // overlap. Waiting again for the values is such a branch, and it is made to depend on the exponentials.
   __device__ __forceinline__ void await_values() {
-    for_each_score(scores_, [](float& score, int, int) { ptx::pin(score); });
-    await(shared_.value_pipeline, item_ - 1);
+    PipelineState state = shared_.value_pipeline.at(item_ - 1);
+    state.phase += softmax_.total[0] + softmax_.total[1] < 0.f;  // which is never so
+    shared_.value_pipeline.consumer_wait(state);
     Wgmma::wait(sums_, weights_);
     release(shared_.value_pipeline, item_ - 1);
   }

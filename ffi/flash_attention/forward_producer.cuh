@@ -86,6 +86,18 @@ __device__ __forceinline__ void produce_jobs(const HopperParams& p, SharedStorag
   }
 }
 
+// A tile's keys, which are its last columns.
+template <int kKeys>
+struct KeyTile {
+  int first, zeros;
+
+  __device__ __forceinline__ KeyTile(Range keys, int tile)
+      : first(keys.low + tile * kKeys), zeros(max(kKeys - (keys.high - first), 0)) {}
+
+  __device__ __forceinline__ int origin() const { return first - zeros; }
+  __device__ __forceinline__ bool meets(Range range) const { return range.high > first && range.low - first < kKeys; }
+};
+
 // Copies each job's tiles of keys, or of values. Padding among the keys can stay, since the mask replaces its scores.
 template <typename S, bool kValues>
 __device__ __forceinline__ void produce_tiles(const HopperParams& p, SharedStorage<S>& shared) {
@@ -106,6 +118,16 @@ __device__ __forceinline__ void produce_tiles(const HopperParams& p, SharedStora
       const PipelineState state = pipeline.at(item);
       auto& panel = (kValues ? shared.values : shared.keys)[state.stage];
       const bool clears = kValues && tile.meets(padding);
+      if constexpr (!kValues) {
+        ColumnMask real = columns_within({tile.zeros, S::kKeys});
+        if (tile.meets(padding)) {
+          const auto from = [&](int key) { return columns_among(real_tokens(p.in.keys, row, key)); };
+          real &= from(tile.origin()) | from(tile.origin() + kTile) << 16;
+        }
+        if (lane_id() < 4) shared.columns_of(item).real[lane_id()] = real;
+        if (lane_id() == 0) shared.columns_of(item).origin = tile.origin();
+        __syncwarp();
+      }
       if (lane_id() == 0) {
         pipeline.producer_acquire(state);
         if (clears) shared.padded_values.arrive_expecting(sizeof(panel));

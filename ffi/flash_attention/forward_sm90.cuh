@@ -18,6 +18,7 @@ struct Shape {
   static constexpr bool kQueriesInRegisters = kWidth == 2;
   static constexpr int kQueryStages = kWidth == 1 ? 2 : 1;  // for each consumer
   static constexpr bool kStagesOutput = kWidth < 4;         // whether it goes through shared memory
+  static constexpr int kJobs = kWidth == 4 ? 2 : 4;
   static constexpr bool kTakesTurns = true;
   static constexpr bool kClaimsLate = false;
 };
@@ -41,32 +42,29 @@ struct Job {
   Range ranges[kMostTokens];  // of its tokens
 };
 
-// A tile's keys. They are its last columns, so a job's last tile may start with columns of zeros.
-template <int kKeys>
-struct KeyTile {
-  int first, zeros;
-
-  __device__ __forceinline__ KeyTile(Range keys, int tile)
-      : first(keys.low + tile * kKeys), zeros(max(kKeys - (keys.high - first), 0)) {}
-
-  __device__ __forceinline__ int origin() const { return first - zeros; }  // the key that column 0 would be
-  __device__ __forceinline__ bool meets(Range range) const { return range.high > first && range.low - first < kKeys; }
+// What the mask needs to know of a tile of keys. A job's last tile may start with columns of zeros (TokenMap).
+struct Columns {
+  int origin;          // the key that column 0 is, or would be
+  ColumnMask real[4];  // by lane: the columns that are neither those zeros nor padding
 };
 
 template <typename S>
 struct SharedStorage {
-  static constexpr int kJobs = 4, kQueryPanels = S::kQueryStages * S::kConsumers;
+  static constexpr int kQueryPanels = S::kQueryStages * S::kConsumers;
   using Queries = Panel<typename S::T, kTile, S::kWidth>;
   using Keys = Panel<typename S::T, S::kKeys, S::kWidth>;
   using Job = forward::Job<S::kConsumers * kTile>;
 
   Keys keys[S::kStages], values[S::kStages];
   Queries panels[kQueryPanels + (S::kStagesOutput ? S::kConsumers : 0)];  // the queries, and then the outputs
-  Job jobs[S::kWidth == 4 ? 2 : kJobs];
-  Pipeline<sizeof(jobs) / sizeof(Job)> job_pipeline;
+  Job jobs[S::kJobs];
+  Pipeline<S::kJobs> job_pipeline;
   Pipeline<kQueryPanels> query_pipeline;
   Pipeline<S::kStages> key_pipeline, value_pipeline;
   ptx::MBarrier padded_values;  // where values that have padding land, before its rows are cleared
+  Columns columns[2 * S::kStages];  // twice as many as keys, because the mask comes after their release
+
+  __device__ __forceinline__ Columns& columns_of(uint32_t item) { return columns[item % (2 * S::kStages)]; }
 };
 
 // A warp that has finished reading a stage releases it with one arrival.
@@ -74,6 +72,7 @@ template <int kStages>
 __device__ __forceinline__ void release(Pipeline<kStages>& pipeline, uint32_t item) {
   __syncwarp();
   if (lane_id() == 0) pipeline.consumer_release(pipeline.at(item));
+  __syncwarp();
 }
 
 // Waits for an item, and returns its stage.
