@@ -16,7 +16,8 @@ from jax_ssm._core.checks import Arguments
 from jax_ssm._ops.attention.api import decode_attention
 from jax_ssm._ops.attention.cache import KVCache
 from jax_ssm._ops.attention.rope import Rope, check_rope
-from jax_ssm._ops.attention.stateless import causal_attention
+from jax_ssm._ops.flash_attention.api import attention
+from jax_ssm._ops.flash_attention.ranges import own_tokens, positions, whole_rows
 from jax_ssm.nn._batch import Batch, check_batch
 from jax_ssm.nn._initializers import check_kernel_inits
 from jax_ssm.nn._mesh import MeshAxes, place, shards, split_if_even, zeros
@@ -31,22 +32,22 @@ class RopeArray(nnx.Variable):
 
 
 class Attention(Part):
-    """Causal self-attention with grouped keys and values.
+    """Self-attention with grouped keys and values.
 
         q, k, v = in_proj(input)
         output  = out_proj(attention(rope(q), rope(k), v))
 
-    `extend` runs on `decode_attention`. A call without a cache runs on cuDNN where that can serve (16-bit types and
-    heads of up to 128 features on an NVIDIA GPU, unless `implementation` is "xla"), and otherwise on blockwise XLA.
+    A call on whole sequences runs on `jax_ssm.attention`, and `extend` on `jax_ssm.decode_attention`.
 
     Args:
       in_features: The width of the input.
       num_heads: The query heads.
       num_kv_heads: The groups of heads that share keys and values; by default `num_heads`.
       head_dim: The size of a head; by default `in_features / num_heads`.
+      causal: Whether a query sees no later token. Only a causal layer has `init_state` and `extend`.
       scale: Multiplies the scores; by default `head_dim ** -0.5`.
       rope: Rotates queries and keys by their position in their segment.
-      window: The most tokens that a query sees, itself included.
+      window: A query sees only the tokens that are fewer than this many away.
       qk_norm: An RMS norm on queries and keys before `rope`: within each "head", or over "all" their heads.
       epsilon: Of that norm.
       output_gate: Multiplies attention's result by the sigmoid of one more projection of the input, which has a value
@@ -80,6 +81,7 @@ class Attention(Part):
         num_heads: int,
         num_kv_heads: int | None = None,
         head_dim: int | None = None,
+        causal: bool = True,
         scale: float | None = None,
         rope: Rope | None = None,
         window: int | None = None,
@@ -106,6 +108,7 @@ class Attention(Part):
         self.head_dim = p = check.integer("head_dim", in_features // h if head_dim is None else head_dim, minimum=1)
         check.sizes |= {"h": h, "g": g, "p": p}
         check.groups("num_kv_heads", of="the layer")
+        self.causal = check.flag("causal", causal)
         self.scale = p**-0.5 if scale is None else check.real("scale", scale)
         self.window = None if window is None else min(check.integer("window", window, minimum=1), 2**31 - 1)
         if qk_norm not in (None, "head", "all"):
@@ -157,18 +160,22 @@ class Attention(Part):
         *,
         lengths: Int[ArrayLike, " b"] | None = None,
         segment_ids: Int[ArrayLike, "b t"] | None = None,
+        offsets: Int[ArrayLike, " s+1"] | None = None,
         time_axis_name: str | None = None,
     ) -> Float[Array, "b t out_features"]:
-        """Runs whole sequences. The options are those of `jax_ssm.ssd`; padding gives zeros.
+        """Runs whole sequences. The options are those of `jax_ssm.attention`; padding gives zeros.
 
-        Segments do not see each other, and positions restart in each. `time_axis_name` gathers keys and values.
+        Sequences do not see each other, and positions restart in each. `time_axis_name` gathers keys and values.
         """
         check, inputs = self._check_input(x)
-        batch = check_batch(check, lengths=lengths, segment_ids=segment_ids, time_axis_name=time_axis_name)
+        batch = check_batch(
+            check, lengths=lengths, segment_ids=segment_ids, offsets=offsets, time_axis_name=time_axis_name
+        )
         return batch.zero_padding(self.forward(batch.zero_padding(inputs), None, batch, Block()).y)
 
     def init_state(self, batch: int, capacity: int) -> KVCache:
         """An empty cache of `capacity` tokens a row. With room for the whole `window` it is a ring, and never full."""
+        self._check_causal()
         check, axes = Arguments("Attention"), self.settings.mesh_axes
         rows, cells = check.integer("batch", batch), check.integer("capacity", capacity, minimum=1)
         shape, role = (rows, cells, self.num_kv_heads, self.head_dim), split_if_even(axes, self.num_kv_heads)
@@ -220,6 +227,13 @@ class Attention(Part):
         check.sizes["f"] = self.in_features
         return check, check.floating("x", x, "btf")
 
+    def _check_causal(self) -> None:
+        if not self.causal:
+            Arguments("Attention").fail(
+                "causal is False, so each token depends on later ones and no cache can continue a sequence. "
+                "Call the layer on whole sequences, or build it with causal=True."
+            )
+
     def _holds_window(self, cells: int) -> bool:
         return self.window is not None and cells >= self.window
 
@@ -232,6 +246,7 @@ class Attention(Part):
         if cache is None:
             out = self._attend_whole(q, k, v, batch)
         else:
+            self._check_causal()
             out, cache = decode_attention(
                 q,
                 k,
@@ -258,42 +273,27 @@ class Attention(Part):
         return norm(_split_last(x, heads)) if self.qk_norm == "head" else _split_last(norm(x), heads)
 
     def _attend_whole(self, q: Array, k: Array, v: Array, batch: Batch) -> Array:
-        ids, real, time_axis_name = batch.segment_ids, batch.real_tokens(q.shape[1]), batch.time_axis_name
-
-        def gather(x: Array) -> Array:
-            return x if time_axis_name is None else lax.all_gather(x, time_axis_name, axis=1, tiled=True)
-
-        def own(x: Array) -> Array:
-            return (
-                x if time_axis_name is None else lax.dynamic_slice_in_dim(x, lax.axis_index(time_axis_name) * t, t, 1)
-            )
-
-        b, t = q.shape[:2]
-        if ids is None:  # any padding is at the end, where no real token sees it
-            c = t * (1 if time_axis_name is None else lax.axis_size(time_axis_name))
-            index = jnp.broadcast_to(jnp.arange(c, dtype=jnp.int32), (b, c))
-            start = jnp.zeros_like(index)
-        else:
-            index, start = _count_within_segments(gather(ids))
-        last, first = own(index), own(start)
         if (rope := self.rope) is not None:
-            positions = jnp.maximum(last - first, 0) if real is None else jnp.where(real, last - first, 0)
-            q, k = rope(q, positions), rope(k, positions)
+            b, t = q.shape[:2]
+            rows = whole_rows(b, t, batch.lengths, batch.segment_ids, batch.offsets, batch.time_axis_name)
+            own = own_tokens(positions(rows), batch.time_axis_name)
+            q, k = rope(q, own), rope(k, own)
         axes = self.settings.mesh_axes
         if split_if_even(axes, self.num_kv_heads) is None:  # each shard takes a copy of its heads' group
             k, v = (
                 place(x.repeat(shards(axes) // self.num_kv_heads, 2), axes, ..., ..., "tensor", None) for x in (k, v)
             )
-        return causal_attention(
+        return attention(
             q,
-            gather(k),
-            gather(v),
-            index=index,
-            first=first if self.window is None else jnp.maximum(first, last + 1 - self.window),
-            last=last,
-            plain=ids is None and time_axis_name is None,
-            window=self.window,
+            k,
+            v,
+            causal=self.causal,
             scale=self.scale,
+            window=self.window,
+            lengths=batch.lengths,
+            segment_ids=batch.segment_ids,
+            offsets=batch.offsets,
+            time_axis_name=batch.time_axis_name,
             implementation=self.settings.implementation,
         )
 
@@ -312,18 +312,3 @@ def _beams_of_ring(beams: Array, cache: KVCache) -> Array:
     newest = cache.lengths.reshape(*beams.shape[:2], 1)
     cell = jnp.arange(cache.keys.shape[1], dtype=jnp.int32)[None, None]
     return jnp.take_along_axis(beams, (newest - (newest - cell) % cell.size) % beams.shape[2], axis=2)
-
-
-def _count_within_segments(ids: Array) -> tuple[Array, Array]:
-    """For each token, the real tokens before it in its row (-1 at padding), and the same for its segment's first."""
-    layout = jax.typeof(ids).sharding
-    if layout.mesh.explicit_axes:
-        whole_rows = layout.update(spec=jax.sharding.PartitionSpec(layout.spec[0], None))
-        count = jax.sharding.auto_axes(_count_within_segments, out_sharding=(whole_rows, whole_rows))
-        return count(jax.sharding.reshard(ids, whole_rows))
-    real = ids >= 0
-    index = jnp.cumsum(real, axis=1, dtype=jnp.int32) - 1
-    latest = lax.cummax(jnp.where(real, jnp.arange(ids.shape[1])[None], 0), axis=1)
-    previous = jnp.take_along_axis(ids, jnp.roll(latest, 1, axis=1), axis=1)
-    start = lax.cummax(jnp.where(real & (ids != previous), index, 0), axis=1)
-    return jnp.where(real, index, -1), start

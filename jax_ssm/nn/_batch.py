@@ -80,6 +80,7 @@ def check_batch(
     *,
     lengths: ArrayLike | None = None,
     segment_ids: ArrayLike | None = None,
+    offsets: ArrayLike | None = None,
     reverse: bool = False,
     time_axis_name: AxisName | None = None,
 ) -> Batch:
@@ -91,7 +92,7 @@ def check_batch(
         reset=None,
         lengths=lengths,
         segment_ids=segment_ids,
-        offsets=None,
+        offsets=offsets,
         slots=None,
         reverse=reverse,
         time_axis_name=time_axis_name,

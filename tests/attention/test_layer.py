@@ -126,6 +126,24 @@ def test_packed_equals_separate():
     assert all(np.isfinite(gradient).all() for gradient in jax.tree.leaves(gradients))
 
 
+def test_offsets_equal_separate_calls():
+    layer, x = build(rope=Rope(8, cos=np.eye(5, 4, dtype="float32"), sin=np.ones((5, 4), "float32"))), inputs(1, 12)
+    x[0, [0, 11]] = np.nan
+    y = np.asarray(jax.jit(Attention.__call__)(layer, x, offsets=np.int32([1, 6, 6, 11])))
+    assert_close(y[0, 1:11].reshape(2, 5, -1), jax.jit(Attention.__call__)(layer, x[0, 1:11].reshape(2, 5, -1)), 1e-5)
+    assert np.isfinite(y).all()  # a position past the table would give NaN
+    assert not y[0, [0, 11]].any()
+
+
+def test_a_layer_that_is_not_causal():
+    layer, x = build(causal=False, rope=None, window=3), inputs(1, 7)
+    y, mirrored = jax.jit(lambda layer, x: (layer(x), layer(x[:, ::-1])[:, ::-1]))(layer, x)
+    assert_close(y, mirrored, 1e-5)
+    for refused in (lambda: layer.init_state(1, 8), lambda: layer.extend(x, KVCache.zeros(1, 8, 2, 16))):
+        with pytest.raises(ValueError, match=r"^Attention: causal is False"):
+            jax.eval_shape(refused)
+
+
 @pytest.mark.parametrize(("mode", "tensor"), [("auto", 4), ("explicit", 2), ("explicit", 4)])
 def test_tensor_parallelism_needs_one_all_reduce(mode, tensor):
     def whole(layer, x, ids):
@@ -146,10 +164,10 @@ def test_tensor_parallelism_needs_one_all_reduce(mode, tensor):
 
 
 @pytest.mark.parametrize("option", [{"segment_ids": IDS}, {"lengths": np.int32([5, 12])}], ids=lambda o: next(iter(o)))
-@pytest.mark.parametrize("mode", ["manual", "explicit"])
+@pytest.mark.parametrize("mode", ["manual", "explicit", "auto"])
 def test_time_can_be_split(mode, option):
     ((name, value),) = option.items()
-    x, mesh, time = inputs(2, 12), cpu_mesh("explicit", time=4), P(None, "time")
+    x, mesh, time = inputs(2, 12), cpu_mesh(mode.replace("manual", "explicit"), time=4), P(None, "time")
     specs = (time, time if name == "segment_ids" else P())
 
     def whole(layer, x, value, **axis):
@@ -167,7 +185,7 @@ def test_time_can_be_split(mode, option):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["plain", "window", "packed", "explicit", "manual"])
-def test_cudnn_serves_16_bit_training(mode):
+def test_the_kernels_serve_16_bit_training(mode):
     x = inputs(2, 128, "bfloat16")
     ids = np.int32([[-1] * 3 + [0] * 50 + [1] * 70 + [-1] * 5, [2] * 128]) if mode in ("packed", "manual") else None
     mesh, window = jax.make_mesh((1,), ("one",), (jax.sharding.AxisType.Explicit,)), 40 if mode == "window" else None
@@ -187,7 +205,7 @@ def test_cudnn_serves_16_bit_training(mode):
     with jax.set_mesh(mesh if mode in ("explicit", "manual") else None):
         layer = build(window=window, dtype=jnp.bfloat16)
         compiled = jax.jit(trained(whole)).lower(layer, x).compile()
-        assert "fmha" in compiled.as_text()
+        assert all(f"jax_ssm_flash_attention_{name}" in compiled.as_text() for name in ("forward", "backward"))
         assert_close(compiled(layer, x), want, 3 * LIMITS["bfloat16"][1])  # three products in a row, each rounded
 
 

@@ -90,12 +90,6 @@ def partial_attention(
     return Partial(top, weights.sum(-1, keepdims=True), jnp.where(active, sums.reshape(q.shape), 0)), weights
 
 
-def attend(q: Array, keys: Array, values: Array, seen: Array, **options: Any) -> tuple[Array, Array]:
-    """The output and the probabilities, when `partial_attention` is given all the keys."""
-    whole, weights = partial_attention(q, keys, values, seen, **options)
-    return whole.normalize(whole.sums), whole.normalize(weights)
-
-
 def precision_for(dtype: Any) -> lax.Precision:
     """A GPU's default, TF32, holds 16-bit inputs exactly and is too coarse for wider ones."""
     return lax.Precision.HIGHEST if jnp.dtype(dtype).itemsize > 2 else lax.Precision.DEFAULT
