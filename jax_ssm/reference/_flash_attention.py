@@ -43,7 +43,7 @@ def attention(
     seen &= abs(distance) < (t if window is None else min(window, t))
 
     wide = jnp.float64 if dtype == jnp.float64 else jnp.float32
-    q, k, v = (jnp.where(real[..., None, None], x.astype(dtype), 0).astype(wide) for x in (q, k, v))
+    q, k, v = (jnp.where(real[..., None, None], x, 0).astype(wide) for x in (q, k, v))
     k, v = (x.repeat(h // x.shape[2], axis=2) for x in (k, v))
     scores = (p**-0.5 if scale is None else scale) * jnp.einsum("bihp,bjhp->bhij", q, k, precision="highest")
     weights = jax.nn.softmax(scores, where=seen[:, None])

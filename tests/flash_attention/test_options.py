@@ -5,7 +5,7 @@ import pytest
 
 import jax_ssm
 from tests.flash_attention.calls import assert_agrees, ids, operands
-from tests.support.accuracy import DTYPES
+from tests.support.accuracy import DTYPES, assert_matches
 
 T = 277  # more than two tiles of 128, and odd
 LAYOUTS = {
@@ -84,12 +84,12 @@ def test_the_reference_by_hand():
         np.testing.assert_allclose(got.ravel(), want, rtol=1e-6)
 
 
-def test_keys_and_values_take_the_dtype_of_the_queries():
-    xs = operands(1, 5, dtype="float32")
-    mixed = xs | {"q": xs["q"].astype("float16")}
-    narrow = {name: x.astype("float16") for name, x in xs.items()}
-    got, want = (jax_ssm.attention(**each, implementation="xla") for each in (mixed, narrow))
-    np.testing.assert_array_equal(got, want, strict=True)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_keys_and_values_of_another_dtype(implementation, dtype):
+    """These keys are too large for float16."""
+    xs = operands(1, 9, dtype="float32")
+    xs |= {"q": xs["q"].astype(dtype), "k": 1e6 * xs["k"]}
+    assert_matches(jax_ssm.attention, jax_ssm.reference.attention, xs, scale=1e-7, implementation=implementation)
 
 
 @pytest.mark.gpu

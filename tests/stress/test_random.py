@@ -8,8 +8,10 @@ import pytest
 
 import jax_ssm
 from jax_ssm import Rope
+from jax_ssm._core import backend
 from tests.attention.calls import arguments, assert_agrees
 from tests.conv.subject import subject as conv_subject
+from tests.flash_attention import calls as flash_attention
 from tests.scan.subject import subject as scan_subject
 from tests.ssd.subject import subject as ssd_subject
 from tests.support.accuracy import DTYPES, assert_all_match, normal
@@ -126,6 +128,18 @@ def test_decode_attention(cuda, program):
     for seed in range(CASES):
         past = dice.ints(0, 3 * c if layout == "ring" else c - t + 1, b)
         assert_agrees(arguments(past, t, c, seed=seed, **static, **options), cuda)
+
+
+@pytest.mark.hopper
+def test_attention(cuda, program):
+    dice = Dice(5, program)
+    kind, g, p = dice.pick(None, "lengths", "segment_ids", "offsets"), dice.size(2), 8 * dice.pick(8, 16, dice.size(32))
+    longest = 700 if backend.gpus() else 140  # the emulator's time grows with its square
+    b, t = 1 if kind == "offsets" else dice.size(3), dice.pick(8 + dice.size(60), int(dice.ints(60, longest)))
+    sizes, sequences = (b, t, g * dice.size(4), g, p, dice.pick("bfloat16", "float16")), dice.size(6)
+    static = {"causal": dice.coin(0.7), "window": dice.pick(None, 3 + dice.size(t)), "scale": dice.pick(None, -0.05)}
+    layouts = [draw_layout(dice, kind, b, t, sequences)[0] for _ in range(CASES if kind else 2)]
+    flash_attention.assert_agrees(cuda, sizes, layouts, **static)
 
 
 def test_softmax(cuda, program):

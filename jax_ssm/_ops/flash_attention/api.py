@@ -1,6 +1,5 @@
 """The signature and checks of `attention`."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +18,7 @@ from jax_ssm._ops.flash_attention import cuda, xla
 from jax_ssm._ops.flash_attention.ranges import gather_tokens, own_tokens, ranges, whole_rows
 
 _MAX_HEAD = 256
+_MAX_SCALE = 1e38  # the kernels hold it in float32, times log₂ e
 _MAX_TOKENS = 2**30  # the kernels number tokens in int32, with a bit to spare
 
 
@@ -60,8 +60,8 @@ def attention(
 
     Args:
       q: The queries. Head `i` uses group `i // (h // g)`.
-      k: The keys, which are cast to the dtype of `q`.
-      v: The values, likewise.
+      k: The keys.
+      v: The values.
       causal: Static; whether a query sees no later token.
       scale: Static; `p ** -0.5` by default.
       window: Static; a query sees only the keys that are fewer than this many real tokens away.
@@ -82,13 +82,13 @@ def attention(
     """
     check = Arguments("attention")
     queries = check.floating("q", q, "bthp")
-    keys, values = (check.floating(name, x, "btgp").astype(queries.dtype) for name, x in (("k", k), ("v", v)))
+    keys, values = check.floating("k", k, "btgp"), check.floating("v", v, "btgp")
     check.groups("k", of="q")
     check.nonempty("q", "p")
     b, t, _, p = queries.shape
     factor = p**-0.5 if scale is None else check.real("scale", scale)
-    if not math.isfinite(factor):
-        check.fail(f"scale is {factor}, but must be finite.")
+    if not abs(factor) <= _MAX_SCALE:
+        check.fail(f"scale is {factor}, but must be from {-_MAX_SCALE} to {_MAX_SCALE}.")
     given = check_sequences(
         check,
         "",
@@ -107,26 +107,28 @@ def attention(
         causal=check.flag("causal", causal),
         window=None if window is None else check.integer("window", window, minimum=1),
     )
+    could_overflow = queries.dtype == jnp.float16 and not keys.dtype == values.dtype == jnp.float16
+    dtype = jnp.dtype(jnp.float32) if could_overflow else queries.dtype
     operands = {
-        "q": (queries, "bthp"),
-        "k": (gather_tokens(keys, time_axis_name), "bcgp"),
-        "v": (gather_tokens(values, time_axis_name), "bcgp"),
+        "q": (queries.astype(dtype), "bthp"),
+        "k": (gather_tokens(keys.astype(dtype), time_axis_name), "bcgp"),
+        "v": (gather_tokens(values.astype(dtype), time_axis_name), "bcgp"),
         "key_range": (own_tokens(key_range, time_axis_name), "btr"),
         "query_range": (query_range, "bcr"),
         "tokens": (own_tokens(places(rows.c), time_axis_name)[0], "t"),
     }
-    if queries.dtype == jnp.float32 and implementation in (None, "cuda"):
+    if dtype == jnp.float32 and implementation in (None, "cuda"):
         implementation = "xla"
     results = run(
         ATTENTION,
         operands,
-        {"out": (queries.dtype, "bthp")},
+        {"out": (dtype, "bthp")},
         split="bht",
         implementation=implementation,
         attributes={"scale": factor},
         obstacle=_obstacle(b * rows.c, p),
     )
-    return results["out"]
+    return results["out"].astype(queries.dtype)
 
 
 def _obstacle(tokens: int, p: int) -> str | None:
