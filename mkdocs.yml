@@ -28,6 +28,7 @@ nav:
       - ops/selective_scan.md
       - ops/causal_conv1d.md
       - sequences.md
+      - ops/attention.md
       - ops/decode_attention.md
       - ops/softmax.md
   - Layers and models:

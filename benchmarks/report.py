@@ -19,6 +19,7 @@ _TITLES = {
     "ssd": "Mamba-2's scan",
     "scan": "Mamba's selective scan",
     "conv": "Causal convolution",
+    "training_attention": "Attention over whole sequences",
     "attention": "Cached attention",
     "layer": "A whole Mamba-2 layer",
     "model": "Whole models",
