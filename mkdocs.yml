@@ -53,6 +53,7 @@ nav:
       - kernels/scan.md
       - kernels/conv.md
       - kernels/decode.md
+      - kernels/flash_attention.md
       - kernels/attention.md
       - kernels/softmax.md
       - kernels/gated_norm.md
