@@ -79,7 +79,8 @@ def _ranges(*, c: int, causal: bool, window: int | None, **layout: Array) -> Arr
     real, start, stop = _reach(c, window, **layout)
 
     def pair(low: Array, high: Array) -> Array:
-        return jnp.stack([jnp.where(real, low, -1), jnp.where(real, high, -1)], axis=-1)
+        # With a selection in place of a stack, XLA writes both ranges in one kernel.
+        return jnp.where(real[..., None], jnp.where(places(2)[None] == 0, low[..., None], high[..., None]), -1)
 
     if causal:
         return {"key_range": pair(start, places(c) + 1), "query_range": pair(places(c), stop)}
@@ -105,7 +106,8 @@ def _reach(
     token = places(c)
     if segment_ids is not None:
         # Looking ahead is looking back in the mirrored row, and stacking the two halves the number of kernels.
-        back, mirrored = jnp.split(_reach_back(jnp.concatenate([segment_ids, segment_ids[:, ::-1]]), window), 2)
+        both = jnp.where(places(2).T[..., None] == 0, segment_ids[None], segment_ids[None, :, ::-1])
+        back, mirrored = jax.vmap(lambda ids: _reach_back(ids, window))(both)
         return segment_ids >= 0, back, c - mirrored[:, ::-1]
     if offsets is None:
         start, stop = jnp.zeros_like(token), jnp.full_like(token, c) if lengths is None else lengths.clip(0, c)[:, None]

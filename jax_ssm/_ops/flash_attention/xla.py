@@ -50,19 +50,17 @@ def backward(
         out, top, total = _attend(q, key_range, keys, scale)
         delta = (out * d_out.astype(wide)).sum(-1, keepdims=True)
 
-        def visit(carry: tuple[Array, ...], j: Array, own: _Keys, seen: Array) -> tuple[Array, ...]:
-            d_q, d_k, d_v = carry
+        def visit(d_q: Array, own: _Keys, seen: Array) -> tuple[Array, tuple[Array, Array]]:
             logits = _logits(q, own.k, seen, scale) - top
             weights = jnp.exp(jnp.where(logits > 0, 0, logits)) / total  # a huge score may round differently this time
             d_scores = scale * weights * (_products(d_out, own.v) - delta)
-            return (
-                d_q + _sum_over_keys(d_scores, seen, own.k),
-                d_k.at[j].add(_sum_over_queries(d_scores, seen, q), mode="promise_in_bounds"),
-                d_v.at[j].add(_sum_over_queries(weights, seen, d_out), mode="promise_in_bounds"),
-            )
+            d_k, d_v = _sum_over_queries(d_scores, seen, q), _sum_over_queries(weights, seen, d_out)
+            return d_q + _sum_over_keys(d_scores, seen, own.k), (d_k, d_v)
 
-        d_q, d_k, d_v = _over_seen_blocks(visit, (jnp.zeros_like(out), *sums), key_range, keys)
-        return (d_k, d_v), d_q.astype(q.dtype)
+        # The sums stay out of the inner loop, because XLA copies all that goes through a condition.
+        nothing = (jnp.zeros(keys.k.shape[1:], wide),) * 2
+        d_q, added = _over_seen_blocks(visit, jnp.zeros_like(out), nothing, key_range, keys)
+        return jax.tree.map(jnp.add, sums, added), d_q.astype(q.dtype)
 
     queries = *(_head_blocks(x, key_range, k.shape[2]) for x in (q, d_out)), _blocks(key_range, -1)
     (d_k, d_v), d_q = _scan(block, (jnp.zeros(keys.k.shape, wide),) * 2, queries)
@@ -72,38 +70,36 @@ def backward(
 def _attend(q: Array, key_range: Array, keys: _Keys, scale: float) -> tuple[Array, Array, Array]:
     """The online softmax of one block of queries: its output, each query's greatest logit, and its sum of weights."""
 
-    def visit(carry: tuple[Array, ...], _: Array, own: _Keys, seen: Array) -> tuple[Array, ...]:
+    def visit(carry: tuple[Array, ...], own: _Keys, seen: Array) -> tuple[tuple[Array, ...], None]:
         out, old_top, total = carry
         logits = _logits(q, own.k, seen, scale)
         top = lax.stop_gradient(jnp.maximum(old_top, logits.max(-1, keepdims=True)))
         weights, kept = jnp.exp(logits - top), jnp.exp(old_top - top)
-        return kept * out + _sum_over_keys(weights, seen, own.v), top, kept * total + weights.sum(-1, keepdims=True)
+        out = kept * out + _sum_over_keys(weights, seen, own.v)
+        return (out, top, kept * total + weights.sum(-1, keepdims=True)), None
 
     out = jnp.zeros(q.shape, at_least_float32(q.dtype))
     start = out, jnp.full_like(out[..., :1], jnp.finfo(out.dtype).min), out[..., :1]
-    out, top, total = _over_seen_blocks(visit, start, key_range, keys)
+    (out, top, total), _ = _over_seen_blocks(visit, start, None, key_range, keys)
     total = jnp.where(total == 0, 1, total)
     return out / total, top, total
 
 
-def _over_seen_blocks(visit: Callable[..., Any], carry: Any, key_range: Array, keys: _Keys) -> Any:
-    """Folds `visit(carry, index, block, seen)` over the blocks of keys, but for those that no row's queries reach."""
+def _over_seen_blocks(visit: Callable[..., Any], carry: Any, nothing: Any, key_range: Array, keys: _Keys) -> Any:
+    """Scans `visit(carry, block, seen)` over the blocks of keys. One that no row's queries reach gives `nothing`."""
     low, high = key_range[..., :1], key_range[..., 1:]
+    stop = high.max(1, keepdims=True)
+    start = jnp.where(low < 0, stop, low).min(1, keepdims=True)
 
-    def on_block(carry: Any, j: Array) -> Any:
-        own = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, j, keepdims=False), keys)
+    def on_block(carry: Any, own: _Keys) -> Any:
         position = own.position[:, None]
-        return visit(carry, j, own, ((low <= position) & (position < high))[:, None, None])
+        return visit(carry, own, ((low <= position) & (position < high))[:, None, None])
 
-    if len(keys.k) == 1:
-        return on_block(carry, jnp.int32(0))
-    first = jnp.where(low < 0, high.max(1, keepdims=True), low).min(1)
-    needed = ((first[None] <= keys.position) & (keys.position < high.max(1)[None])).any((1, 2))
+    def if_needed(carry: Any, own: _Keys) -> Any:
+        needed = ((start <= own.position[:, None]) & (own.position[:, None] < stop)).any()
+        return lax.cond(needed, on_block, lambda carry, _: (carry, nothing), carry, own)
 
-    def step(carry: Any, block: tuple[Array, Array]) -> tuple[Any, None]:
-        return lax.cond(block[0], on_block, lambda carry, _: carry, carry, block[1]), None
-
-    return lax.scan(step, carry, (needed, jnp.arange(len(needed), dtype=jnp.int32)))[0]
+    return _scan(on_block if len(keys.k) == 1 else if_needed, carry, keys)
 
 
 def _logits(q: Array, k: Array, seen: Array, scale: float) -> Array:
@@ -133,12 +129,12 @@ def _einsum(formula: str, x: Array, operand: Array) -> Array:
     return jnp.einsum(formula, x.astype(wide), operand.astype(wide), precision=precision_for(operand.dtype))
 
 
-def _scan(f: Callable[[Any, Any], Any], carry: Any, blocks: tuple[Array, ...]) -> tuple[Any, Array]:
+def _scan(f: Callable[[Any, Any], Any], carry: Any, blocks: tuple[Array, ...]) -> tuple[Any, Any]:
     """`lax.scan`, without the cost of compiling a loop for one block."""
     if len(blocks[0]) > 1:
         return lax.scan(f, carry, blocks)
-    carry, y = f(carry, tuple(x[0] for x in blocks))
-    return carry, y[None]
+    carry, y = f(carry, jax.tree.map(lambda x: x[0], blocks))
+    return carry, jax.tree.map(lambda x: x[None], y)
 
 
 def _blocks(x: Array, fill: int) -> Array:
