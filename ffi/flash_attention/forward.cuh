@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "common/mma/online_softmax.cuh"
+#include "flash_attention/heads.cuh"
 #include "flash_attention/loads.cuh"
 #include "flash_attention/ranges.cuh"
 
@@ -102,29 +103,6 @@ __device__ __forceinline__ float finish(const OnlineSoftmax& softmax, int i, boo
   return blind ? 0.f : ptx::reciprocal(total);
 }
 
-// Two features of the output. A factor of 0 gives zeros even from NaN.
-template <typename T>
-__device__ __forceinline__ Pair<T> normalize(float2 sums, float factor) {
-  return factor == 0.f ? 0 : pack<T>({factor * sums.x, factor * sums.y});
-}
-
-// Writes the output of the lane's query `i` straight from registers, unless `target` is null. Neighbouring lanes first
-// swap pairs of features, so that each lane stores 8 bytes and a query's four lanes fill a 32-byte sector.
-template <typename T, int kFragments>
-__device__ __forceinline__ void store_output(const Fragment<float> (&sums)[kFragments], int i, float factor, T* target,
-                                             int head_size) {
-  const bool odd = lane_id() % 2;
-  const int feature = fragment_column(odd) - 2 * odd, features = target ? head_size - feature : 0;
-#pragma unroll
-  for (int k = 0; k < kFragments; ++k) {
-    const uint32_t left = normalize<T>(sums[k].pairs[0][i], factor), right = normalize<T>(sums[k].pairs[1][i], factor);
-    const uint32_t theirs = __shfl_xor_sync(~0u, odd ? left : right, 1);
-    if (16 * k < features) {
-      *reinterpret_cast<uint2*>(target + feature + 16 * k) = odd ? uint2{theirs, right} : uint2{left, theirs};
-    }
-  }
-}
-
 // The order in which blocks take tiles of queries. A column is a row's tiles for one set of heads. A section has as
 // many columns as keep their keys and values in the L2 cache. Within it the last tiles come first, because under a
 // causal mask they see most keys, so the kernel ends on short ones.
@@ -155,20 +133,5 @@ class TileOrder {
  private:
   uint32_t tokens_, heads_, sets_, tiles_, columns_, section_;
 };
-
-// Calls f<T, kWidth>() with the call's type, and the number of tiles that hold a head's features: 1, 2 or 4.
-template <typename F>
-void dispatch_heads(const Inputs& in, F f) {
-  if (in.dtype == DType::kFloat32 || in.head_size % 8 || in.head_size > 4 * kTile) {
-    throw std::invalid_argument("attention's kernels take 16-bit heads of up to 256 features, in multiples of 8");
-  }
-  dispatch(in.dtype, [&]<typename T>(T) {
-    if constexpr (sizeof(T) == 2) {
-      if (in.head_size <= kTile) return f.template operator()<T, 1>();
-      if (in.head_size <= 2 * kTile) return f.template operator()<T, 2>();
-      f.template operator()<T, 4>();
-    }
-  });
-}
 
 }  // namespace jax_ssm::flash_attention

@@ -33,7 +33,24 @@ void serve_forward(const Call& call) {
   (call.device.hopper ? forward_sm90 : forward_sm80)(params, call.device);
 }
 
+void serve_backward(const Call& call) {
+  const BackwardParams params = {.in = inputs_of(call),
+                                 .out = call.operand("saved_out").data,
+                                 .d_out = call.operand("d_out").data,
+                                 .statistics = call.operand("statistics").as<Statistics>(),
+                                 .d_q = call.result("d_q").data,
+                                 .d_k = call.result("d_k").data,
+                                 .d_v = call.result("d_v").data,
+                                 .tile_statistics = call.result("tile_statistics").as<TileStatistics>(),
+                                 .query_jobs = call.result("query_jobs").as<int>(),
+                                 .key_jobs = call.result("key_jobs").as<int>(),
+                                 .job_counters = call.result("job_counters").as<int>()};
+  summarize(params.in, params.job_counters, kBackwardKernels, call.device);
+  (call.device.hopper ? backward_sm90 : backward_sm80)(params, call.device);
+}
+
 const Register<serve_forward> kForward("flash_attention_forward");
+const Register<serve_backward> kBackward("flash_attention_backward");
 
 }  // namespace
 }  // namespace jax_ssm::flash_attention

@@ -65,11 +65,33 @@ struct ForwardParams {
   int* job_counter;        // []: scratch
 };
 
+// What the kernel for d_q leaves for those of d_k and d_v, about 64 queries of one head. A query's weights are
+// exp2((logit - offset) - base). `offset` is 0 unless the logits are so large that one float would not do.
+struct alignas(16) TileStatistics {
+  float offset[kSummaryTokens], base[kSummaryTokens];
+  float delta[kSummaryTokens];                // the sum of out * d_out over the features
+  uint32_t has_offsets[kSummaryTokens / 16];  // for each 16 queries
+};
+static_assert(sizeof(TileStatistics) == 784);  // cuda.py allocates them
+
+struct BackwardParams {
+  Inputs in;
+  const void *out, *d_out;          // [row, query, head, feature]
+  const Statistics* statistics;     // [row, head, query]
+  void *d_q, *d_k, *d_v;            // like q, k and v
+  TileStatistics* tile_statistics;  // [row, head, ceil(queries / 64)]: scratch
+  int *query_jobs, *key_jobs;       // [row * head * ceil(tokens / 64)] of that side: scratch
+  int* job_counters;                // [kBackwardKernels]: scratch
+};
+constexpr int kBackwardKernels = 3;  // at most
+
 // Fills both sides' summaries, and sets `count` job counters to zero.
 void summarize(const Inputs& in, int* job_counters, int count, const Device& device);
 
 // These need the summaries.
 void forward_sm80(const ForwardParams& params, const Device& device);
 void forward_sm90(const ForwardParams& params, const Device& device);
+void backward_sm80(const BackwardParams& params, const Device& device);
+void backward_sm90(const BackwardParams& params, const Device& device);
 
 }  // namespace jax_ssm::flash_attention

@@ -33,7 +33,9 @@ def _on_own_queries(kernels: Callable[..., Arrays]) -> Callable[..., Arrays]:
     return serve
 
 
-ATTENTION = Op("attention", xla.forward, _on_own_queries(cuda.forward), xla_backward=xla.backward)
+ATTENTION = Op(
+    "attention", xla.forward, _on_own_queries(cuda.forward), _on_own_queries(cuda.backward), xla_backward=xla.backward
+)
 
 
 def attention(
@@ -126,6 +128,7 @@ def attention(
         split="bht",
         implementation=implementation,
         attributes={"scale": factor},
+        residuals={"statistics": (jnp.float32, "bhtr"), "saved_out": (queries.dtype, "bthp")},
         obstacle=_obstacle(b * rows.c, p),
     )
     return results["out"].astype(queries.dtype)

@@ -1,0 +1,111 @@
+// The backward pass of attention. One kernel computes d_q, and a second d_k and d_v, so no two blocks add to the same
+// element. Heads of more than 128 features take a kernel for each of the three, since two sums would not fit in
+// registers.
+//
+// Grid: one persistent block for each multiprocessor. A block takes jobs from a queue until none is left.
+//
+// Warps: a producer warpgroup, which has a loader and three cleaners, and two consumer warpgroups. With mma.sync and
+// heads of more than 64 features there is one consumer. Each consumer owns 64 tokens and their gradients.
+//
+// Shared memory: the consumers' owned operands, and a pipeline with as many stages as fit. A stage holds one operand
+// of 64 streamed tokens.
+#pragma once
+
+#include "common/launch.cuh"
+#include "flash_attention/backward_consumer.cuh"
+#include "flash_attention/backward_producer.cuh"
+
+#ifndef PRODUCER_REGISTERS
+#define PRODUCER_REGISTERS 40
+#endif
+
+namespace jax_ssm::flash_attention::backward {
+
+template <typename C>
+__global__ void __launch_bounds__(C::kThreads, 1) flash_attention_backward(const __grid_constant__ GradientParams p) {
+  using Mma = typename C::Mma;
+  if constexpr (Mma::kAvailable) {
+    auto& shared = *reinterpret_cast<BackwardStorage<C>*>(shared_memory());
+    constexpr int kConsumerWarps = C::kConsumers * kWarpgroup / 32;
+    shared.job.init(Loader<C>::kCommits, kConsumerWarps);
+    shared.stream.init(Loader<C>::kCommits, kConsumerWarps);
+    if (threadIdx.x < C::kStages) shared.cleaned[threadIdx.x].init(kCleanerWarps);
+    Mma::publish();
+    __syncthreads();
+    if (const int role = warpgroup_id(); role == 0) {
+      Mma::template keep_registers<PRODUCER_REGISTERS>();
+      if (__shfl_sync(~0u, threadIdx.x / 32, 0) == 0) {
+        Loader<C>(p, shared).run();
+      } else {
+        clean(shared);
+      }
+    } else {
+      Mma::template take_registers<(504 - PRODUCER_REGISTERS) / 2>();
+      Consumer<C>(p, shared, role - 1).run();
+    }
+  }
+}
+
+template <typename C>
+void start_kernel(const GradientParams& params, const Device& device) {
+  static_assert(sizeof(BackwardStorage<C>) <= C::kSharedBytes);
+  const int64_t blocks = std::min<int64_t>(params.jobs.count(), device.multiprocessors);
+  launch(flash_attention_backward<C>, {blocks, C::kThreads, sizeof(BackwardStorage<C>)}, device, params);
+}
+
+template <typename Mma, typename T, int kWidth>
+void start_kernels(const BackwardParams& p, const Device& device) {
+  using enum Gradients;
+  using ForQueries = Config<Mma, T, kWidth, kQueries>;
+  const Inputs& in = p.in;
+  const auto source = [&](const void* data, const Side& side) {
+    if (!ForQueries::kHopper) return Source{.data = data};
+    const int64_t token = int64_t{side.heads} * in.head_size;
+    const auto axes = {TensorAxis{side.heads, in.head_size, 1}, TensorAxis{side.tokens, token, kTile},
+                       TensorAxis{in.rows, side.tokens * token, 1}};
+    return Source{make_tensor_map(data, in.head_size, axes, device), data};
+  };
+  const Source q = source(in.q, in.queries), k = source(in.k, in.keys), v = source(in.v, in.keys);
+  const Source out = source(p.out, in.queries), d_out = source(p.d_out, in.queries);
+  const Jobs of_queries = Jobs::of(p, true, ForQueries::kConsumers),
+             of_keys = Jobs::of(p, false, ForQueries::kConsumers);
+  queue_jobs(of_queries, of_keys, device);
+
+  int* job_counter = p.job_counters;
+  const auto params = [&](const Jobs& jobs, std::pair<Source, Source> owned, std::pair<Source, Source> streamed,
+                          void* gradient, float factor) {
+    return GradientParams{.owned = {owned.first, owned.second},
+                          .streamed = {streamed.first, streamed.second},
+                          .out = out,
+                          .in = in,
+                          .jobs = jobs,
+                          .job_counter = job_counter++,
+                          .statistics = p.statistics,
+                          .tile_statistics = p.tile_statistics,
+                          .gradients = {gradient, p.d_k},
+                          .factors = {factor, in.scale}};
+  };
+  start_kernel<ForQueries>(params(of_queries, {d_out, q}, {v, k}, p.d_q, in.scale), device);
+  const GradientParams for_values = params(of_keys, {k, v}, {q, d_out}, p.d_v, 1.f);
+  if constexpr (kWidth <= 2) {
+    start_kernel<Config<Mma, T, kWidth, kKeysAndValues>>(for_values, device);
+  } else {
+    start_kernel<Config<Mma, T, kWidth, kValues>>(for_values, device);
+    start_kernel<Config<Mma, T, kWidth, kKeys>>(params(of_keys, {v, k}, {d_out, q}, p.d_k, in.scale), device);
+  }
+}
+
+template <typename Mma>
+void start(const BackwardParams& p, const Device& device) {
+  if (int64_t{p.in.rows} * p.in.queries.heads * p.in.keys.summaries_per_row() > INT_MAX) {
+    throw std::length_error("the call has more than 2^31 tiles; split the batch");
+  }
+  dispatch_heads(p.in, [&]<typename T, int kWidth>() {
+#ifdef ONLY_BF16
+    if constexpr (std::is_same_v<T, bfloat16>)
+#endif
+      start_kernels<Mma, T, kWidth>(p, device);
+  });
+}
+
+}  // namespace jax_ssm::flash_attention::backward
