@@ -46,52 +46,42 @@ __global__ void __launch_bounds__(C::kThreads, 1) flash_attention_backward(const
   }
 }
 
-template <typename C>
-void start_kernel(const GradientParams& params, const Device& device) {
-  static_assert(sizeof(BackwardStorage<C>) <= C::kSharedBytes);
-  const int64_t blocks = std::min<int64_t>(params.jobs.count(), device.multiprocessors);
-  launch(flash_attention_backward<C>, {blocks, C::kThreads, sizeof(BackwardStorage<C>)}, device, params);
+inline Source source_of(const void* data, const Inputs& in, const Side& side, const Device& device) {
+  if (!device.hopper) return {.data = data};
+  const int64_t token = int64_t{side.heads} * in.head_size, row = side.tokens * token;
+  return {make_tensor_map(data, in.head_size,
+                          {{side.heads, in.head_size, 1}, {side.tokens, token, kTile}, {in.rows, row, 1}}, device),
+          data};
 }
 
 template <typename Mma, typename T, int kWidth>
 void start_kernels(const BackwardParams& p, const Device& device) {
   using enum Gradients;
-  using ForQueries = Config<Mma, T, kWidth, kQueries>;
+  constexpr int kConsumers = Config<Mma, T, kWidth, kQueries>::kConsumers;
   const Inputs& in = p.in;
-  const auto source = [&](const void* data, const Side& side) {
-    if (!ForQueries::kHopper) return Source{.data = data};
-    const int64_t token = int64_t{side.heads} * in.head_size;
-    const auto axes = {TensorAxis{side.heads, in.head_size, 1}, TensorAxis{side.tokens, token, kTile},
-                       TensorAxis{in.rows, side.tokens * token, 1}};
-    return Source{make_tensor_map(data, in.head_size, axes, device), data};
-  };
-  const Source q = source(in.q, in.queries), k = source(in.k, in.keys), v = source(in.v, in.keys);
-  const Source out = source(p.out, in.queries), d_out = source(p.d_out, in.queries);
-  const Jobs of_queries = Jobs::of(p, true, ForQueries::kConsumers),
-             of_keys = Jobs::of(p, false, ForQueries::kConsumers);
+  const Jobs of_queries = Jobs::of(p, true, kConsumers), of_keys = Jobs::of(p, false, kConsumers);
   queue_jobs(of_queries, of_keys, device);
 
-  int* job_counter = p.job_counters;
-  const auto params = [&](const Jobs& jobs, std::pair<Source, Source> owned, std::pair<Source, Source> streamed,
-                          void* gradient, float factor) {
-    return GradientParams{.owned = {owned.first, owned.second},
-                          .streamed = {streamed.first, streamed.second},
-                          .out = out,
-                          .in = in,
-                          .jobs = jobs,
-                          .job_counter = job_counter++,
-                          .statistics = p.statistics,
-                          .tile_statistics = p.tile_statistics,
-                          .gradients = {gradient, p.d_k},
-                          .factors = {factor, in.scale}};
+  GradientParams params = {.q = source_of(in.q, in, in.queries, device),
+                           .k = source_of(in.k, in, in.keys, device),
+                           .v = source_of(in.v, in, in.keys, device),
+                           .out = source_of(p.out, in, in.queries, device),
+                           .d_out = source_of(p.d_out, in, in.queries, device),
+                           .call = p};
+  const auto start_kernel = [&]<Gradients kGradients>(int counter) {
+    using C = Config<Mma, T, kWidth, kGradients>;
+    static_assert(sizeof(BackwardStorage<C>) <= C::kSharedBytes);
+    params.jobs = C::kOwnsQueries ? of_queries : of_keys;
+    params.job_counter = p.job_counters + counter;
+    const int64_t blocks = std::min<int64_t>(params.jobs.count(), device.multiprocessors);
+    launch(flash_attention_backward<C>, {blocks, C::kThreads, sizeof(BackwardStorage<C>)}, device, params);
   };
-  start_kernel<ForQueries>(params(of_queries, {d_out, q}, {v, k}, p.d_q, in.scale), device);
-  const GradientParams for_values = params(of_keys, {k, v}, {q, d_out}, p.d_v, 1.f);
+  start_kernel.template operator()<kQueries>(0);
   if constexpr (kWidth <= 2) {
-    start_kernel<Config<Mma, T, kWidth, kKeysAndValues>>(for_values, device);
+    start_kernel.template operator()<kKeysAndValues>(1);
   } else {
-    start_kernel<Config<Mma, T, kWidth, kValues>>(for_values, device);
-    start_kernel<Config<Mma, T, kWidth, kKeys>>(params(of_keys, {v, k}, {d_out, q}, p.d_k, in.scale), device);
+    start_kernel.template operator()<kValues>(1);
+    start_kernel.template operator()<kKeys>(2);
   }
 }
 

@@ -30,6 +30,7 @@ struct Config {
 
   static constexpr bool kHopper = std::is_same_v<Mma, Wgmma>;
   static constexpr bool kOwnsQueries = kGradients == Gradients::kQueries;
+  static constexpr bool kSumsValues = kGradients == Gradients::kValues || kGradients == Gradients::kKeysAndValues;
   static constexpr int kOwned = kGradients == Gradients::kValues ? 1 : 2;
   static constexpr int kSums = kGradients == Gradients::kKeysAndValues ? 2 : 1;
   static constexpr bool kOwnedInRegisters = kHopper && kWidth * (kOwned + 2 * kSums) <= 8;
@@ -50,17 +51,27 @@ struct Source {
 };
 
 struct GradientParams {
-  Source owned[2], streamed[2], out;
-  Inputs in;
+  Source q, k, v, out, d_out;
+  BackwardParams call;
   Jobs jobs;
   int* job_counter;
-  const Statistics* statistics;
-  TileStatistics* tile_statistics;
-  void* gradients[2];  // those that the second and the first operand enter
-  float factors[2];    // by which each is multiplied at the end
+
+  // The operands of the table above. `which` is 0 for the first, and 1 for the second.
+  template <typename C>
+  __device__ __forceinline__ const Source& streamed(int which) const {
+    if constexpr (C::kOwnsQueries) return which == 0 ? v : k;
+    return (which == 0) == C::kSumsValues ? q : d_out;
+  }
+
+  template <typename C>
+  __device__ __forceinline__ const Source& owned(int which) const {
+    if constexpr (C::kOwnsQueries) return which == 0 ? d_out : q;
+    return (which == 0) == C::kSumsValues ? k : v;
+  }
 
   __device__ __forceinline__ TileStatistics* statistics_of(int row, int head, int tile) const {
-    return tile_statistics + (int64_t{row} * in.queries.heads + head) * in.queries.summaries_per_row() + tile;
+    const Side& queries = call.in.queries;
+    return call.tile_statistics + (int64_t{row} * queries.heads + head) * queries.summaries_per_row() + tile;
   }
 };
 

@@ -42,8 +42,11 @@ class Consumer {
       if constexpr (!C::kOwnedInRegisters) release(shared_.job, job);
       pass_stages(2 * (task.steps - task.end));
 
-#pragma unroll
-      for (int s = 0; s < C::kSums; ++s) store_gradient(s, task.own, real);
+      const BackwardParams& call = p_.call;
+      if constexpr (C::kSumsValues) store_gradient(0, call.d_v, 1.f, task.own, real);
+      if constexpr (C::kGradients != Gradients::kValues) {
+        store_gradient(C::kSums - 1, C::kOwnsQueries ? call.d_q : call.d_k, call.in.scale, task.own, real);
+      }
     }
   }
 
@@ -62,11 +65,10 @@ class Consumer {
 
   // One streamed tile. `Gradients` says which operands it has.
   __device__ __forceinline__ void step(const OwnedTile& own, bool follows_another) {
-    constexpr bool kSumsValues = C::kGradients == Gradients::kValues || C::kGradients == Gradients::kKeysAndValues;
     WarpTile<float> scores, d_weights;
 
     const Operand& first = shared_.stages[take_stage()];
-    start_product(kSumsValues ? scores : d_weights, 0, first);
+    start_product(C::kSumsValues ? scores : d_weights, 0, first);
     if constexpr (kLeavesSumsRunning) {
       Mma::template wait<1>();
       if (follows_another) release_stages(C::kSums);
@@ -75,14 +77,14 @@ class Consumer {
 
     const int stage = take_stage();
     const Operand& second = shared_.stages[stage];
-    if constexpr (C::kOwned == 2) start_product(kSumsValues ? d_weights : scores, 1, second);
+    if constexpr (C::kOwned == 2) start_product(C::kSumsValues ? d_weights : scores, 1, second);
     const BorderMask mask(p_.jobs, own, shared_.headers[stage]);
     const auto queries = statistics_at(stage);
-    const float scale = kLog2E * p_.in.scale;
-    Mma::template wait<C::kOwned - 1>(kSumsValues ? scores : d_weights);
+    const float scale = kLog2E * p_.call.in.scale;
+    Mma::template wait<C::kOwned - 1>(C::kSumsValues ? scores : d_weights);
     if constexpr (C::kHopper && C::kSums == 1) release_stages(1);
 
-    if constexpr (kSumsValues) {
+    if constexpr (C::kSumsValues) {
       to_weights(scores, queries, scale);
       mask.apply(scores);
 #ifdef EARLY
@@ -166,13 +168,13 @@ class Consumer {
 
   // Completes the owned queries' statistics with the sums of out * d_out, and writes them for the later kernels.
   __device__ __forceinline__ void prepare_statistics(const OwnedTile& own) {
-    const Side& side = p_.in.queries;
+    const Side& side = p_.call.in.queries;
     Statistics statistics[2] = {};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int token = token_of(own, i);
       if (token < side.tokens)
-        statistics[i] = p_.statistics[(int64_t{own.row} * side.heads + own.head) * side.tokens + token];
+        statistics[i] = p_.call.statistics[(int64_t{own.row} * side.heads + own.head) * side.tokens + token];
     }
 
     pass_stages(index_);
@@ -195,15 +197,16 @@ class Consumer {
   }
 
   // Bit 8 i of `real` says whether the lane's token `i` is. Padding gets zeros.
-  __device__ __forceinline__ void store_gradient(int which, const OwnedTile& own, uint32_t real) const {
+  __device__ __forceinline__ void store_gradient(int which, void* gradient, float factor, const OwnedTile& own,
+                                                 uint32_t real) const {
     const Side& side = p_.jobs.owned;
     const auto& sums = reinterpret_cast<const Fragment<float>(&)[4 * kWidth]>(sums_[which * kWidth]);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int token = token_of(own, i);
-      T* target = static_cast<T*>(p_.gradients[which]) + head_offset(p_.in, side, own.row, token, own.head);
-      store_output(sums, i, real >> 8 * i & 1 ? p_.factors[which] : 0.f, token < side.tokens ? target : nullptr,
-                   p_.in.head_size);
+      T* target = static_cast<T*>(gradient) + head_offset(p_.call.in, side, own.row, token, own.head);
+      store_output(sums, i, real >> 8 * i & 1 ? factor : 0.f, token < side.tokens ? target : nullptr,
+                   p_.call.in.head_size);
     }
   }
 

@@ -50,7 +50,7 @@ class Loader {
     fill(shared_.job, state, sizeof(shared_.owned), [&](ptx::MBarrier* barrier) {
 #pragma unroll 1
       for (int i = 0; i < C::kConsumers * C::kOwned; ++i) {
-        copy_owned(shared_.owned[i / C::kOwned][i % C::kOwned], p_.owned[i % C::kOwned], i / C::kOwned, barrier);
+        copy_owned(shared_.owned[i / C::kOwned][i % C::kOwned], p_.owned<C>(i % C::kOwned), i / C::kOwned, barrier);
       }
     });
     if constexpr (C::kOwnsQueries) {  // each consumer's `out` goes ahead of the steps
@@ -86,9 +86,9 @@ class Loader {
     };
     // The first operand needs cleaning only if it enters a sum.
     fill_stage(C::kSums == 2 ? header : StageHeader{}, kOperandBytes,
-               [&](ptx::MBarrier* barrier) { copy_streamed(p_.streamed[0], barrier); });
+               [&](ptx::MBarrier* barrier) { copy_streamed(p_.streamed<C>(0), barrier); });
     fill_stage(header, kOperandBytes + (C::kOwnsQueries ? 0 : sizeof(TileStatistics)), [&](ptx::MBarrier* barrier) {
-      copy_streamed(p_.streamed[1], barrier);
+      copy_streamed(p_.streamed<C>(1), barrier);
       if constexpr (!C::kOwnsQueries) {
         copy(shared_.statistics[state_.stage], p_.statistics_of(row, head, header.first_token / kTile), barrier);
       }
@@ -131,7 +131,7 @@ class Loader {
       for (int n = 0; n < C::kWidth; ++n)
         ptx::copy_box(&operand[n], source.map, {n * kTile, head, first, row}, *barrier);
     } else {
-      copy_tiles<32>(operand, source.data, p_.in, side, row, first, head, real, lane_id());
+      copy_tiles<32>(operand, source.data, p_.call.in, side, row, first, head, real, lane_id());
     }
   }
 
