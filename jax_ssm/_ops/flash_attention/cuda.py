@@ -16,7 +16,7 @@ _BACKWARD_KERNELS = 3
 def forward(
     wanted: Types, *, q: Array, k: Array, v: Array, key_range: Array, query_range: Array, scale: float
 ) -> Arrays:
-    """Returns `out`, and the residuals `saved_out` and, if it is wanted, `statistics`: float32 of shape (b, h, t, 2)."""
+    """Returns `out` and the residuals: `saved_out`, and if it is wanted `statistics`, of shape (b, h, t, 2)."""
     operands = {"q": q, "k": k, "v": v, "key_range": key_range, "query_range": query_range}
     results = {
         "out": jax.ShapeDtypeStruct(q.shape, q.dtype),
