@@ -101,6 +101,7 @@ def test_keys_and_values_of_another_dtype(implementation, dtype):
         ((3, 1500, 6, 2, 64, "float16"), "window"),
         ((2, 1281, 4, 4, 256, "bfloat16"), "causal"),
         ((2, 2049, 3, 1, 72, "bfloat16"), "window both ways"),
+        ((1, 2300, 2, 1, 128, "bfloat16"), "causal"),  # more tiles than a warp has lanes
         ((9, 640, 16, 4, 64, "bfloat16"), "causal"),
         ((2, 700, 2, 1, 200, "float16"), "both ways"),
     ],
