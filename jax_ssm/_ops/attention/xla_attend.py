@@ -173,7 +173,8 @@ class _Attention:
         lost = (page < 0) | (page >= pages)
 
         def read(name: str) -> Array:
-            x = operands[f"{name}s"][jnp.where(lost, 0, page), cell % page_size]
+            # On a CPU, XLA gathers bfloat16 as float32. The barrier keeps it from converting the whole cache first.
+            x = lax.optimization_barrier((operands[f"{name}s"], index))[0][jnp.where(lost, 0, page), cell % page_size]
             if (fresh := operands.get(f"fresh_{name}s")) is not None:
                 place = self.rows.first[row] + new
                 x = jnp.where((new < 0)[..., None, None], x, lax.collapse(fresh, 0, 2).take(place, axis=0, mode="clip"))
