@@ -25,7 +25,7 @@ class StagingBuffer {
                 total = warp_sum(weight * own.y);
     const Query query(p, group, number);
     const float factor = output_factor(p, query.head, cache_group(p, group), max_logit, total);
-    T* out = static_cast<T*>(p.out) + output_offset(p, 0, query.token * p.heads() + query.head, 0);
+    T* out = static_cast<T*>(p.out) + flat(query.token * p.heads() + query.head, p.head_size, 0);
 #pragma unroll 1
     for (int feature = threadIdx.x; feature < kHeadSize; feature += kThreads) {
       float sum = 0.f;

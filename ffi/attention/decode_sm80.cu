@@ -78,7 +78,7 @@ class RowPass {
       stage = (stage + 1) % kStages;
     }
     softmax.reduce_totals();
-    store_accumulator<S::kBytes>(accumulator, softmax, accumulator_of(warp()), p.queries());
+    store_accumulator<S::kBytes>(accumulator, softmax, accumulator_of(warp()), row.queries(p));
     __syncthreads();
     if (S::clustered(p)) ptx::cluster_wait();
     epilogue(slot);
@@ -110,7 +110,7 @@ class RowPass {
       const Place at =
           number < 0 ? Place{fresh.low - row.past + i / 2, group, feature} : Place{query.token, query.head, feature};
       const bool present = at.token < row.count && feature < p.head_size;
-      const T* source = static_cast<const T*>(p.inputs[name].data) + input_offset(p, name, row.id, at);
+      const T* source = static_cast<const T*>(p.inputs[name].data) + input_offset(p, name, row, at);
       const Vector<T> bits = present ? Vector<T>::load(source) : Vector<T>{};
       Rotation<true> rotation(p.rope, feature, position_of(p, row, present ? at.token : 0));
 #pragma unroll 1
@@ -220,7 +220,7 @@ class RowPass {
   __device__ __forceinline__ void epilogue(int slot) const {
     const int feature = threadIdx.x % S::kLanes * kFeatures;
 #pragma unroll 1
-    for (int number = threadIdx.x / S::kLanes; number < p.queries() && feature < p.head_size;
+    for (int number = threadIdx.x / S::kLanes; number < row.queries(p) && feature < p.head_size;
          number += S::kThreads / S::kLanes) {
       Partial part = Partial::sum_of<S::kWarps>([&](int n) { return accumulator_of(n)[number].part(feature); });
       const Query query(p, group, number);
@@ -232,7 +232,7 @@ class RowPass {
         write_partial(p, part, slot, place, feature);
       } else {
         Vector<T>::from(output_of(p, part, query.head, stored_group).at)
-            .store(static_cast<T*>(p.out) + output_offset(p, row.id, place, feature));
+            .store(static_cast<T*>(p.out) + output_offset(p, row, place, feature));
       }
     }
   }
@@ -263,7 +263,7 @@ __global__ void __launch_bounds__(S::kThreads, 2) attention_decode_sm80(const __
   while (!scheduler.done()) {
     const Row row(p, scheduler.row());
     const KeyRange range = scheduler.take(p, row);
-    RowPass<S>(p, row, group, range.keys).run(range.slot);
+    if (row.size) RowPass<S>(p, row, group, range.keys).run(range.slot);
   }
   if (S::clustered(p)) {
     ptx::cluster_arrive();

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "attention/params.h"
+#include "common/chain_flags.h"
 
 namespace jax_ssm::attention {
 namespace {
@@ -17,11 +18,13 @@ Kernel choose(const Params& p, const Device& device) {
     return kGeneral;
   }
   const bool same_type = p.cache.dtype == dtype, bytes = size_of(p.cache.dtype) == 1 && p.head_size % 16 == 0;
+  const bool can_prefill = device.hopper && same_type;
+  if (p.packing.tile_ends) return can_prefill ? kPrefill : kGeneral;
   if (p.queries() <= 16) return (same_type || bytes) && !p.cache.fresh[kKey] ? kDecode : kGeneral;
   // Hopper's prefill cannot split a row's keys. So it needs enough queries to fill the card, or else short rows.
   const int64_t jobs = int64_t{p.rows} * p.groups * ceil_div(p.queries(), 128);
   const bool fills_card = p.queries() > 64 && (2 * jobs >= device.multiprocessors || p.window <= 1024);
-  return device.hopper && same_type && p.head_size <= 128 && fills_card ? kPrefill : kGeneral;
+  return can_prefill && fills_card && !p.packing.offsets ? kPrefill : kGeneral;
 }
 
 // Whether an input is an array of the queries' type, with no Affine to apply.
@@ -32,7 +35,7 @@ bool is_plain(const Params& p, InputName name) {
 
 // Whether the decoding kernel reads a single row from a 16-bit cache, so that it has nothing to do but load.
 bool is_one_16_bit_row(const Params& p, Kernel kernel) {
-  return kernel == kDecode && p.rows == 1 && size_of(p.cache.dtype) == 2;
+  return kernel == kDecode && p.rows == 1 && !p.packing.offsets && size_of(p.cache.dtype) == 2;
 }
 
 // The most tiles of keys that a row can have.
@@ -55,14 +58,12 @@ int count_splits(const Params& p, Kernel kernel, Tiling tile, const Device& devi
   return splits < 2 || key_tiles < 2 || enough_rows || units > INT32_MAX / 2 ? 0 : splits;
 }
 
-}  // namespace
-
-void forward(Params p, const Device& device) {
-  if (!p.out) return store(p, false, device);
+// Appends and attends, for all the rows or for those of one pass of a packed call.
+void attend(Params p, const Device& device) {
   const Kernel kernel = choose(p, device);
   constexpr AttentionKernel (*kKernels[])(const Params&) = {decode_kernel, prefill_kernel, general_kernel};
   const AttentionKernel chosen = kKernels[kernel](p);
-  p.partials.splits = kernel == kPrefill ? 0 : count_splits(p, kernel, chosen.tile, device);
+  p.partials.splits = kernel == kPrefill || p.packing.tile_ends ? 0 : count_splits(p, kernel, chosen.tile, device);
   const int cluster = std::min(p.partials.splits, kMostClusterBlocks);  // each of its blocks merges one query
   p.partials.clustered = device.clusters && is_one_16_bit_row(p, kernel) && p.queries() <= cluster &&
                          count_key_tiles(p, chosen.tile) <= kMostClusterTiles;
@@ -77,6 +78,9 @@ void forward(Params p, const Device& device) {
   p.appends_inline =
       kernel == kDecode && p.appends() && !prepares && is_plain(p, kKey) && is_plain(p, kValue) && !p.own_group;
   if (p.appends() && !p.appends_inline) store(p, appends_last, device);
+  if (kernel == kPrefill && !p.appends()) clear(ChainFlags{p.job_counter, 1}, device);
+  const bool is_last_pass = p.packing.offsets && p.tokens == p.packing.tokens;
+  if (is_last_pass) prepare_packed(p, chosen.tile.queries, device);
 
   Params attending = p;
   if (prepares) {
@@ -88,6 +92,22 @@ void forward(Params p, const Device& device) {
   if (appends_last) store(p, false, device);
   if (p.weights) normalize_weights(p, device);
   merge_splits(p, device);
+}
+
+}  // namespace
+
+void forward(Params p, const Device& device) {
+  if (!p.out) return store(p, false, device);
+  if (!p.packing.offsets) return attend(p, device);
+
+  // Only the device knows which requests are short, so both passes always start, and each skips the other's rows.
+  Params first = p;
+  first.tokens = p.packing.short_tokens;
+  first.packing.tile_ends = nullptr;
+  first.cache.fresh[kKey] = first.cache.fresh[kValue] = nullptr;  // in a ring, a short request has one token
+  attend(first, device);
+  p.packing.fewest_tokens = first.tokens + 1;
+  if (p.tokens > first.tokens) attend(p, device);
 }
 
 }  // namespace jax_ssm::attention

@@ -124,7 +124,7 @@ class RowPass {
       Rotation<false> rotation(p.rope, feature, position_of(p, row, query.token));
       rotation.evaluate();
       const Features x =
-          read_input(p, kQuery, row.id, {query.token, query.head, feature}, rotation, feature < p.head_size);
+          read_input(p, kQuery, row, {query.token, query.head, feature}, rotation, feature < p.head_size);
       if (number < real) queries().store(x, number, feature);
     }
     for (int number = real + threadIdx.x / S::kLanes; number < S::kQueries; number += kAtOnce) {
@@ -226,7 +226,7 @@ class RowPass {
     store_accumulator<false>(accumulator, softmax, shared_sums + 16 * warp(), 16);
     __syncthreads();
 
-    const int feature = threadIdx.x % S::kLanes * kFeatures, count = min(S::kQueries, p.queries() - first_query);
+    const int feature = threadIdx.x % S::kLanes * kFeatures, count = min(S::kQueries, row.queries(p) - first_query);
 #pragma unroll 1
     for (int number = threadIdx.x / S::kLanes; number < count && feature < p.head_size;
          number += S::kThreads / S::kLanes) {
@@ -235,7 +235,7 @@ class RowPass {
       part.total = final_total(p, row, query.token, query.head, part.total);
       if (slot < 0) {
         store_features<false>(output_of(p, part, query.head, stored_group), p.out, p.out_dtype,
-                              output_offset(p, row.id, query.token * p.heads() + query.head, feature));
+                              output_offset(p, row, query.token * p.heads() + query.head, feature));
       } else {
         write_partial(p, part, slot, query.token * p.heads() + query.head, feature);
       }
@@ -255,9 +255,10 @@ class RowPass {
 // tiles of queries that see most keys start first.
 template <typename S>
 __global__ void __launch_bounds__(S::kThreads) attention_general_sm80(const __grid_constant__ Params p) {
-  const int query_tiles = ceil_div(p.queries(), S::kQueries), width = query_tiles * p.groups;
-  const int split = blockIdx.x / width, member = blockIdx.x % width;
-  const int group = member % p.groups, first_query = (query_tiles - 1 - member / p.groups) * S::kQueries;
+  const int place = blockIdx.x / p.by_groups, group = blockIdx.x - place * p.groups;
+  const auto [split, tile] = find_query_tile(p, place, S::kQueries);
+  if (p.packing.tile_ends && split == p.rows) return;
+  const int first_query = tile * S::kQueries;
   const int first_token = first_query / p.heads_per_group,
             last_token = (first_query + S::kQueries - 1) / p.heads_per_group;
 
@@ -265,17 +266,18 @@ __global__ void __launch_bounds__(S::kThreads) attention_general_sm80(const __gr
   while (!scheduler.done()) {
     const Row row(p, scheduler.row());
     const KeyRange range = scheduler.take(p, row);
-    RowPass<S>(p, row, group, first_query, range.keys & row.seen(p, first_token, last_token)).run(range.slot);
+    if (row.size)
+      RowPass<S>(p, row, group, first_query, range.keys & row.seen(p, first_token, last_token)).run(range.slot);
   }
-  if (p.partials.splits && member == 0 && threadIdx.x == 0) p.partials.rows[split] = scheduler.begun();
+  if (p.partials.splits && group == 0 && tile == 0 && threadIdx.x == 0) p.partials.rows[split] = scheduler.begun();
 }
 
 template <typename S>
 AttentionKernel kernel_of() {
   const auto start = [](const Params& p, const Device& device) {
-    const int64_t splits = p.partials.splits ? p.partials.splits : p.rows;
-    launch(attention_general_sm80<S>,
-           {splits * p.groups * ceil_div(p.queries(), S::kQueries), S::kThreads, S::kSharedBytes}, device, p);
+    const int64_t splits = p.partials.splits;
+    const int64_t tiles = splits ? splits * ceil_div(p.queries(), S::kQueries) : p.query_tiles(S::kQueries);
+    launch(attention_general_sm80<S>, {tiles * p.groups, S::kThreads, S::kSharedBytes}, device, p);
   };
   return {start, {S::kQueries, S::kKeys}};
 }

@@ -80,7 +80,8 @@ void serve(const Call& call) {
   const Buffer out = call.result("out"), split_rows = call.result("split_rows");
   const Cache cells = cache(call);
   const int groups = own_group ? 1 : cells.groups, window = call.integer("window");
-  forward({.rows = first.dim(0),
+  const Buffer past = call.operand("past");
+  forward({.rows = past.dim(0),
            .tokens = first.dim(1),
            .head_size = first.dim(3),
            .groups = groups,
@@ -89,8 +90,14 @@ void serve(const Call& call) {
            .inputs = {input(call, "k"), input(call, "v"), input(call, "q")},
            .cache = cells,
            .rope = rope(call),
-           .past = call.operand("past").as<int>(),
+           .past = past.as<int>(),
            .lengths = call.operand("lengths").as<int>(),
+           .most_past = INT_MAX - first.dim(1),
+           .packing = {.offsets = call.operand("offsets").as<int>(),
+                       .tokens = first.dim(1),
+                       .short_tokens = static_cast<int>(call.integer("short_tokens")),
+                       .fewest_tokens = 1,
+                       .tile_ends = call.result("tile_ends").as<int>()},
            .scale = call.real("scale"),
            .softcap = call.real("softcap"),
            .window = window ? std::min(window, cells.capacity) : cells.capacity,

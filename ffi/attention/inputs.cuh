@@ -11,15 +11,15 @@ struct Place {
   int token, head, feature;
 };
 
-__device__ __forceinline__ int64_t input_offset(const Params& p, int name, int row, Place at) {
-  return flat((row * p.tokens + at.token) * p.inputs[name].heads + at.head, p.head_size, at.feature);
+__device__ __forceinline__ int64_t input_offset(const Params& p, int name, const Row& row, Place at) {
+  return flat((row.first + at.token) * p.inputs[name].heads + at.head, p.head_size, at.feature);
 }
 
 __device__ __forceinline__ int position_of(const Params& p, const Row& row, int token) {
-  return p.rope.positions ? p.rope.positions[row.id * p.tokens + token] : row.past + token;
+  return p.rope.positions ? p.rope.positions[row.first + token] : row.past + token;
 }
 
-__device__ __forceinline__ Features load_affine(const Params& p, int name, int row, Place at) {
+__device__ __forceinline__ Features load_affine(const Params& p, int name, const Row& row, Place at) {
   const Input& input = p.inputs[name];
   Features x = load_features(input.data, input.stored, input_offset(p, name, row, at));
   if (input.scale || input.bias || input.gain) {
@@ -28,7 +28,7 @@ __device__ __forceinline__ Features load_affine(const Params& p, int name, int r
       const Broadcast& term = step == 0 ? input.scale : step == 1 ? input.bias : input.gain;
       if (!term) continue;
       const Floats array{term.data, term.dtype};
-      const int64_t first = term.offset(row, 0, at.head, at.feature);
+      const int64_t first = term.offset(row.id, 0, at.head, at.feature);
       const Features y = term.strides[3] ? load_features(term.data, term.dtype, first)
                                          : Features::of([value = array[first]](int) { return value; });
       x = Features::of([&](int i) { return step == 1 ? x.at[i] + y.at[i] : x.at[i] * y.at[i]; });
@@ -38,7 +38,7 @@ __device__ __forceinline__ Features load_affine(const Params& p, int name, int r
 }
 
 // An input's features as attention takes them. The whole warp must call it; a lane that is not `present` gets 0.
-__device__ __forceinline__ Features read_input(const Params& p, int name, int row, Place at,
+__device__ __forceinline__ Features read_input(const Params& p, int name, const Row& row, Place at,
                                                const Rotation<false>& rotation, bool present) {
   const Features x = present ? load_affine(p, name, row, at) : Features{};
   if (p.rope.pairs == 0 || name == kValue) return x;

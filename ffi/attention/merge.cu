@@ -27,8 +27,9 @@ __global__ void __launch_bounds__(kThreads) attention_merge_splits(const __grid_
   const Params& p = params.p;
   const int split = blockIdx.x / params.by_queries, query = blockIdx.x - split * p.tokens * p.heads();
   const int2 shared = p.rows == 1 ? int2{0, p.partials.splits} : p.partials.rows[split];
-  const int row = shared.x, parts = shared.y, feature = threadIdx.x % kLanes * kFeatures;
-  if (parts == 0) return;
+  const Span row(p, shared.x);
+  const int parts = shared.y, feature = threadIdx.x % kLanes * kFeatures;
+  if (parts == 0 || query >= row.size * p.heads()) return;
 
   Partial sum;
 #pragma unroll 1

@@ -1,9 +1,11 @@
 // One call of decode_attention, and the kernels that serve it.
 //
-// A row is one sequence of the batch. A token's index counts the tokens before it in its row, and a cell is the place
-// in the cache that holds its key and value. A group is one head of keys and values with the query heads that share it.
+// A row is one sequence of the batch, or one request. A token's index counts the tokens before it in its row, and a
+// cell is the place in the cache that holds its key and value. A group is one head of keys and values with the query
+// heads that share it.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "common/device.h"
@@ -74,6 +76,17 @@ struct Partials {
   int2* rows;      // [split]: the row in slot 1, and the number of splits that share it; or zeros
 };
 
+// With offsets, the new tokens of all rows lie end to end, and arrays with the axes [row, token] have the one axis
+// [token] instead. Such a call takes two passes (forward.cc). Each serves the rows that have from `fewest_tokens` to
+// `Params::tokens` new tokens, and counts the others as having none.
+struct Packing {
+  const int* offsets;  // [row + 1], or null
+  int tokens;          // of the arrays
+  int short_tokens;    // the most that a row of the first pass has
+  int fewest_tokens;
+  int* tile_ends;  // [row]: the tiles of queries in it and all earlier rows; null in the first pass
+};
+
 struct Params {
   int rows, tokens, head_size;
   int groups;            // the cache's groups, or 1 with `own_group`
@@ -84,6 +97,8 @@ struct Params {
   Rope rope;
   const int* past;     // [row]: the tokens that it held before the call
   const int* lengths;  // [row]: its real new tokens, or null
+  int most_past;       // `past` is clipped to this, so that every index is an int
+  Packing packing;
 
   float scale, softcap;  // softcap is 0 if there is none
   int window;            // the most keys that a query sees
@@ -98,7 +113,7 @@ struct Params {
   Broadcast out_scale;  // []
   float* weights;       // [row, head, token, cell], or null
   Partials partials;
-  int* job_counter;  // []: hands out the jobs of Hopper's prefill; null up to 64 queries a group
+  int* job_counter;  // []: hands out the jobs of Hopper's prefill; null if that cannot serve the call
 
   // The launchers set these.
   Divisor by_groups, by_heads_per_group, by_splits;
@@ -106,7 +121,13 @@ struct Params {
 
   __host__ __device__ bool appends() const { return inputs[kKey].data != nullptr; }
   __host__ __device__ int heads() const { return inputs[kQuery].heads; }
-  __host__ __device__ int queries() const { return tokens * heads_per_group; }  // of one row and group
+  __host__ __device__ int queries() const { return tokens * heads_per_group; }  // of one row and group, at most
+
+  // The most tiles of `size` queries that one group has in all the rows.
+  int64_t query_tiles(int size) const {
+    if (!packing.tile_ends) return int64_t{rows} * ceil_div(queries(), size);
+    return queries() / size + std::min(rows, tokens / packing.fewest_tokens);
+  }
 
   // Whether the call cannot be computed in the queries' 16-bit type. The 16-bit kernels approximate tanh within about
   // 3e-7, and the cap multiplies that error.
@@ -134,12 +155,15 @@ AttentionKernel decode_kernel(const Params& params);
 AttentionKernel prefill_kernel(const Params& params);
 AttentionKernel general_kernel(const Params& params);
 
-// Writes the new tokens to the cache or, if `to_fresh`, to `cache.fresh`.
+// Writes the new tokens to the cache or, if `to_fresh`, to `cache.fresh`. It also clears `job_counter`.
 void store(const Params& params, bool to_fresh, const Device& device);
 
 // Applies the queries' Affine and RoPE, and writes them to `out`, which serves as scratch until the output replaces
 // them.
 void prepare_queries(const Params& params, const Device& device);
+
+// Fills `packing.tile_ends`, if it is there, for tiles of `tile_queries`. Gives zeros to the tokens of no request.
+void prepare_packed(const Params& params, int tile_queries, const Device& device);
 
 // Turns the logits that attending left in `weights` into probabilities.
 void normalize_weights(const Params& params, const Device& device);

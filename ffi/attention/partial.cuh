@@ -44,9 +44,13 @@ __device__ __forceinline__ float final_total(const Params& p, const Row& row, in
   return !row.attends(p, token, head) ? 0.f : row.overruns(p, token) ? not_a_number() : total;
 }
 
+__device__ __forceinline__ float sink_weight(const Params& p, int head, float max_logit) {
+  return p.sinks ? ptx::exp2(to_base_2(p.sinks[head]) - max_logit) : 0.f;
+}
+
 // The factor that turns a query's sums into its output: the softmax's denominator with its sink, and the scales.
 __device__ __forceinline__ float output_factor(const Params& p, int head, int group, float max_logit, float total) {
-  const float sink = p.sinks ? ptx::exp2(to_base_2(p.sinks[head]) - max_logit) : 0.f;
+  const float sink = sink_weight(p, head, max_logit);
   return p.cache.scales[kValue].factor(group) * p.out_scale.factor() * ptx::reciprocal(total + sink);
 }
 
@@ -56,8 +60,8 @@ __device__ __forceinline__ Features output_of(const Params& p, const Partial& wh
 }
 
 // `query` counts tokens and heads within the row.
-__device__ __forceinline__ int64_t output_offset(const Params& p, int row, int query, int feature) {
-  return flat(row * p.tokens * p.heads() + query, p.head_size, feature);
+__device__ __forceinline__ int64_t output_offset(const Params& p, const Span& row, int query, int feature) {
+  return flat(row.first * p.heads() + query, p.head_size, feature);
 }
 
 // `slot` is 2 * split, plus 0 or 1; see Partials.

@@ -20,19 +20,47 @@ struct Range {
 // kFresh - i means new token i in `cache.fresh`.
 constexpr int kNoCell = -1, kFresh = -2;
 
-struct Row {
+// Where a row's new tokens are among all those of the call. It includes padding, whose output the kernels also write.
+struct Span {
+  int first, size;
+
+  __device__ __forceinline__ Span(const Params& p, int row) : first(row * uint32_t(p.tokens)), size(p.tokens) {
+    if (!p.packing.offsets) return;
+    first = offset(p, row), size = offset(p, row + 1) - first;
+    if (size < p.packing.fewest_tokens || size > p.tokens) size = 0;
+  }
+
+  __device__ __forceinline__ static int offset(const Params& p, int row) {
+    return min(max(p.packing.offsets[row], 0), p.packing.tokens);
+  }
+
+  __device__ __forceinline__ int queries(const Params& p) const { return size * p.heads_per_group; }
+};
+
+// The only row that can hold one of the call's new tokens.
+__device__ __forceinline__ int row_of_token(const Params& p, uint32_t token) {
+  if (!p.packing.offsets) return min(int(token / p.tokens), p.rows - 1);
+  int row = 0;
+  for (int step = 1 << (31 - __clz(p.rows)); step > 0; step /= 2) {
+    if (step < p.rows - row && p.packing.offsets[row + step] <= int(token)) row += step;
+  }
+  return row;
+}
+
+struct Row : Span {
   int id, past, count;  // `count` of its new tokens are real
 
   __device__ __forceinline__ Row(const Params& p, int id)
-      : id(id),
-        past(min(max(p.past[id], 0), INT_MAX - p.tokens)),
-        count(p.lengths ? min(max(p.lengths[id], 0), p.tokens) : p.tokens) {}
+      : Span(p, id),
+        id(id),
+        past(min(max(p.past[id], 0), p.most_past)),
+        count(p.lengths ? min(max(p.lengths[id], 0), p.tokens) : size) {}
 
-  // The indices that any of the new tokens `first` to `last` sees.
-  __device__ __forceinline__ Range seen(const Params& p, int first, int last) const {
+  // The indices that any of the new tokens `from` to `last` sees.
+  __device__ __forceinline__ Range seen(const Params& p, int from, int last) const {
     last = min(last, count - 1);
-    if (last < first) return {};
-    const int low = p.appends() ? past + first + 1 - p.window : p.cache.ring ? past - p.window : 0;
+    if (last < from) return {};
+    const int low = p.appends() ? past + from + 1 - p.window : p.cache.ring ? past - p.window : 0;
     const int high = p.appends() ? past + last + 1 : past;
     return {max(low, 0), p.cache.ring ? high : min(high, p.cache.capacity)};
   }
@@ -48,7 +76,7 @@ struct Row {
 
   // The cell from which this row reads an index that it sees; kNoCell if its page is outside the pool.
   __device__ __forceinline__ int locate(const Params& p, int index) const {
-    if (p.cache.fresh[kKey] && index >= past) return kFresh - (id * p.tokens + (index - past));
+    if (p.cache.fresh[kKey] && index >= past) return kFresh - (first + (index - past));
     const int cell = own_cell(p, index);
     if (!p.beams || index >= past) return place(p, id, cell);
     const int beam = p.beams[int64_t{id} * p.cache.capacity + cell];

@@ -16,6 +16,28 @@ struct KeyRange {
   int slot;  // where its partial result goes in `Partials`, or -1 if it has the whole row
 };
 
+struct QueryTile {
+  int row;     // or the split, if there are splits; past the last if there is no such tile
+  int number;  // within the row
+};
+
+// Finds a tile by its place among all the rows' tiles of `size` queries. Within a row the last tile comes first, since
+// it sees most keys. The whole warp must call it.
+__device__ __forceinline__ QueryTile find_query_tile(const Params& p, uint32_t place, int size) {
+  const int* ends = p.packing.tile_ends;
+  if (!ends) {
+    const uint32_t tiles = ceil_div(p.queries(), size);
+    return {int(place / tiles), int(tiles - 1 - place % tiles)};
+  }
+  int row = 0;  // counts the rows that end before the tile, five bits at a time
+#pragma unroll 1
+  for (int bit = (31 - __clz(p.rows)) / 5 * 5; bit >= 0; bit -= 5) {
+    const int64_t last = row + (int64_t{threadIdx.x % 32 + 1} << bit) - 1;
+    row += __popc(__ballot_sync(~0u, last < p.rows && uint32_t(ends[last]) <= place)) << bit;
+  }
+  return {row, row < p.rows ? int(ends[row] - 1 - place) : 0};
+}
+
 template <int kKeys>
 class Scheduler {
  public:
@@ -24,7 +46,7 @@ class Scheduler {
     if (p.rows == 1) row_ = last_row_ = 0;
     if (p.rows == 1 || p.partials.splits == 0) return;
     const int lane = threadIdx.x % 32;
-    const auto units_of = [&](int id) { return id < p.rows ? units(Row(p, id).seen(p, 0, p.tokens)) : 0; };
+    const auto units_of = [&](int id) { return id < p.rows ? units(p, Row(p, id)) : 0; };
     int total = 0;
 #pragma unroll 2
     for (int id = lane; id < p.rows; id += 32) total += units_of(id);
@@ -52,7 +74,7 @@ class Scheduler {
       ++row_;
       return {{index(split_ * quota), index((split_ + 1) * quota)}, 2 * split_ + (split_ == 0)};
     }
-    const int all = units(seen), first = max(start_, 0), last = min(start_ + quota_, all);
+    const int all = units(p, row), first = max(start_, 0), last = min(start_ + quota_, all);
     if (first == 0 && last < all) begun_ = {row_, 1 + ceil_div(all - last, quota_)};
     start_ -= all, ++row_;
     return {{index(first), index(last)}, first == 0 && last == all ? -1 : 2 * split_ + (first == 0)};
@@ -62,7 +84,9 @@ class Scheduler {
   __device__ __forceinline__ int2 begun() const { return begun_; }
 
  private:
-  __device__ __forceinline__ static int units(Range keys) { return ceil_div(uint32_t(keys.size()), kKeys) + kRowCost; }
+  __device__ __forceinline__ static int units(const Params& p, const Row& row) {
+    return ceil_div(uint32_t(row.seen(p, 0, p.tokens).size()), kKeys) + (row.size ? kRowCost : 0);
+  }
 
   int split_, row_, last_row_;
   int quota_ = INT_MAX / 2;  // the units of each split

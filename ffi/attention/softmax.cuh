@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/partial.cuh"
-#include "common/mma/tile.cuh"
+#include "common/mma/online_softmax.cuh"
 
 namespace jax_ssm::attention {
 
@@ -13,20 +13,6 @@ struct Query {
   __device__ __forceinline__ Query(const Params& p, int group, int number)
       : token(number / p.by_heads_per_group), head((group - token) * p.heads_per_group + number) {}
 };
-
-// Calls f(score, i, key) for each of a lane's scores, unrolled. `i` says which of the lane's two queries it belongs to.
-template <int kFragments, typename F>
-__device__ __forceinline__ void for_each_score(Fragment<float> (&scores)[kFragments], F f) {
-#pragma unroll
-  for (int j = 0; j < 2 * kFragments; ++j) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      float2& pair = scores[j / 2].pairs[j % 2][i];
-      f(pair.x, i, fragment_column(j));
-      f(pair.y, i, fragment_column(j) + 1);
-    }
-  }
-}
 
 // A lane has two queries, fragment_row(0) and fragment_row(1). Keys are counted from the first that the block takes.
 class Softmax {
@@ -49,15 +35,8 @@ class Softmax {
   __device__ __forceinline__ bool any_active() const { return __any_sync(~0u, active_[0] || active_[1]); }
   __device__ __forceinline__ bool sees(int i, int key) const { return seen_[i].has(key); }
 
-  // The keys that all the warp's active queries see.
-  __device__ __forceinline__ Range seen_by_all() const {
-    const auto own = [&](int i) { return active_[i] ? seen_[i] : Range{0, INT_MAX}; };
-    const Range both = own(0) & own(1);
-    return {__reduce_max_sync(~0u, both.low), __reduce_min_sync(~0u, both.high)};
-  }
-
   // Turns products into logits, from key `first` on: the scale, the cap and ALiBi. __fmul_rn keeps the compiler
-  // from fusing a product into the later subtraction of the maximum; see `exponentiate`.
+  // from fusing a product into the later subtraction of the maximum, so that the largest exponent is exactly 0.
   template <bool kExact, int kFragments>
   __device__ __forceinline__ void to_logits(const Params& p, Fragment<float> (&scores)[kFragments], int first) const {
     if (p.softcap == 0.f) {
@@ -84,28 +63,9 @@ class Softmax {
   // Turns logits into weights. Returns the factors that bring earlier sums to the new maxima.
   template <int kFragments>
   __device__ __forceinline__ float2 exponentiate(Fragment<float> (&logits)[kFragments]) {
-    const float2 correction = update_max(logits, 1.f);
+    const float2 correction = update_max(logits);
     const float base[2] = {baseline(max_logit[0]), baseline(max_logit[1])};
     for_each_score(logits, [&](float& logit, int i, int) { total[i] += logit = ptx::exp2(logit - base[i]); });
-    return correction;
-  }
-
-  // The same for the logits `scale * scores`, with a positive `scale`, in one instruction fewer for each score.
-  //
-  // The fused multiply-add does not round its product, but the maximum that it subtracts is rounded. So the largest
-  // exponent is not 0 but that rounding error, which overflows once logits are large. Such a tile rounds its logits
-  // first, and then the maximum is exactly one of them.
-  template <int kFragments>
-  __device__ __forceinline__ float2 exponentiate(Fragment<float> (&scores)[kFragments], float scale) {
-    constexpr float kLargestFusedLogit = 0x1p20f;  // whose rounding error is at most 1/16
-    const float2 correction = update_max(scores, scale);
-    const float base[2] = {baseline(max_logit[0]), baseline(max_logit[1])};
-    if (__any_sync(~0u, fmaxf(fabsf(base[0]), fabsf(base[1])) > kLargestFusedLogit)) {
-      for_each_score(scores, [&](float& score, int, int) { score = __fmul_rn(score, scale); });
-      scale = 1.f;
-    }
-    for_each_score(scores,
-                   [&](float& score, int i, int) { total[i] += score = ptx::exp2(fmaf(score, scale, -base[i])); });
     return correction;
   }
 
@@ -114,20 +74,13 @@ class Softmax {
   }
 
  private:
-  // Raises `max_logit` to the largest of `scale * scores`, and brings `total` to it. Returns the factors that did so.
+  // Raises `max_logit` to the largest of `logits`, and brings `total` to it. Returns the factors that did so.
   template <int kFragments>
-  __device__ __forceinline__ float2 update_max(const Fragment<float> (&scores)[kFragments], float scale) {
+  __device__ __forceinline__ float2 update_max(const Fragment<float> (&logits)[kFragments]) {
     float correction[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      float largest = -INFINITY;
-#pragma unroll
-      for (const Fragment<float>& fragment : scores) {  // four at a time, which shortens the chain of dependent steps
-        const float2 a = fragment.pairs[0][i], b = fragment.pairs[1][i];
-        largest = fmaxf(largest, fmaxf(fmaxf(a.x, a.y), fmaxf(b.x, b.y)));
-      }
-      largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 1));
-      largest = fmaxf(max_logit[i], scale * fmaxf(largest, __shfl_xor_sync(~0u, largest, 2)));
+      const float largest = fmaxf(max_logit[i], row_max(lane_max(logits, i)));
       correction[i] = ptx::exp2(max_logit[i] - baseline(largest));
       max_logit[i] = largest;
       total[i] *= correction[i];
@@ -140,17 +93,6 @@ class Softmax {
   int own_key_[2];
   bool active_[2];
 };
-
-template <int kFragments>
-__device__ __forceinline__ void scale_rows(Fragment<float> (&sums)[kFragments], float2 factors) {
-  for_each_score(sums, [&](float& sum, int i, int) { sum *= i ? factors.y : factors.x; });
-}
-
-template <typename T>
-__device__ __forceinline__ Fragment<T> round_fragment(const Fragment<float>& fragment) {
-  const auto& x = fragment.pairs;
-  return {{{pack<T>(x[0][0]), pack<T>(x[0][1])}, {pack<T>(x[1][0]), pack<T>(x[1][1])}}};
-}
 
 // One query's accumulator in shared memory, with its features in order.
 template <int kHeadSize>

@@ -17,17 +17,19 @@ __device__ __forceinline__ void for_each_head(const Params& p, int name, uint32_
   const Input& input = p.inputs[name];
   const uint32_t lanes = lanes_per_head(p.head_size), runs = ceil_div(input.heads, kHeads);
   const uint32_t run = block * (kThreads / lanes) + threadIdx.x / lanes, token = run / runs;
-  const Row row(p, min(int(token / p.tokens), p.rows - 1));
-  Place at = {int(token - row.id * p.tokens), int(run % runs * kHeads), int(threadIdx.x % lanes * kFeatures)};
-  const int count = at.token < row.count && at.feature < p.head_size ? min(kHeads, input.heads - at.head) : 0;
+  const Row row(p, row_of_token(p, token));
+  Place at = {int(token - row.first), int(run % runs * kHeads), int(threadIdx.x % lanes * kFeatures)};
+  const bool present = Range{0, row.count}.has(at.token) && at.feature < p.head_size;
+  if (!__any_sync(~0u, present)) return;
+  const int count = present ? min(kHeads, input.heads - at.head) : 0;
 
-  const char* first = static_cast<const char*>(input.data) + input_offset(p, name, row.id, at) * size_of(input.stored);
+  const char* first = static_cast<const char*>(input.data) + input_offset(p, name, row, at) * size_of(input.stored);
   for (int i = 0; i < count; ++i) ptx::prefetch(first + i * p.head_size * size_of(input.stored));
-  Rotation<false> rotation(p.rope, at.feature, position_of(p, row, count ? at.token : 0));
+  Rotation<false> rotation(p.rope, at.feature, present ? position_of(p, row, at.token) : 0);
   if (name != kValue) rotation.evaluate();
 #pragma unroll 1
   for (int i = 0; i < kHeads; ++i, ++at.head) {
-    const Features x = read_input(p, name, row.id, at, rotation, i < count);
+    const Features x = read_input(p, name, row, at, rotation, i < count);
     if (i < count) f(row, at, x);
   }
 }
@@ -36,8 +38,9 @@ __device__ __forceinline__ void for_each_head(const Params& p, int name, uint32_
 template <bool kToFresh>
 __global__ void __launch_bounds__(kThreads) attention_append(const __grid_constant__ Params p) {
   const int name = blockIdx.x % 2;
+  if (p.job_counter && blockIdx.x == 0 && threadIdx.x == 0) *p.job_counter = 0;
   for_each_head(p, name, blockIdx.x / 2, [&](const Row& row, Place at, const Features& x) {
-    const int cell = kToFresh ? kFresh - (row.id * p.tokens + at.token) : row.destination(p, at.token);
+    const int cell = kToFresh ? kFresh - (row.first + at.token) : row.destination(p, at.token);
     if (cell == kNoCell) return;
     store_features<true>(in_cache_units(p, name, x, at.head), cell_array(p, name, cell), p.cache.dtype,
                          cell_offset(p, cell, at.head) + at.feature);
@@ -46,12 +49,13 @@ __global__ void __launch_bounds__(kThreads) attention_append(const __grid_consta
 
 __global__ void __launch_bounds__(kThreads) attention_prepare_queries(const __grid_constant__ Params p) {
   for_each_head(p, kQuery, blockIdx.x, [&](const Row& row, Place at, const Features& x) {
-    store_features<false>(x, p.out, p.out_dtype, input_offset(p, kQuery, row.id, at));
+    store_features<false>(x, p.out, p.out_dtype, input_offset(p, kQuery, row, at));
   });
 }
 
 int64_t count_blocks(const Params& p, int heads) {
-  return ceil_div(int64_t{p.rows} * p.tokens * ceil_div(heads, kHeads) * lanes_per_head(p.head_size), kThreads);
+  const int64_t tokens = p.packing.offsets ? p.packing.tokens : int64_t{p.rows} * p.tokens;
+  return ceil_div(tokens * ceil_div(heads, kHeads) * lanes_per_head(p.head_size), kThreads);
 }
 
 }  // namespace

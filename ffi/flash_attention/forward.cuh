@@ -44,16 +44,8 @@ __device__ __forceinline__ Run find_run(int count, F range) {
   return run;
 }
 
-// A lane's scores for one query, in up to 128 columns, as bits: column fragment_column(j) + e is bit 2 j + e.
-using ColumnMask = uint32_t;
-
-// The lane's columns within a range.
 __device__ __forceinline__ ColumnMask columns_within(Range columns) {
-  const auto below = [](int end) {
-    const int past = min(max(end - fragment_column(0), 0), 128);
-    return static_cast<ColumnMask>((uint64_t{1} << (past / 8 * 2 + min(past % 8, 2))) - 1);
-  };
-  return below(columns.high) & ~below(columns.low);
+  return jax_ssm::columns_within(columns.low, columns.high);
 }
 
 // The lane's columns among 64 that have a bit each.
@@ -62,19 +54,6 @@ __device__ __forceinline__ ColumnMask columns_among(uint64_t columns) {
   bits = (bits | bits >> 6) & 0x000f000f000f000f;
   bits = (bits | bits >> 12) & 0x000000ff000000ff;
   return (bits | bits >> 24) & 0xffff;
-}
-
-// Drops the scores of each of the lane's two queries that are not in its mask.
-template <int kFragments>
-__device__ __forceinline__ void mask(Fragment<float> (&scores)[kFragments], const ColumnMask (&seen)[2]) {
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-#pragma unroll
-    for (int j = 0; j < 2 * kFragments; ++j) {
-      float2& pair = scores[j / 2].pairs[j % 2][i];
-      pair = {seen[i] & 1u << 2 * j ? pair.x : -INFINITY, seen[i] & 2u << 2 * j ? pair.y : -INFINITY};
-    }
-  }
 }
 
 // OnlineSoftmax takes only a positive scale. Any other is applied to the scores first, before the mask.

@@ -78,7 +78,6 @@ CASES = {
     "float32 step": lambda: arguments([100, 31], 1, 128, p=40, rope=Rope(20, interleaved=True, scale=1.3)),
     "float32 wide": lambda: arguments([40, 0], 20, 64, p=256, lengths=ints(20, 9), rope=Rope(20)),
     "float32 prefill": lambda: arguments([0, 50], 150, 200, p=64, lengths=ints(150, 133), rope=Rope(64, base=5e5)),
-    "wide prefill": lambda: arguments([10], 70, 96, h=2, g=1, p=224, **F16, window=50),
     "far positions": lambda: arguments([3], 2, 8, rope=Rope(16), positions=ints([100_003, 2**24 + 6])),
     "frequencies": lambda: arguments([9, 2], 3, 16, rope=Rope(8, frequencies=np.float32([1, 0.3, 0.02, 0]))),
     "scaled rope step": lambda: arguments([90, 3], 2, 96, p=64, **BF16, rope=Rope(32, scale=1.3), sinks=noise(4)),
@@ -155,6 +154,8 @@ PREFILL = {
     "more jobs than blocks": lambda: arguments(
         [0, 140, 3] * 6, 70, 216, h=8, g=4, **BF16, lengths=ints(*[70, 5, 0, 65, 64, 33] * 3)
     ),
+    "wide": lambda: arguments([10], 70, 96, h=2, g=1, p=224, **F16, window=50),
+    "widest, paged": lambda: arguments([170, 0], 70, 240, h=2, g=1, p=256, **BF16, page=16, lengths=ints(70, 9)),
     "whole tiles in a window": lambda: arguments([700], 40, 768, h=4, g=1, p=72, **F16, window=600),
 }
 

@@ -50,10 +50,23 @@ MIXED = {
 }
 
 
+@pytest.mark.hopper
 @pytest.mark.parametrize("options", MIXED.values(), ids=MIXED)
 def test_prompts_beside_requests_of_one_token(implementation, options):
     options = {"c": 320, "p": 64, "dtype": "bfloat16"} | options
     assert_agrees(packed([290, 20, 5, 0, 130, 64], [1, 70, 0, 9, 5, 1], **options), implementation)
+
+
+@pytest.mark.hopper
+def test_more_requests_than_a_block_has_threads(implementation):
+    counts = np.zeros(300, np.int32)
+    counts[[0, 31, 32, 255, 256, 299]] = [9, 1, 10, 9, 11, 9]
+    assert_agrees(packed([3] * 300, counts, 16, h=2, g=1, p=8, dtype="bfloat16"), implementation)
+
+
+@pytest.mark.parametrize("count", [0, 1, 12])
+def test_a_single_request(implementation, count):
+    assert_agrees(packed([200], [count], 256, after=12 - count, p=64, dtype="bfloat16"), implementation)
 
 
 def test_each_request_has_its_own_gain(implementation):

@@ -33,6 +33,31 @@ __device__ __forceinline__ Fragment<T> round_fragment(const Fragment<float>& fra
   return {{{pack<T>(x[0][0]), pack<T>(x[0][1])}, {pack<T>(x[1][0]), pack<T>(x[1][1])}}};
 }
 
+// A lane's scores for one query, in up to 128 columns, as bits: column fragment_column(j) + e is bit 2 j + e.
+using ColumnMask = uint32_t;
+
+// The lane's columns from `low` up to, and not including, `high`.
+__device__ __forceinline__ ColumnMask columns_within(int low, int high) {
+  const auto below = [](int end) {
+    const int past = min(max(end - fragment_column(0), 0), 128);
+    return static_cast<ColumnMask>((uint64_t{1} << (past / 8 * 2 + min(past % 8, 2))) - 1);
+  };
+  return below(high) & ~below(low);
+}
+
+// Drops the scores of each of the lane's two queries that are not in its mask.
+template <int kFragments>
+__device__ __forceinline__ void mask(Fragment<float> (&scores)[kFragments], const ColumnMask (&seen)[2]) {
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+#pragma unroll
+    for (int j = 0; j < 2 * kFragments; ++j) {
+      float2& pair = scores[j / 2].pairs[j % 2][i];
+      pair = {seen[i] & 1u << 2 * j ? pair.x : -INFINITY, seen[i] & 2u << 2 * j ? pair.y : -INFINITY};
+    }
+  }
+}
+
 // The largest of this lane's scores for its query `i`. Ignores NaN.
 template <int kFragments>
 __device__ __forceinline__ float lane_max(const Fragment<float> (&scores)[kFragments], int i) {
@@ -102,5 +127,28 @@ class OnlineSoftmax {
     return correction;
   }
 };
+
+// Two features of the output. A factor of 0 gives zeros even from NaN.
+template <typename T>
+__device__ __forceinline__ Pair<T> normalize(float2 sums, float factor) {
+  return factor == 0.f ? 0 : pack<T>({factor * sums.x, factor * sums.y});
+}
+
+// Writes the output of the lane's query `i` straight from registers, unless `target` is null. Neighbouring lanes first
+// swap pairs of features, so that each lane stores 8 bytes and a query's four lanes fill a 32-byte sector.
+template <typename T, int kFragments>
+__device__ __forceinline__ void store_output(const Fragment<float> (&sums)[kFragments], int i, float factor, T* target,
+                                             int head_size) {
+  const bool odd = lane_id() % 2;
+  const int feature = fragment_column(odd) - 2 * odd, features = target ? head_size - feature : 0;
+#pragma unroll
+  for (int k = 0; k < kFragments; ++k) {
+    const uint32_t left = normalize<T>(sums[k].pairs[0][i], factor), right = normalize<T>(sums[k].pairs[1][i], factor);
+    const uint32_t theirs = __shfl_xor_sync(~0u, odd ? left : right, 1);
+    if (16 * k < features) {
+      *reinterpret_cast<uint2*>(target + feature + 16 * k) = odd ? uint2{theirs, right} : uint2{left, theirs};
+    }
+  }
+}
 
 }  // namespace jax_ssm
