@@ -1,5 +1,6 @@
 """Attention with its append and RoPE, beside cuDNN without them. Shapes are (b, c, h, g, p)."""
 
+import functools
 from typing import Any
 
 import jax
@@ -75,6 +76,47 @@ def row(
     )
 
 
+def packed_row(shape: Shape) -> Row:
+    """One paged call for `b - 1` requests of one token and a prompt of `c`, beside a call for each of the two kinds."""
+    b, c, h, g, p = shape
+
+    def packed_inputs() -> dict[str, Any]:
+        cache = inputs(shape, 1, np.full(b, c), jnp.bfloat16, paged=True)
+        table, past = cache["layout"]["table"], cache["past"].at[-1].set(0)
+
+        def call(rows: slice, *tokens: int) -> dict[str, Any]:
+            q, k, v = (normal(*tokens, heads, p) for heads in (h, g, g))
+            return {"q": q, "k": k, "v": v, "past": past[rows], "table": table[rows]}
+
+        offsets = jnp.arange(b + 1).at[-1].add(c - 1)
+        return {
+            "state": cache["state"],
+            "together": [call(slice(b), 1, b - 1 + c) | {"offsets": offsets}],
+            "apart": [call(slice(b - 1), b - 1, 1), call(slice(b - 1, b), 1, c)],
+        }
+
+    def attend(state: Any, past: Array, table: Array, **call: Any) -> Any:
+        cache = KVCache(state[0], state[1], past, table=table)
+        out, cache = jax_ssm.decode_attention(**call, cache=cache, rope=Rope(p), implementation="cuda")
+        return out, (cache.keys, cache.values)
+
+    def serve(which: str, state: Any, **calls: Any) -> Any:
+        outs = []
+        for call in calls[which]:
+            out, state = attend(state, **call)
+            outs.append(out)
+        return outs, state
+
+    return Row(
+        f"{case_name('attention', shape, 'paged')}/packed",
+        packed_inputs,
+        {"cuda": functools.partial(serve, "together"), "separate": functools.partial(serve, "apart")},
+        operations=4 * ((b - 1) * c + c * (c + 1) // 2) * h * p,
+        bytes=4 * b * c * g * p + 4 * (b - 1 + c) * (h + g) * p,
+        stateful=True,
+    )
+
+
 def rows() -> list[Row]:
     return [
         *(row(shape, xla=True) for shape in ((1, 2048, 32, 8, 128), (1, 32768, 32, 8, 128), BATCHED, UNGROUPED)),
@@ -91,4 +133,6 @@ def rows() -> list[Row]:
         row((4, 1024, 32, 8, 128), t=1024, rope=False),
         row((1, 4096, 32, 8, 64), t=4096, rope=False),
         row((1, 4096, 28, 4, 128), t=4096, rope=False),
+        row((1, 4096, 16, 4, 256), t=4096, rope=False),
+        packed_row((201, 2048, 32, 8, 128)),
     ]

@@ -29,7 +29,13 @@ _TITLES = {
     "project": "Decoding projections",
     "context": "Context parallelism",
 }
-_PEERS = {"cudnn": "cuDNN", "flashinfer": "FlashInfer", "jla": "jax-linear-attention", "xla": "plain XLA"}
+_PEERS = {
+    "cudnn": "cuDNN",
+    "flashinfer": "FlashInfer",
+    "jla": "jax-linear-attention",
+    "separate": "two calls without `offsets`",
+    "xla": "plain XLA",
+}
 
 
 def summary(results: Results) -> str:

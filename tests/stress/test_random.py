@@ -125,8 +125,15 @@ def test_decode_attention(cuda, program):
     }
     options = {name: x for name, x in usual.items() if dice.coin(0.4) and x is not None}
     options |= {name: x for name, x in rare.items() if dice.coin(0.1)}
+    packed = dice.coin(0.35)
+    if packed:
+        options = {name: x for name, x in options.items() if name not in ("lengths", *rare)}
+        b, t = b + dice.size(6), min(c, t + dice.size(150))
     for seed in range(CASES):
         past = dice.ints(0, 3 * c if layout == "ring" else c - t + 1, b)
+        if packed:  # offsets may start below 0, fall, and end past t
+            steps = [dice.pick(1, 1, dice.size(8), dice.size(t), 0, -1) for _ in range(b + 1)]
+            options["offsets"] = np.cumsum(steps, dtype=np.int32)
         assert_agrees(arguments(past, t, c, seed=seed, **static, **options), cuda)
 
 
