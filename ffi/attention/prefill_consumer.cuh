@@ -1,6 +1,6 @@
 // A consumer warpgroup of prefill_sm90.cu, which owns 64 queries of each job.
 //
-// Its schedule is that of flash_attention/forward_consumer.cuh. The tiles of all its jobs form one stream. At each it
+// The tiles of all its jobs form one stream. At each it
 // starts this tile's scores and the previous tile's weights times its values, and computes this tile's softmax while
 // the second product runs. The two consumers take turns to start their products.
 #pragma once
@@ -16,46 +16,29 @@ class Consumer {
       : p_(p), shared_(shared), index_(index), scale_(only_scales(p) ? kLog2E * p.scale : 1.f) {}
 
   __device__ __forceinline__ void run() {
-    await_job();
-    if (tiles_ == 0) return;
     if (index_ == kConsumers - 1) end_turn();
-    start_scores<true>();
-    end_turn();
-    compute_weights<0>(0);
-    round_weights();
-    while (true) {
 #pragma unroll 1
-      for (int tile = 1; tile < tiles_; ++tile) {
-        start_scores<false>();
-        start_values(tile > 1);
-        end_turn();
-        const bool rescales = compute_weights<1>(tile);
-        await_values();
-        if (rescales) scale_rows(sums_, correction_);
-        round_weights();
+    for (int tile = 0;; ++tile, ++item_) {
+      // A job's first scores go with the previous job's last values. Before the first job, those are a dummy.
+      const bool adds = tile > 1, starts_job = tile >= tiles_;
+      if (starts_job) {
+        if (!await_job()) return finish(adds);
+        tile = 0;
       }
-
-      // A job's last values go with the next job's first scores.
-      const bool adds = tiles_ > 1;
-      ++number_;
-      await_job();
-      if (tiles_ == 0) {
-        await(shared_.pipelines[kValue], item_++);
-        Wgmma::publish();
-        start_values(adds);
-        const float2 factors = finish_softmax();
-        Wgmma::wait(sums_);
-        return store(factors);
-      }
-      start_scores<true>();
+      const bool ends_job = starts_job && number_ > 0;
+      start_scores();
       start_values(adds);
       end_turn();
-      const float2 factors = finish_softmax();
-      compute_weights<1>(0);
+      if (ends_job) finish_softmax();
+      const bool rescales = compute_weights(tile);
       await_values();
-      round_weights();
-      store(factors);
-      release(shared_.job_pipeline, number_ - 1);
+      if (ends_job) {
+        store();
+      } else if (rescales) {
+        scale_rows(sums_, correction_);
+      }
+#pragma unroll
+      for (int k = 0; k < kKeys / 16; ++k) weights_[k] = round_fragment<T>(scores_[k]);
     }
   }
 
@@ -93,23 +76,36 @@ class Consumer {
     if (S::kTakesTurns) ptx::barrier_arrive(1 + next_stage(index_, kConsumers), 2 * kWarpgroup);
   }
 
-  __device__ __forceinline__ void await_job() {
-    await(shared_.job_pipeline, number_);
+  // Moves to the next job and its queries. Returns whether there is one.
+  __device__ __forceinline__ bool await_job() {
+    await(shared_.job_pipeline, ++number_);
     tiles_ = uniform(job(number_).tiles);
+    if (tiles_ == 0) return false;
     unmasked_ = {uniform(job(number_).unmasked.low), uniform(job(number_).unmasked.high)};
-  }
-
-  // A thread's commit covers all its earlier copies, so waiting for these keys also waits for the previous values.
-  template <bool kFirst>
-  __device__ __forceinline__ void start_scores() {
-    if constexpr (kFirst) await(shared_.query_pipeline, number_);
-    if constexpr (kFirst && S::kQueriesInRegisters) {
+    await(shared_.query_pipeline, number_);
+    if constexpr (S::kQueriesInRegisters) {
 #pragma unroll
       for (int k = 0; k < 4 * kWidth; ++k) {
         queries_[k] = load_fragment<kAsStored>(shared_.queries[index_].tile(k / 4), warp_tile_row(), k % 4 * 16);
       }
     }
-    await(shared_.pipelines[kKey], ++item_);
+    return true;
+  }
+
+  // Adds the last job's last values, and writes its output.
+  __device__ __forceinline__ void finish(bool adds) {
+    if (number_ == 0) return;
+    await(shared_.pipelines[kValue], item_);
+    Wgmma::publish();
+    start_values(adds);
+    finish_softmax();
+    Wgmma::wait(sums_);
+    store();
+  }
+
+  // A thread's commit covers all its earlier copies, so waiting for these keys also waits for the previous values.
+  __device__ __forceinline__ void start_scores() {
+    await(shared_.pipelines[kKey], item_);
     if (S::kFences) Wgmma::publish();
     const auto& keys = shared_.panels[kKey][item_ % S::kStages];
     await_turn();
@@ -125,14 +121,13 @@ class Consumer {
 
   __device__ __forceinline__ void start_values(bool add) {
     Wgmma::begin(sums_, weights_);
-    multiply_values(sums_, weights_, shared_.panels[kValue][(item_ - 1) % S::kStages], add);
+    multiply_values(sums_, weights_, shared_.panels[kValue][item_ % S::kStages], add);
     Wgmma::commit();
   }
 
-  // Waits for the scores, which `kPending` products follow. Returns whether the sums need `correction_`.
-  template <int kPending>
+  // Waits for the scores. Returns whether the sums need `correction_`.
   __device__ __forceinline__ bool compute_weights(int tile) {
-    Wgmma::wait<kPending>(scores_);
+    Wgmma::wait<1>(scores_);
     release(shared_.pipelines[kKey], item_);
     if (tile == (S::kQueriesInRegisters ? 0 : tiles_ - 1)) release(shared_.query_pipeline, number_);
     if (!unmasked_.has(tile)) mask_scores(tile * kKeys);
@@ -149,7 +144,7 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int token = (warp_query(current) + fragment_row(i)) / p_.by_heads_per_group;
-      const Range keys = current.row.seen(p_, token, token);
+      const Range keys = current.row.reach(p_, min(token, current.row.count - 1)) & current.keys;
       seen[i] = columns_within(keys.low - (current.keys.low + first), keys.high - (current.keys.low + first));
     }
     mask(scores_, seen);
@@ -158,42 +153,36 @@ class Consumer {
   // ptxas hoists a wait for wgmma up to the nearest branch and sinks the exponentials below it, which would end the
   // overlap. Waiting for the values is such a branch, and it is made to depend on the exponentials.
   __device__ __forceinline__ void await_values() {
-    PipelineState state = shared_.pipelines[kValue].at(item_ - 1);
+    PipelineState state = shared_.pipelines[kValue].at(item_);
     state.phase += softmax_.total[0] + softmax_.total[1] < 0.f;  // which is never so
     shared_.pipelines[kValue].consumer_wait(state);
     Wgmma::wait(sums_, weights_);
-    release(shared_.pipelines[kValue], item_ - 1);
+    release(shared_.pipelines[kValue], item_);
   }
 
-  __device__ __forceinline__ void round_weights() {
-#pragma unroll
-    for (int k = 0; k < kKeys / 16; ++k) weights_[k] = round_fragment<T>(scores_[k]);
-  }
-
-  // Ends the previous job's softmax, and returns the factors that normalise its sums.
-  __device__ __forceinline__ float2 finish_softmax() {
+  // Ends the previous job's softmax, and finds the factors that normalise its sums.
+  __device__ __forceinline__ void finish_softmax() {
     const Job& done = job(number_ - 1);
-    float factors[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const Query query(p_, done.group, warp_query(done) + fragment_row(i));
       const float total = final_total(p_, done.row, query.token, query.head, warp_sum(softmax_.total[i], 4));
       const float sink = sink_weight(p_, query.head, softmax_.baseline[i]);
-      factors[i] = total == 0.f ? 0.f : ptx::reciprocal(total + sink);
+      factors_[i] = total == 0.f ? 0.f : ptx::reciprocal(total + sink);
     }
     softmax_ = {};
-    return {factors[0], factors[1]};
   }
 
-  // Writes the previous job's output.
-  __device__ __forceinline__ void store(float2 factors) {
+  // Writes the previous job's output, and releases the job.
+  __device__ __forceinline__ void store() {
     const Job& done = job(number_ - 1);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const Query query(p_, done.group, warp_query(done) + fragment_row(i));
       T* const out = static_cast<T*>(p_.out) + output_offset(p_, done.row, query.token * p_.heads() + query.head, 0);
-      store_output(sums_, i, i ? factors.y : factors.x, query.token < done.row.size ? out : nullptr, p_.head_size);
+      store_output(sums_, i, factors_[i], query.token < done.row.size ? out : nullptr, p_.head_size);
     }
+    release(shared_.job_pipeline, number_ - 1);
   }
 
   const Params& p_;
@@ -201,15 +190,16 @@ class Consumer {
   const int index_;
   const float scale_;  // that OnlineSoftmax applies
 
-  uint32_t number_ = 0;  // of the job
-  uint32_t item_ = ~0u;  // of the newest tile, counted over all jobs
-  int tiles_;
+  int number_ = -1;    // of the job
+  uint32_t item_ = 0;  // of this tile's keys and the previous tile's values, counted over all jobs
+  int tiles_ = 0;
   Range unmasked_;
 
-  Fragment<T> queries_[4 * kWidth], weights_[kKeys / 16] = {};
+  Fragment<T> queries_[4 * kWidth] = {}, weights_[kKeys / 16] = {};
   Fragment<float> scores_[kKeys / 16], sums_[4 * kWidth] = {};
   OnlineSoftmax softmax_;
   float2 correction_;
+  float factors_[2];
 };
 
 }  // namespace jax_ssm::attention::prefill

@@ -26,6 +26,8 @@ class Producer {
   __device__ __forceinline__ Producer(const Params& p, SharedStorage<S>& shared) : p_(p), shared_(shared) {}
 
   __device__ __forceinline__ void run() {
+    // Values come one item later than their keys, since they are multiplied one tile later. The first item is a dummy.
+    shared_.pipelines[kValue].producer_commit(shared_.pipelines[kValue].at(0));
 #pragma unroll 1
     for (uint32_t round = 0;; ++round) {
       const uint32_t claim = round ? claim_job(round) : blockIdx.x, place = claim / p_.by_groups;
@@ -118,7 +120,7 @@ class Producer {
         const T* const cells = reinterpret_cast<const T*>(cell_array(p_, name, cell));
         const T* const filler = reinterpret_cast<const T*>(kFillers.words[name]);
         fill<S::kKeys>(
-            shared_.pipelines[name], item_, cell == kNoCell ? filler : cells + cell_offset(p_, cell, group),
+            shared_.pipelines[name], item_ + name, cell == kNoCell ? filler : cells + cell_offset(p_, cell, group),
             [&](int stage, int row, int n) { return shared_.panels[name][stage].elements[n] + row * kTile; });
       }
     }

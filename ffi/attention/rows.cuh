@@ -56,12 +56,17 @@ struct Row : Span {
         past(min(max(p.past[id], 0), p.most_past)),
         count(p.lengths ? min(max(p.lengths[id], 0), p.tokens) : size) {}
 
+  // The indices that a real new token would see if the cache had no ends.
+  __device__ __forceinline__ Range reach(const Params& p, int token) const {
+    const int high = p.appends() ? past + token + 1 : past;
+    return {p.appends() || p.cache.ring ? high - p.window : 0, high};
+  }
+
   // The indices that any of the new tokens `from` to `last` sees.
   __device__ __forceinline__ Range seen(const Params& p, int from, int last) const {
     last = min(last, count - 1);
     if (last < from) return {};
-    const int low = p.appends() ? past + from + 1 - p.window : p.cache.ring ? past - p.window : 0;
-    const int high = p.appends() ? past + last + 1 : past;
+    const int low = reach(p, from).low, high = reach(p, last).high;
     return {max(low, 0), p.cache.ring ? high : min(high, p.cache.capacity)};
   }
 
