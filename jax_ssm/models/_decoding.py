@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 
 from jax_ssm.models import _limits
-from jax_ssm.models._model import CausalLM, last_real, run_layers, uses_pages
+from jax_ssm.models._layer import uses_pages
+from jax_ssm.models._model import CausalLM, last_real, run_layers
 from jax_ssm.models._state import State
 from jax_ssm.nn._batch import Batch
 
@@ -54,7 +55,7 @@ def prefill(
     longest = int(lengths.max())
     chunk = min(_bucket(longest, _SHORTEST_CHUNK), _LONGEST_CHUNK)
     tokens = np.stack([np.pad(prompt, (0, longest + chunk - len(prompt))) for prompt in prompts])
-    capacity = _bucket(longest + room, _SMALLEST_CACHE) if uses_pages(model) else 0
+    capacity = _bucket(longest + room, _SMALLEST_CACHE) if uses_pages(model.layers) else 0
     _limits.check_capacity(capacity)
     _, state = weights.shapes(_start, None, batch=len(prompts), capacity=capacity)
     _limits.check_memory(state, len(prompts), num_beams, capacity, model.vocabulary)
@@ -74,8 +75,9 @@ def _start(model: CausalLM, _: None, *, batch: int, capacity: int) -> tuple[Arra
 
 def _read_chunk(model: CausalLM, carry: tuple[Array, State], tokens: Array, lengths: Array) -> tuple[Array, State]:
     last, state = carry
-    hidden, layers = run_layers(model, tokens, state.layers, Batch(lengths=lengths, past=state.lengths))
-    return jnp.where(lengths[:, None] > 0, last_real(hidden, lengths), last), State(layers, state.lengths + lengths)
+    batch = Batch(lengths=lengths, past=state.lengths)
+    hidden, layers = run_layers(model, tokens, state.layers, batch)
+    return jnp.where(lengths[:, None] > 0, last_real(hidden, batch), last), State(layers, state.lengths + lengths)
 
 
 def read_token(model: CausalLM, tokens: Array, state: State, **batch: Any) -> tuple[Array, State]:

@@ -1,6 +1,6 @@
 """One layer of a `CausalLM`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -105,6 +105,14 @@ class Layer(nnx.Module):
             total = y if block.residual is not None else after * y if total is None else total + after * y
         assert total is not None
         return total if stage.post_norm is None else x + getattr(self, stage.post_norm)(total), state
+
+
+def uses_slots(layers: Iterable[Layer]) -> bool:
+    return any(part.uses_slots for layer in layers for part in layer.parts.values())
+
+
+def uses_pages(layers: Iterable[Layer]) -> bool:
+    return any(part.page_arrays for layer in layers for part in layer.parts.values())
 
 
 def run_layer(

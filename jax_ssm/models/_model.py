@@ -21,6 +21,7 @@ from jax_ssm.models import _families
 from jax_ssm.models._checkpoint.config import Config, parse_json
 from jax_ssm.models._checkpoint.source import Source
 from jax_ssm.models._layer import Layer, run_layer
+from jax_ssm.models._requests import locate_memory, locate_tokens
 from jax_ssm.models._state import LayerState, Pool, State
 from jax_ssm.models._vocabulary import Embedding
 from jax_ssm.nn._batch import Batch, check_batch
@@ -148,9 +149,11 @@ class CausalLM(nnx.Module):
         *,
         lengths: Int[ArrayLike, " b"] | None = None,
         mask: Bool[ArrayLike, "b t"] | Int[ArrayLike, "b t"] | None = None,
+        offsets: Int[ArrayLike, " s+1"] | None = None,
+        num_decoding: int = 0,
         slots: Slots | None = None,
-        table: Int[ArrayLike, "b pages"] | None = None,
-        past: Int[ArrayLike, " b"] | None = None,
+        table: Int[ArrayLike, "s pages"] | None = None,
+        past: Int[ArrayLike, " s"] | None = None,
         logits: Literal["all", "last"] = "all",
     ) -> tuple[Float[Array, "b *t vocabulary"], StateOrPool]:
         """Continues each row by a prompt or a token. Under `jit`, donate `state` and it is updated in place.
@@ -160,6 +163,10 @@ class CausalLM(nnx.Module):
           state: From `init_state` or `init_pool`, or from the last call.
           lengths: The real tokens of each row, which come first.
           mask: In place of `lengths`: true or 1 at the real tokens, with padding anywhere.
+          offsets: In place of either, for one row of `tokens`: request `i` is its tokens `offsets[i]:offsets[i + 1]`.
+            The state, or `slots`, `table` and `past`, then have a row for each request, and so has `logits="last"`.
+          num_decoding: Static, with `offsets`. Promises that `offsets[i] = i` for all `i <= num_decoding`, so that
+            those requests can take the kernels for one token. Such a call has no gradient.
           slots: With a pool: each row's recurrent slot, or a pair `(read, write)`, as for `jax_ssm.ssd`.
           table: With a pool: each row's pages, in order. A model without attention needs none.
           past: With a pool: the tokens that each row already holds. At 0 it starts afresh, whatever its slot holds.
@@ -172,9 +179,11 @@ class CausalLM(nnx.Module):
         ids = check.indices("tokens", tokens, "bt")
         if logits not in ("all", "last"):
             check.fail(f'logits is {logits!r}. Use "all" or "last".')
-        if lengths is not None and mask is not None:
-            check.fail("got lengths and mask. Pass at most one.")
-        batch = _locate(check, self, state, slots, table, past)
+        layouts = {"lengths": lengths, "mask": mask, "offsets": offsets}
+        if len(given := [name for name, value in layouts.items() if value is not None]) > 1:
+            check.fail(f"got {' and '.join(given)}. Pass at most one.")
+        batch = locate_tokens(check, offsets, num_decoding)
+        batch = locate_memory(check, batch, self.layers, state, slots=slots, table=table, past=past)
 
         t = ids.shape[1]
         if mask is not None:
@@ -188,11 +197,10 @@ class CausalLM(nnx.Module):
 
         hidden, layers = run_layers(self, ids, state.layers, batch)
         if logits == "last":
-            hidden = last_real(hidden, batch.lengths)
+            hidden = last_real(hidden, batch)
         elif mask is not None:
             hidden = _along_time(hidden, jnp.argsort(order, axis=1))
-        added = t if batch.lengths is None else batch.lengths
-        final: Any = Pool(layers) if isinstance(state, Pool) else State(layers, state.lengths + added)
+        final: Any = Pool(layers) if isinstance(state, Pool) else State(layers, state.lengths + batch.new_tokens(t))
         return self.head(hidden), final
 
 
@@ -210,46 +218,16 @@ def run_layers(
     return batch.zero_padding(model.norm(x).astype(model.dtype)), tuple(finals)
 
 
-def uses_slots(model: CausalLM) -> bool:
-    return any(part.uses_slots for layer in model.layers for part in layer.parts.values())
-
-
-def uses_pages(model: CausalLM) -> bool:
-    return any(part.page_arrays for layer in model.layers for part in layer.parts.values())
-
-
-def _locate(
-    check: Arguments, model: CausalLM, state: State | Pool, slots: Slots | None, table: Any, past: Any
-) -> Batch:
-    """Checks `state`, and says where each row lies in it."""
-    if not isinstance(state, State | Pool):
-        check.fail(f"state is a {type(state).__name__}. Pass what init_state or init_pool returned.", TypeError)
-    if len(state.layers) != len(model.layers) or not all(map(Layer.owns, model.layers, state.layers)):
-        check.fail("state has other layers than the model. Make it with this model's init_state or init_pool.")
-    if isinstance(state, State):
-        if any(value is not None for value in (slots, table, past)):
-            check.fail("slots, table and past index a pool, but state is not one. Make it with init_pool.")
-        return Batch(past=check.indices("state.lengths", state.lengths, "b"))
-
-    by_slot, by_page = uses_slots(model), uses_pages(model)
-    for name, value, used in ("slots", slots, by_slot), ("table", table, by_page), ("past", past, True):
-        if used and value is None:
-            check.fail(f"state is a pool, but {name} is None. Pass slots, table and past.")
-    batch = Batch(past=check.indices("past", past, "b"), table=check.indices("table", table, "bq") if by_page else None)
-    if not by_slot:
-        return batch
-    if isinstance(slots, tuple) and len(slots) != 2:
-        check.fail(f"slots is a tuple of {len(slots)}. Pass one array, or the pair (read, write).")
-    read, write = slots if isinstance(slots, tuple) else (slots, slots)
-    read = jnp.where(batch.past == 0, -1, check.indices("slots", read, "b"))
-    return replace(batch, slots=(read, check.indices("slots", write, "b", "bt")))
-
-
-def last_real(hidden: Array, lengths: Array | None) -> Array:
-    """`(b, t, width)`, with zeros at padding, to `(b, width)`. A row without a real token gives zeros."""
+def last_real(hidden: Array, batch: Batch) -> Array:
+    """Each sequence's last features, from `(b, t, width)` with zeros at padding. An empty sequence gives zeros."""
+    if batch.offsets is not None:
+        padded = jnp.pad(hidden[0], [(1, 0), (0, 0)])
+        return padded[jnp.where(jnp.diff(batch.offsets) > 0, batch.offsets[1:], 0)]
     if hidden.shape[1] == 0:
         return hidden.sum(axis=1)
-    return hidden[:, -1] if lengths is None else _along_time(hidden, jnp.maximum(lengths - 1, 0)[:, None])[:, 0]
+    if batch.lengths is None:
+        return hidden[:, -1]
+    return _along_time(hidden, jnp.maximum(batch.lengths - 1, 0)[:, None])[:, 0]
 
 
 def _along_time(x: Array, indices: Array) -> Array:

@@ -1,6 +1,7 @@
 """The one description of a call's tokens that every layer gets."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -25,6 +26,7 @@ class Batch:
       past: The tokens that each sequence already holds.
       table: Each sequence's pages. Without it, sequence `i` has page `i` and no other.
       beams: As for `decode_attention`. The token of index `j` is at `j % c` on its last axis.
+      num_decoding: With `offsets` and `slots`: this many leading sequences have one token each, from token 0 on.
     """
 
     lengths: Array | None = None
@@ -37,6 +39,7 @@ class Batch:
     beams: Array | None = None
     reverse: bool = field(default=False, metadata={"static": True})
     time_axis_name: AxisName | None = field(default=None, metadata={"static": True})
+    num_decoding: int = field(default=0, metadata={"static": True})
 
     @classmethod
     def from_sequences(cls, sequences: Sequences) -> "Batch":
@@ -55,6 +58,30 @@ class Batch:
         """The keywords that give this batch to a recurrent op."""
         names = ("lengths", "segment_ids", "offsets", "reset", "slots", "reverse", "time_axis_name")
         return {name: getattr(self, name) for name in names}
+
+    def run_recurrence(self, mix: Callable[..., tuple[Array, Any]], state: Any, *inputs: Array) -> tuple[Array, Any]:
+        """`mix(batch, state, *inputs)`, which returns `(y, state)`. The inputs and `y` are `(b, t, ...)`.
+
+        The decoding sequences get a call of their own, as rows of one token, so that the ops use their step kernels.
+        """
+        if not (n := self.num_decoding):
+            return mix(self, state, *inputs)
+        assert self.offsets is not None
+        assert self.slots is not None
+        read, write = self.slots
+        decoded, state = mix(Batch(slots=(read[:n], write[:n])), state, *(x[:, :n].swapaxes(0, 1) for x in inputs))
+        if n == len(read):
+            y = jnp.zeros_like(decoded, shape=(1, inputs[0].shape[1], *decoded.shape[2:]))
+        else:  # to these sequences the decoded tokens are padding, so the inputs need no slicing
+            prompts = replace(self, offsets=self.offsets[n:], slots=(read[n:], write[n:]), num_decoding=0)
+            y, state = mix(prompts, state, *inputs)
+        return lax.dynamic_update_slice_in_dim(y, decoded.swapaxes(0, 1), 0, axis=1), state
+
+    def new_tokens(self, t: int) -> Array | int:
+        """How many real tokens each sequence has, if `lengths` or `offsets` have been clipped to `t`."""
+        if self.offsets is not None:
+            return jnp.diff(self.offsets)
+        return t if self.lengths is None else self.lengths
 
     def real_tokens(self, t: int) -> Array | None:
         """The `(b, t)` mask of the tokens that are not padding, or None if all are real."""

@@ -117,26 +117,13 @@ class Mamba(RecurrentLayer):
 
     def forward(self, x: Array, memory: Memory | None, batch: Batch, block: Block) -> Output:
         conv, ssm = memory.by_slot if memory else (None, None)
-        project, options = self.settings.project, batch.sequence_options()
-        options["implementation"] = self.settings.implementation
+        project = self.settings.project
         x, z = project(x, self.in_proj["x"], self.in_proj["z"], norm=block.norm)
-        x, conv = causal_conv1d(x, *self.conv.arrays(), activation="silu", state=conv, **options)
+        x, conv = batch.run_recurrence(self._convolve, conv, x)
         dt, B, C = jnp.split(project(x, self.x_proj)[0], [self.dt_rank, self.dt_rank + self.state_size], axis=-1)
         if self.norm is not None:
             dt, B, C = self.norm["dt"](dt), self.norm["B"](B), self.norm["C"](C)
-        y, ssm = selective_scan(
-            x,
-            project(dt, self.dt_proj)[0],
-            -jnp.exp(self.A_log[...]),
-            B,
-            C,
-            D=self.D[...],
-            z=z,
-            dt_bias=self.dt_bias[...],
-            dt_softplus=True,
-            state=ssm,
-            **options,
-        )
+        y, ssm = batch.run_recurrence(self._scan, ssm, x, project(dt, self.dt_proj)[0], B, C, z)
         [y] = project(y, self.out_proj, residual=block.residual)
         return Output(y, memory and Memory(MambaState(conv, ssm)))
 
@@ -151,3 +138,25 @@ class Mamba(RecurrentLayer):
         yield Tensor("A_log", [self.A_log])
         yield Tensor("D", [self.D])
         yield from weight_and_bias("out_proj", self.out_proj)
+
+    def _convolve(self, batch: Batch, window: Array | None, x: Array) -> tuple[Array, Array]:
+        options = batch.sequence_options() | {"implementation": self.settings.implementation}
+        return causal_conv1d(x, *self.conv.arrays(), activation="silu", state=window, **options)
+
+    def _scan(
+        self, batch: Batch, state: Array | None, x: Array, dt: Array, B: Array, C: Array, z: Array
+    ) -> tuple[Array, Array]:
+        return selective_scan(
+            x,
+            dt,
+            -jnp.exp(self.A_log[...]),
+            B,
+            C,
+            D=self.D[...],
+            z=z,
+            dt_bias=self.dt_bias[...],
+            dt_softplus=True,
+            state=state,
+            **batch.sequence_options(),
+            implementation=self.settings.implementation,
+        )

@@ -154,9 +154,13 @@ class Mamba2(RecurrentLayer):
         return {"j": self.conv_width - 1, "h": h, "w": p + 2 * n}, {"h": h, "p": p, "n": n}
 
     def forward(self, x: Array, memory: Memory | None, batch: Batch, block: Block) -> Output:
-        if memory is None or x.shape[1] > MAX_TOKENS or batch.time_axis_name is not None:
-            return self._chunked(x, memory and memory.by_slot, batch, block)
-        return self._fused_step(x, memory.by_slot, batch, block) or self._step(x, memory.by_slot, batch, block)
+        state = memory and memory.by_slot
+        if state is not None and _is_step(x, batch) and (output := self._fused_step(x, state, batch, block)):
+            return output
+        z, *parts = self._project_in(x, block)
+        y, state = batch.run_recurrence(self._mix, state, *parts)
+        y = self._project_out(y, z, block, fuse_norm=state is not None and _is_step(x, batch))
+        return Output(y, memory and Memory(state))
 
     def tensors(self) -> Iterator[Tensor]:
         yield from weight_and_bias("in_proj", *(self.in_proj[name] for name in _PROJECTED))
@@ -168,9 +172,18 @@ class Mamba2(RecurrentLayer):
             yield Tensor("norm.weight", [self.norm.scale])
         yield from weight_and_bias("out_proj", self.out_proj)
 
-    def _chunked(self, x: Array, state: MambaState | None, batch: Batch, block: Block) -> Output:
+    def _mix(
+        self, batch: Batch, state: MambaState | None, x: Array, B: Array, C: Array, dt: Array
+    ) -> tuple[Array, MambaState | None]:
+        """The convolution and the scan."""
+        if state is not None and _is_step(x, batch):
+            return self._step((x, B, C), dt, state, batch)
+        return self._chunked((x, B, C), dt, state, batch)
+
+    def _chunked(
+        self, parts: Sequence[Array], dt: Array, state: MambaState | None, batch: Batch
+    ) -> tuple[Array, MambaState | None]:
         """Many tokens, on the chunked kernels."""
-        z, *parts, dt = self._project_in(x, block)
         conv, ssm = state or (None, None)
         axes, options = self.settings.mesh_axes, batch.sequence_options()
         options["implementation"] = self.settings.implementation
@@ -195,19 +208,15 @@ class Mamba2(RecurrentLayer):
             state=ssm,
             **options,
         )
-        y = self._project_out(y, z, block, fuse_norm=False)
         if conv is None:
-            return Output(y)
-        conv = _windows.write(conv, _windows.join(*self._by_head(finals)), batch, axes)
-        return Output(y, Memory(MambaState(conv, ssm)))
+            return y, None
+        return y, MambaState(_windows.write(conv, _windows.join(*self._by_head(finals)), batch, axes), ssm)
 
-    def _step(self, x: Array, state: MambaState, batch: Batch, block: Block) -> Output:
-        """A few tokens, with the convolution and the scan in one launch."""
-        z, *parts, dt = self._project_in(x, block)
+    def _step(self, parts: Sequence[Array], dt: Array, state: MambaState, batch: Batch) -> tuple[Array, MambaState]:
+        """A few tokens, in one launch."""
         x, B, C = self._by_head(parts)
         y, conv, ssm = mixer_step(x, dt, B=B, C=C, **self._step_arguments(state, batch))
-        y = self._project_out(y, z, block, fuse_norm=self._norm_is_fusable())
-        return Output(y, Memory(MambaState(conv, ssm)))
+        return y, MambaState(conv, ssm)
 
     def _fused_step(self, x: Array, state: MambaState, batch: Batch, block: Block) -> Output | None:
         """A few tokens of a few rows, with the projections in the same custom call. None if that cannot serve."""
@@ -246,7 +255,7 @@ class Mamba2(RecurrentLayer):
 
     def _project_out(self, y: Array, z: Array, block: Block, *, fuse_norm: bool) -> Array:
         y, project = y.reshape(z.shape), partial(self.settings.project, residual=block.residual)
-        if self.norm is None or fuse_norm:
+        if self.norm is None or (fuse_norm and self._norm_is_fusable()):
             return project(y, self.out_proj, gate=z, norm=self._norm())[0]
         return project(self.norm(y, z), self.out_proj)[0]
 
@@ -278,6 +287,11 @@ class Mamba2(RecurrentLayer):
         """Splits the last axis of `x` into heads, and those of `B` and `C` into groups."""
         sizes = (self.head_dim, self.state_size, self.state_size)
         return [x.reshape(*x.shape[:-1], x.shape[-1] // size, size) for x, size in zip(parts, sizes, strict=True)]
+
+
+def _is_step(x: Array, batch: Batch) -> bool:
+    """Whether a call with a state is short enough for the kernels that go token by token."""
+    return x.shape[1] <= MAX_TOKENS and batch.time_axis_name is None
 
 
 def _count_heads(check: Arguments, in_features: int, expand: float, head_dim: int, num_heads: int | None) -> int:

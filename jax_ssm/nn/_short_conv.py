@@ -47,13 +47,7 @@ class ShortConv(Part):
 
     def forward(self, x: Array, memory: Memory | None, batch: Batch, block: Block) -> Output:
         B, C, x = self.settings.project(x, *(self.in_proj[name] for name in "BCx"), norm=block.norm)
-        y, window = causal_conv1d(
-            B * x,
-            *self.conv.arrays(),
-            state=memory and memory.by_slot,
-            **batch.sequence_options(),
-            implementation=self.settings.implementation,
-        )
+        y, window = batch.run_recurrence(self._convolve, memory and memory.by_slot, B * x)
         [y] = self.settings.project(C * y, self.out_proj, residual=block.residual)
         return Output(y, memory and Memory(window))
 
@@ -61,3 +55,7 @@ class ShortConv(Part):
         yield from weight_and_bias("in_proj", *(self.in_proj[name] for name in "BCx"))
         yield from weight_and_bias("conv", self.conv, layout="taps")
         yield from weight_and_bias("out_proj", self.out_proj)
+
+    def _convolve(self, batch: Batch, window: Array | None, x: Array) -> tuple[Array, Array]:
+        options = batch.sequence_options() | {"implementation": self.settings.implementation}
+        return causal_conv1d(x, *self.conv.arrays(), state=window, **options)
