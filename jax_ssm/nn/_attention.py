@@ -1,6 +1,7 @@
 """The attention layer."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jax_ssm._core.call import Implementation
 from jax_ssm._core.checks import Arguments
@@ -188,13 +189,22 @@ class Attention(Part):
         state: KVCache,
         *,
         lengths: Int[ArrayLike, " b"] | None = None,
+        offsets: Int[ArrayLike, " s+1"] | None = None,
+        reset: Bool[ArrayLike, " s"] | None = None,
         beams: Int[ArrayLike, "b/w w c"] | None = None,
     ) -> tuple[Float[Array, "b t out_features"], KVCache]:
-        """Continues from any `KVCache` by a prompt or a token, with the options of `jax_ssm.decode_attention`."""
+        """Continues from any `KVCache` by a prompt or a token, with the options of `jax_ssm.decode_attention`.
+
+        `reset` has a flag for each row of the cache. Where it is true, the row forgets what it holds and starts afresh.
+        """
         check, inputs = self._check_input(x)
         if not isinstance(state, KVCache):
             check.fail(f"state is a {type(state).__name__}. Pass a jax_ssm.KVCache.", TypeError)
-        batch = check_batch(check, lengths=lengths)
+        batch = check_batch(check, lengths=lengths, offsets=offsets)
+        if reset is not None:
+            each = "b" if offsets is None else "s"
+            held = check.indices("state.lengths", state.lengths, each)
+            state = replace(state, lengths=jnp.where(check.boolean("reset", reset, each), 0, held))
         y, cache = self._attend(batch.zero_padding(inputs), state, batch, Block(), beams)
         assert cache is not None
         return batch.zero_padding(y), cache
@@ -253,6 +263,7 @@ class Attention(Part):
                 v,
                 cache,
                 lengths=batch.lengths,
+                offsets=batch.offsets,
                 scale=self.scale,
                 rope=self.rope,
                 window=self.window,

@@ -75,6 +75,23 @@ def test_any_split_equals_the_whole(implementation):
     assert_close(y, whole, 1e-5)
 
 
+def test_packed_requests_and_a_reset(implementation):
+    layer, x = build(implementation=implementation), inputs(2, 9)
+    packed = np.concatenate([x[0, 6:7], x[1], np.full((1, 24), np.nan, "float32")])[None]
+
+    @jax.jit
+    def in_parts(layer, x):
+        _, cache = layer.extend(x[:, :6].at[1].set(jnp.nan), layer.init_state(2, 16))
+        y, cache = layer.extend(packed, cache, offsets=np.int32([0, 1, 10]), reset=np.array([False, True]))
+        return y[0], cache.lengths, layer(x)
+
+    y, held, whole = in_parts(layer, x)
+    assert held.tolist() == [7, 9]
+    assert_close(y, np.concatenate([whole[0, 6:7], whole[1], np.zeros((1, 24), "float32")]), 1e-5)
+    with pytest.raises(ValueError, match=r"^Attention: reset has shape \(3,\)"):
+        jax.eval_shape(lambda: layer.extend(x, layer.init_state(2, 16), reset=np.ones(3, bool)))
+
+
 @pytest.mark.parametrize("capacity", [8, 9])
 def test_a_cache_with_room_for_the_window_never_runs_out(capacity, implementation):
     layer, x = build(window=8, implementation=implementation), inputs(2, 21)

@@ -87,7 +87,7 @@ def check_sequences(
     if segment_ids is not None:
         found["segment_ids"] = check.segment_ids(segment_ids, "bt")
     if offsets is not None:
-        found["offsets"], each = _check_offsets(check, offsets), "s"
+        found["offsets"], each = check_offsets(check, offsets), "s"
     if reset is not None:
         found["reset"] = check.boolean("reset", reset, each)
     if slots is not None:
@@ -111,7 +111,8 @@ def check_time_axis(check: Arguments, name: AxisName | None) -> AxisName | None:
     return name
 
 
-def _check_offsets(check: Arguments, value: ArrayLike) -> Array:
+def check_offsets(check: Arguments, value: ArrayLike) -> Array:
+    """Also sets the size of `s`."""
     offsets = check.indices("offsets", value)
     if offsets.ndim != 1 or offsets.size == 0:
         check.fail(f"offsets has shape {offsets.shape}, but must be (s + 1,) for s sequences.")
