@@ -2,6 +2,7 @@
 
 #include <cuda.h>
 
+#include <bit>
 #include <stdexcept>
 #include <string>
 
@@ -34,7 +35,7 @@ TensorMap make_tensor_map(const void* data, int width, std::initializer_list<Ten
                                  box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw std::runtime_error("cuTensorMapEncodeTiled gave error " + std::to_string(status));
-  return reinterpret_cast<const TensorMap&>(map);
+  return std::bit_cast<TensorMap>(map);
 }
 
 }  // namespace jax_ssm

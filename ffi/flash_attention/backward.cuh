@@ -15,10 +15,6 @@
 #include "flash_attention/backward_consumer.cuh"
 #include "flash_attention/backward_producer.cuh"
 
-#ifndef PRODUCER_REGISTERS
-#define PRODUCER_REGISTERS 40
-#endif
-
 namespace jax_ssm::flash_attention::backward {
 
 template <typename C>
@@ -33,14 +29,14 @@ __global__ void __launch_bounds__(C::kThreads, 1) flash_attention_backward(const
     Mma::publish();
     __syncthreads();
     if (const int role = warpgroup_id(); role == 0) {
-      Mma::template keep_registers<PRODUCER_REGISTERS>();
+      Mma::template keep_registers<40>();
       if (__shfl_sync(~0u, threadIdx.x / 32, 0) == 0) {
         Loader<C>(p, shared).run();
       } else {
         clean(shared);
       }
     } else {
-      Mma::template take_registers<(504 - PRODUCER_REGISTERS) / 2>();
+      Mma::template take_registers<232>();
       Consumer<C>(p, shared, role - 1).run();
     }
   }
@@ -90,12 +86,7 @@ void start(const BackwardParams& p, const Device& device) {
   if (int64_t{p.in.rows} * p.in.queries.heads * p.in.keys.summaries_per_row() > INT_MAX) {
     throw std::length_error("the call has more than 2^31 tiles; split the batch");
   }
-  dispatch_heads(p.in, [&]<typename T, int kWidth>() {
-#ifdef ONLY_BF16
-    if constexpr (std::is_same_v<T, bfloat16>)
-#endif
-      start_kernels<Mma, T, kWidth>(p, device);
-  });
+  dispatch_heads(p.in, [&]<typename T, int kWidth>() { start_kernels<Mma, T, kWidth>(p, device); });
 }
 
 }  // namespace jax_ssm::flash_attention::backward

@@ -1,6 +1,7 @@
 // A consumer warpgroup of the backward pass. It holds the gradients of 64 owned tokens in registers.
 #pragma once
 
+#include "common/mma/online_softmax.cuh"
 #include "flash_attention/backward_weights.cuh"
 #include "flash_attention/heads.cuh"
 #include "flash_attention/loads.cuh"
@@ -30,7 +31,10 @@ class Consumer {
         }
       }
       if constexpr (C::kOwnsQueries) prepare_statistics(task.own);
-      if constexpr (C::kOwnedInRegisters) release(shared_.job, job);
+      if constexpr (C::kOwnedInRegisters) {
+        Mma::publish();  // so that TMA overwrites nothing that is still being read
+        release(shared_.job, job);
+      }
 #pragma unroll
       for (int i = 0; i < C::kSums * kWidth; ++i) sums_[i] = {};
 
@@ -57,11 +61,7 @@ class Consumer {
   static constexpr int kWidth = C::kWidth;
 
   // Whether a step returns while the tensor cores still add to the sums. The next step then releases their operands.
-#ifdef NO_DEFER
-  static constexpr bool kLeavesSumsRunning = false;
-#else
   static constexpr bool kLeavesSumsRunning = C::kHopper;
-#endif
 
   // One streamed tile. `Gradients` says which operands it has.
   __device__ __forceinline__ void step(const OwnedTile& own, bool follows_another) {
@@ -87,15 +87,6 @@ class Consumer {
     if constexpr (C::kSumsValues) {
       to_weights(scores, queries, scale);
       mask.apply(scores);
-#ifdef EARLY
-      start_sum(0, scores, second);
-      if constexpr (C::kSums == 2) {
-        Mma::template wait<1>(d_weights);
-        to_d_scores(d_weights, scores, queries);
-        mask.apply(d_weights);
-        start_sum(1, d_weights, first);
-      }
-#else
       if constexpr (C::kSums == 2) {
         Mma::wait(d_weights);
         to_d_scores(d_weights, scores, queries);
@@ -108,7 +99,6 @@ class Consumer {
       } else {
         start_sum(0, scores, second);
       }
-#endif
     } else {
       Mma::wait(scores);
       to_weights(scores, queries, scale);
@@ -189,6 +179,7 @@ class Consumer {
         sums[i] = {fmaf(a.x, b.x, sums[i].x), fmaf(a.y, b.y, sums[i].y)};
       });
     }
+    Mma::publish();
     release_stages(1);
     pass_stages(C::kConsumers - 1 - index_);
 

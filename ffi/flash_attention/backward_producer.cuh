@@ -161,7 +161,7 @@ __device__ __forceinline__ uint32_t non_finite(uint32_t pair) {
 
 // A masked pair has the weight 0, but the tensor cores still multiply that by the streamed token, which may be NaN in
 // padding or in another sequence. So the cleaners set to zero whatever is not finite in a tile on a border. The tokens
-// that do meet such a token still get NaN, through the queries' statistics.
+// that do meet a NaN still get one, through the queries' statistics.
 template <typename C>
 __device__ __forceinline__ void clean(BackwardStorage<C>& shared) {
   using T = typename C::T;
@@ -171,7 +171,6 @@ __device__ __forceinline__ void clean(BackwardStorage<C>& shared) {
     shared.stream.consumer_wait(state);
     const StageHeader::Kind kind = shared.headers[state.stage].kind;
     if (kind == StageHeader::kEnd) return;
-#ifndef NO_CLEAN
     if (kind == StageHeader::kBorder) {
       auto* vectors = reinterpret_cast<Vector<T>*>(shared.stages[state.stage]);
       uint32_t found = 0;
@@ -188,7 +187,6 @@ __device__ __forceinline__ void clean(BackwardStorage<C>& shared) {
         C::Mma::publish();
       }
     }
-#endif
     __syncwarp();
     if (lane_id() == 0) shared.cleaned[state.stage].arrive();
   }

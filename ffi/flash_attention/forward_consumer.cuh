@@ -72,11 +72,9 @@ class Consumer {
     return shared_.panels[shared_.query_pipeline.at(query_item()).stage];
   }
 
-  __device__ __forceinline__ void await_turn() const {
-    if (S::kTakesTurns) ptx::barrier(1 + index_, 2 * kWarpgroup);
-  }
+  __device__ __forceinline__ void await_turn() const { ptx::barrier(1 + index_, 2 * kWarpgroup); }
   __device__ __forceinline__ void end_turn() const {
-    if (S::kTakesTurns) ptx::barrier_arrive(1 + next_stage(index_, S::kConsumers), 2 * kWarpgroup);
+    ptx::barrier_arrive(1 + next_stage(index_, S::kConsumers), 2 * kWarpgroup);
   }
 
   // The shuffle tells the compiler that all lanes have one value, so that it keeps the loop in uniform registers.

@@ -36,7 +36,6 @@ __device__ __forceinline__ void produce_jobs(const HopperParams& p, SharedStorag
   int left = 0;  // of the tile's tokens
 #pragma unroll 1
   for (uint32_t number = 0;; ++number) {
-    if (S::kClaimsLate) shared.query_pipeline.producer_acquire(shared.query_pipeline.at(number * S::kConsumers));
     if (left == 0) {
       uint32_t index = blockIdx.x;
       if (number > 0 && lane_id() == 0) index = gridDim.x + atomicAdd(p.job_counter, 1);

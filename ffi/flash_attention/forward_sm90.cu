@@ -67,11 +67,9 @@ void start(const ForwardParams& params, const Device& device) {
 }  // namespace
 }  // namespace forward
 
-#ifndef HARNESS
 void forward_sm90(const ForwardParams& params, const Device& device) {
   dispatch_heads(params.in,
                  [&]<typename T, int kWidth>() { forward::start<forward::Shape<T, kWidth>>(params, device); });
 }
-#endif
 
 }  // namespace jax_ssm::flash_attention

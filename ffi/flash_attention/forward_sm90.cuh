@@ -19,8 +19,6 @@ struct Shape {
   static constexpr int kQueryStages = kWidth == 1 ? 2 : 1;  // for each consumer
   static constexpr bool kStagesOutput = kWidth < 4;         // whether it goes through shared memory
   static constexpr int kJobs = kWidth == 4 ? 2 : 4;
-  static constexpr bool kTakesTurns = true;
-  static constexpr bool kClaimsLate = false;
 };
 
 struct HopperParams : ForwardParams {
@@ -61,7 +59,7 @@ struct SharedStorage {
   Pipeline<S::kJobs> job_pipeline;
   Pipeline<kQueryPanels> query_pipeline;
   Pipeline<S::kStages> key_pipeline, value_pipeline;
-  ptx::MBarrier padded_values;  // where values that have padding land, before its rows are cleared
+  ptx::MBarrier padded_values;      // where values that have padding land, before its rows are cleared
   Columns columns[2 * S::kStages];  // twice as many as keys, because the mask comes after their release
 
   __device__ __forceinline__ Columns& columns_of(uint32_t item) { return columns[item % (2 * S::kStages)]; }

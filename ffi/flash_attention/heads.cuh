@@ -1,4 +1,4 @@
-// A head's features in registers: how many tiles they take, and how they are stored.
+// Picks the kernel for a call's type and head size.
 #pragma once
 
 #include <stdexcept>
@@ -21,29 +21,6 @@ void dispatch_heads(const Inputs& in, F f) {
       f.template operator()<T, 4>();
     }
   });
-}
-
-// Two features of an output or a gradient. A factor of 0 gives zeros even from NaN.
-template <typename T>
-__device__ __forceinline__ Pair<T> normalize(float2 sums, float factor) {
-  return factor == 0.f ? 0 : pack<T>({factor * sums.x, factor * sums.y});
-}
-
-// Writes the head of the lane's token `i` straight from registers, unless `target` is null. Neighbouring lanes first
-// swap pairs of features, so that each lane stores 8 bytes and a token's four lanes fill a 32-byte sector.
-template <typename T, int kFragments>
-__device__ __forceinline__ void store_output(const Fragment<float> (&sums)[kFragments], int i, float factor, T* target,
-                                             int head_size) {
-  const bool odd = lane_id() % 2;
-  const int feature = fragment_column(odd) - 2 * odd, features = target ? head_size - feature : 0;
-#pragma unroll
-  for (int k = 0; k < kFragments; ++k) {
-    const uint32_t left = normalize<T>(sums[k].pairs[0][i], factor), right = normalize<T>(sums[k].pairs[1][i], factor);
-    const uint32_t theirs = __shfl_xor_sync(~0u, odd ? left : right, 1);
-    if (16 * k < features) {
-      *reinterpret_cast<uint2*>(target + feature + 16 * k) = odd ? uint2{theirs, right} : uint2{left, theirs};
-    }
-  }
 }
 
 }  // namespace jax_ssm::flash_attention
