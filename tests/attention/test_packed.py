@@ -43,6 +43,7 @@ SCORES = {
 MIXED = {
     "paged": {"page": 16, "rope": Rope(64)},
     "ring": {"ring": True, "c": 48, "rope": Rope(12)},
+    "plain": {"p": 128},
     "int8": {"cells": "int8"},
     "options": SCORES | {"rope": Rope(64), "positions": lambda rng: rng.integers(0, 99, (1, 91), np.int32)},
     "float32": SCORES | {"dtype": "float32", "page": 16},
@@ -80,6 +81,14 @@ def test_wild_offsets_are_clipped(implementation, dtype):
     for offsets in ([-INT_MAX, 1, 38, 20, INT_MAX], [9, 3, -1, 10, 10], [INT_MAX, 0, 5, 9, 40], [0] * 5):
         given = arguments([3, 0, 7, 20], 40, 64, p=64, dtype=dtype, offsets=np.int32(offsets))
         assert np.isfinite(np.float32(assert_agrees(given, implementation)[0])).all()
+
+
+@pytest.mark.hopper
+def test_a_wild_table_spoils_only_its_own_requests(implementation):
+    given = packed([20, 20, 3, 3], [1, 1, 30, 30], 48, before=0, after=0, p=64, dtype="bfloat16", page=16)
+    given["cache"].table[[0, 2], 1] = [INT_MAX, -INT_MAX]
+    out, _ = assert_agrees(given, implementation)
+    assert np.isnan(np.float32(out[0, :, 0, 0])).nonzero()[0].tolist() == [0, *range(15, 32)]
 
 
 def test_an_overrun_spoils_only_its_own_request(implementation):

@@ -179,6 +179,8 @@ class _Attention:
                 place = self.rows.first[row] + new
                 x = jnp.where((new < 0)[..., None, None], x, lax.collapse(fresh, 0, 2).take(place, axis=0, mode="clip"))
             x = x.astype(self.wide)
+            if "table" in operands:  # page 0 may hold NaN, which a weight of 0 would not hide
+                x = jnp.where(lost[..., None, None], 0, x)
             if f"{name}_scale" in operands:
                 x *= operands[f"{name}_scale"].astype(self.wide)[None, None, :, None]
             return lax.dynamic_index_in_dim(x, operands["own_group"], 2) if "own_group" in operands else x
