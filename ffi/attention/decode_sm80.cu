@@ -110,7 +110,7 @@ class RowPass {
       const Place at =
           number < 0 ? Place{fresh.low - row.past + i / 2, group, feature} : Place{query.token, query.head, feature};
       const bool present = at.token < row.count && feature < p.head_size;
-      const T* source = static_cast<const T*>(p.inputs[name].data) + input_offset(p, name, row, at);
+      const T* source = reinterpret_cast<const T*>(p.inputs[name].data) + input_offset(p, name, row, at);
       const Vector<T> bits = present ? Vector<T>::load(source) : Vector<T>{};
       Rotation<true> rotation(p.rope, feature, position_of(p, row, present ? at.token : 0));
 #pragma unroll 1

@@ -33,6 +33,13 @@ bool is_plain(const Params& p, InputName name) {
   return !x.data || (!x.scale && !x.bias && !x.gain && x.stored == x.dtype && x.dtype == p.inputs[kQuery].dtype);
 }
 
+// Whether the kernel can append the new tokens itself. Hopper's prefill then reads them from k and v, so they must be
+// stored unchanged, and in cells that no query of the call reads.
+bool can_append(const Params& p, Kernel kernel) {
+  if (!p.appends() || !is_plain(p, kKey) || !is_plain(p, kValue) || p.own_group) return false;
+  return kernel == kDecode || (kernel == kPrefill && !p.rope.pairs && !p.cache.ring && !p.cache.table);
+}
+
 // Whether the decoding kernel reads a single row from a 16-bit cache, so that it has nothing to do but load.
 bool is_one_16_bit_row(const Params& p, Kernel kernel) {
   return kernel == kDecode && p.rows == 1 && !p.packing.offsets && size_of(p.cache.dtype) == 2;
@@ -70,23 +77,27 @@ void attend(Params p, const Device& device) {
   if (p.partials.clustered) p.partials.splits = cluster;
   p.by_groups = p.groups, p.by_heads_per_group = p.heads_per_group, p.by_splits = std::max(p.partials.splits, 1);
 
-  // The general kernel applies any Affine and RoPE to its queries. The decoding kernel applies only a RoPE that fills
-  // vectors, and then also appends the new tokens. Hopper's prefill applies nothing. store.cu does what they leave.
-  const bool rotates = kernel == kDecode && p.rope.fills_vectors();
-  const bool prepares = kernel != kGeneral && (!is_plain(p, kQuery) || (p.rope.pairs && !rotates));
+  // The general kernel applies any Affine and RoPE to its queries. The others apply only a RoPE that fills vectors.
+  // store.cu does what they leave.
+  const bool prepares = kernel != kGeneral && (!is_plain(p, kQuery) || !p.rope.fills_vectors());
   const bool appends_last = p.cache.fresh[kKey] != nullptr;  // a ring's old tokens are read first
-  p.appends_inline =
-      kernel == kDecode && p.appends() && !prepares && is_plain(p, kKey) && is_plain(p, kValue) && !p.own_group;
-  if (p.appends() && !p.appends_inline) store(p, appends_last, device);
-  if (kernel == kPrefill && !p.appends()) clear(ChainFlags{p.job_counter, 1}, device);
+  p.appends_inline = !prepares && can_append(p, kernel);
+  if (p.appends() && !p.appends_inline) {
+    store(p, appends_last, device);
+  } else if (kernel == kPrefill) {
+    clear(ChainFlags{p.job_counter, 1}, device);
+  }
   const bool is_last_pass = p.packing.offsets && p.tokens == p.packing.tokens;
   if (is_last_pass) prepare_packed(p, chosen.tile.queries, device);
 
   Params attending = p;
   if (prepares) {
     prepare_queries(p, device);
-    attending.inputs[kQuery].data = p.out;
+    attending.inputs[kQuery].data = static_cast<char*>(p.out);
     attending.rope = {};
+  }
+  if (kernel == kPrefill && p.appends_inline) {
+    for (const InputName name : {kKey, kValue}) attending.cache.fresh[name] = p.inputs[name].data;
   }
   chosen.launch(attending, device);
   if (appends_last) store(p, false, device);

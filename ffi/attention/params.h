@@ -31,7 +31,7 @@ struct Broadcast {
 
 // q, k or v, which stands for (data * scale + bias) * gain, rounded to `dtype`.
 struct Input {
-  const void* data;  // [row, token, head, feature]
+  char* data;  // [row, token, head, feature]
   DType stored, dtype;
   int heads;
   Broadcast scale, bias, gain;  // [], [head, feature], [row, 1, head, feature]
@@ -62,7 +62,7 @@ struct Cache {
   bool ring;
   const int* table;     // [row, capacity / page_size], or null
   Broadcast scales[2];  // [group]
-  char* fresh[2];       // [row, token, group, feature]: the new tokens, while a ring's old ones are needed; or null
+  char* fresh[2];       // [row, token, group, feature]: the new tokens, if they are not read from `cells`; or null
 };
 
 // The partial results of rows whose keys are divided among several splits (schedule.cuh). Only a split's first and last
@@ -117,7 +117,7 @@ struct Params {
 
   // The launchers set these.
   Divisor by_groups, by_heads_per_group, by_splits;
-  bool appends_inline;  // whether the decoding kernel also stores the new tokens
+  bool appends_inline;  // whether the kernel that attends also stores the new tokens
 
   __host__ __device__ bool appends() const { return inputs[kKey].data != nullptr; }
   __host__ __device__ int heads() const { return inputs[kQuery].heads; }

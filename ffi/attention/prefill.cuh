@@ -17,8 +17,7 @@ struct Shape {
   static constexpr int kKeys = kWidth == 4 ? 80 : 128;                   // in a tile
   static constexpr int kStages = kWidth == 2 ? 3 : kWidth == 1 ? 4 : 2;  // of keys, and as many of values
   static constexpr bool kQueriesInRegisters = kWidth < 4;
-  static constexpr bool kTakesTurns = true;
-  static constexpr bool kFences = true;
+  static constexpr int kConsumerRegisters = kWidth == 1 ? 208 : kWidth == 2 ? 232 : 224;  // the producer has the rest
 };
 
 // Up to kQueries queries of one row and group.

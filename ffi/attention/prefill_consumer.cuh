@@ -1,10 +1,11 @@
 // A consumer warpgroup of prefill_sm90.cu, which owns 64 queries of each job.
 //
-// The tiles of all its jobs form one stream. At each it
-// starts this tile's scores and the previous tile's weights times its values, and computes this tile's softmax while
-// the second product runs. The two consumers take turns to start their products.
+// The tiles of all its jobs form one stream. At each it starts this tile's scores and the previous tile's weights times
+// its values, and computes this tile's softmax while the second product runs. The two consumers take turns to start
+// their products.
 #pragma once
 
+#include "attention/inputs.cuh"
 #include "attention/prefill.cuh"
 
 namespace jax_ssm::attention::prefill {
@@ -19,7 +20,7 @@ class Consumer {
     if (index_ == kConsumers - 1) end_turn();
 #pragma unroll 1
     for (int tile = 0;; ++tile, ++item_) {
-      // A job's first scores go with the previous job's last values. Before the first job, those are a dummy.
+      // A job's first scores go with the previous job's last values. Before the first job, those are zeros.
       const bool adds = tile > 1, starts_job = tile >= tiles_;
       if (starts_job) {
         if (!await_job()) return finish(adds);
@@ -69,11 +70,9 @@ class Consumer {
     return job.first_query + index_ * kTile + warp_tile_row();
   }
 
-  __device__ __forceinline__ void await_turn() const {
-    if (S::kTakesTurns) ptx::barrier(1 + index_, 2 * kWarpgroup);
-  }
+  __device__ __forceinline__ void await_turn() const { ptx::barrier(1 + index_, 2 * kWarpgroup); }
   __device__ __forceinline__ void end_turn() const {
-    if (S::kTakesTurns) ptx::barrier_arrive(1 + next_stage(index_, kConsumers), 2 * kWarpgroup);
+    ptx::barrier_arrive(1 + next_stage(index_, kConsumers), 2 * kWarpgroup);
   }
 
   // Moves to the next job and its queries. Returns whether there is one.
@@ -83,6 +82,7 @@ class Consumer {
     if (tiles_ == 0) return false;
     unmasked_ = {uniform(job(number_).unmasked.low), uniform(job(number_).unmasked.high)};
     await(shared_.query_pipeline, number_);
+    if (p_.rope.pairs) rotate_queries(job(number_));
     if constexpr (S::kQueriesInRegisters) {
 #pragma unroll
       for (int k = 0; k < 4 * kWidth; ++k) {
@@ -90,6 +90,30 @@ class Consumer {
       }
     }
     return true;
+  }
+
+  // Applies RoPE to this warp's 16 queries in shared memory. Each set of kLanes lanes takes neighbouring queries, which
+  // share their sines and cosines for as long as they are heads of one token.
+  __device__ __forceinline__ void rotate_queries(const Job& job) const {
+    constexpr int kLanes = kWidth * kTile / kFeatures, kRows = 16 * kLanes / 32;
+    const int feature = lane_id() % kLanes * kFeatures, first = lane_id() / kLanes * kRows;
+    const int first_query = warp_query(job) + first;
+    Tile<T>& tile = shared_.queries[index_].tile(feature / kTile);
+#pragma unroll 1
+    for (int i = 0; i < kRows;) {
+      const int token = (first_query + i) / p_.by_heads_per_group;
+      const int end = __reduce_min_sync(~0u, min((token + 1) * p_.heads_per_group - first_query, kRows));
+      Rotation<true> rotation(p_.rope, feature, position_of(p_, job.row, min(token, job.row.count - 1)));
+      rotation.evaluate();
+#pragma unroll 1
+      do {
+        T* const place = tile.at(warp_tile_row() + first + i, feature % kTile);
+        Features x;
+        Vector<T>::load(place).to(x.at);
+        Vector<T>::from(rotation.rotate(x).at).store(place);
+      } while (++i < end);
+    }
+    __syncwarp();
   }
 
   // Adds the last job's last values, and writes its output.
@@ -103,10 +127,10 @@ class Consumer {
     store();
   }
 
-  // A thread's commit covers all its earlier copies, so waiting for these keys also waits for the previous values.
+  // A thread's commit covers all its earlier copies, so waiting for the previous values also waits for these keys.
   __device__ __forceinline__ void start_scores() {
-    await(shared_.pipelines[kKey], item_);
-    if (S::kFences) Wgmma::publish();
+    await(shared_.pipelines[kValue], item_);
+    Wgmma::publish();
     const auto& keys = shared_.panels[kKey][item_ % S::kStages];
     await_turn();
     if constexpr (S::kQueriesInRegisters) {

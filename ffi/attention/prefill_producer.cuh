@@ -1,4 +1,5 @@
 // The producer warpgroup of prefill_sm90.cu. It takes jobs from the counter, and copies their queries, keys and values.
+// With `appends_inline` it also copies each job's new tokens to the cache.
 #pragma once
 
 #include "attention/prefill.cuh"
@@ -6,16 +7,16 @@
 
 namespace jax_ssm::attention::prefill {
 
-// What is copied where there is no cell: past the last key, or in a page outside the pool. The key is NaN in both
-// 16-bit types, so that a query that sees it gives NaN. The value is zero, so that it is harmless once masked.
-struct alignas(16) Fillers {
-  uint64_t words[2][64] = {};
+// What is copied for a key in a page outside the pool. It is NaN in both 16-bit types, so that a query that sees it
+// gives NaN.
+struct alignas(16) InvalidKey {
+  uint64_t words[64] = {};
 
-  constexpr Fillers() {
-    for (uint64_t& word : words[kKey]) word = ~uint64_t{0};
+  constexpr InvalidKey() {
+    for (uint64_t& word : words) word = ~uint64_t{0};
   }
 };
-static __device__ const Fillers kFillers;
+static __device__ const InvalidKey kInvalidKey;
 
 // The producer limits the kernel's speed unless its addressing takes few instructions. So each set of eight lanes
 // copies up to eight rows that are kApart rows apart, which gives them all the same swizzle. Each lane looks up the
@@ -26,8 +27,6 @@ class Producer {
   __device__ __forceinline__ Producer(const Params& p, SharedStorage<S>& shared) : p_(p), shared_(shared) {}
 
   __device__ __forceinline__ void run() {
-    // Values come one item later than their keys, since they are multiplied one tile later. The first item is a dummy.
-    shared_.pipelines[kValue].producer_commit(shared_.pipelines[kValue].at(0));
 #pragma unroll 1
     for (uint32_t round = 0;; ++round) {
       const uint32_t claim = round ? claim_job(round) : blockIdx.x, place = claim / p_.by_groups;
@@ -39,10 +38,10 @@ class Producer {
         continue;
       }
       publish([&](Job& slot) { slot = job; });
-      copy_queries(job);
-      copy_keys_and_values(job);
+      copy_job(job);
       ++number_;
     }
+    copy_panel(kValue, last_values_);
     publish([](Job& slot) { slot.tiles = 0; });
     ptx::commit_copies();
     ptx::wait_copies<0>();
@@ -51,6 +50,10 @@ class Producer {
  private:
   using T = typename S::T;
   static constexpr int kLanes = kTile / kFeatures, kApart = kWarpgroup / kLanes;
+
+  struct NewCells {
+    int source, target, count;
+  };
 
   __device__ __forceinline__ static int own_row() { return threadIdx.x / kLanes + threadIdx.x % kLanes * kApart; }
 
@@ -104,29 +107,72 @@ class Producer {
   // Padding repeats the row's last real query.
   __device__ __forceinline__ void copy_queries(const Job& job) {
     const Query query(p_, job.group, min(job.first_query + own_row(), job.row.count * p_.heads_per_group - 1));
-    const T* const source = static_cast<const T*>(p_.inputs[kQuery].data) +
+    const T* const source = reinterpret_cast<const T*>(p_.inputs[kQuery].data) +
                             output_offset(p_, job.row, query.token * p_.heads() + query.head, 0);
     fill<kQueries>(shared_.query_pipeline, number_, source,
                    [&](int, int row, int n) { return shared_.queries[row / kTile].elements[n] + row % kTile * kTile; });
   }
 
-  __device__ __forceinline__ void copy_keys_and_values(const Job& job) {
+  // Copies in the order in which the consumers free the stages: this tile's keys, the previous tile's values, and then
+  // the queries.
+  __device__ __forceinline__ void copy_job(const Job& job) {
     const int group = cache_group(p_, job.group);
+    const NewCells appended = new_cells(job);
+    int tile = 0;
 #pragma unroll 1
-    for (int left = job.keys.size(); left > 0; left -= S::kKeys, ++item_) {
-      const int cell = own_row() < left ? job.row.locate(p_, job.keys.high - left + own_row()) : kNoCell;
-#pragma unroll
-      for (int name = kKey; name <= kValue; ++name) {
+    for (int left = job.keys.size(); left > 0; left -= S::kKeys, ++tile, ++item_) {
+      const bool exists = own_row() < left;
+      const int cell = exists ? job.row.locate(p_, job.keys.high - left + own_row()) : kNoCell;
+      const auto source = [&](int name, const void* otherwise) {
         const T* const cells = reinterpret_cast<const T*>(cell_array(p_, name, cell));
-        const T* const filler = reinterpret_cast<const T*>(kFillers.words[name]);
-        fill<S::kKeys>(
-            shared_.pipelines[name], item_ + name, cell == kNoCell ? filler : cells + cell_offset(p_, cell, group),
-            [&](int stage, int row, int n) { return shared_.panels[name][stage].elements[n] + row * kTile; });
-      }
+        return cell == kNoCell ? static_cast<const T*>(otherwise) : cells + cell_offset(p_, cell, group);
+      };
+      copy_panel(kKey, source(kKey, exists ? &kInvalidKey : nullptr));
+      copy_panel(kValue, last_values_);
+      last_values_ = source(kValue, nullptr);
+      if (tile == 0) copy_queries(job);
+      append(appended, group, tile);  // one piece a tile, in the time that the producer would wait for a free stage
     }
+    while (append(appended, group, tile)) ++tile;
+  }
+
+  __device__ __forceinline__ void copy_panel(int name, const T* own_source) {
+    fill<S::kKeys>(shared_.pipelines[name], item_, own_source,
+                   [&](int stage, int row, int n) { return shared_.panels[name][stage].elements[n] + row * kTile; });
+  }
+
+  // The cells of the tokens whose last query a job has. They are neighbours, since the cache is plain.
+  __device__ __forceinline__ NewCells new_cells(const Job& job) const {
+    const Row& row = job.row;
+    const int first = job.first_query / p_.by_heads_per_group;
+    const int end =
+        min((job.first_query + kQueries) / p_.by_heads_per_group, min(row.count, p_.cache.capacity - row.past));
+    if (!p_.appends_inline || first >= end) return {};
+    return {row.first + first, row.id * p_.cache.capacity + row.past + first, end - first};
+  }
+
+  // Appends a piece of kApart keys or values. Returns whether there is such a piece.
+  __device__ __forceinline__ bool append(NewCells cells, int group, int piece) const {
+    if (piece / 2 * kApart >= cells.count) return false;
+    const int token = piece / 2 * kApart + threadIdx.x / kLanes;
+#pragma unroll 1
+    for (int i = threadIdx.x % kLanes * kFeatures; i < p_.head_size && token < cells.count; i += 2 * kTile) {
+      const auto address = [&](char* array, uint32_t first) {
+        return reinterpret_cast<T*>(array) + flat(first + token, p_.groups * p_.head_size, group * p_.head_size + i);
+      };
+      const T* const source = address(p_.cache.fresh[piece % 2], cells.source);
+      T* const target = address(p_.cache.cells[piece % 2], cells.target);
+      const bool both = i + kTile < p_.head_size;  // the registers allow two loads in flight
+      const Vector<T> low = Vector<T>::load(source), high = both ? Vector<T>::load(source + kTile) : Vector<T>{};
+      low.store(target);
+      if (both) high.store(target + kTile);
+    }
+    __syncwarp();
+    return true;
   }
 
   // Copies an item of `kRows` rows. target(stage, row, n) is where a row's features from 64 * n on go.
+  // A null source gives zeros. They are not read from memory, where all blocks would queue at one line of L2.
   template <int kRows, int kStages, typename F>
   __device__ __forceinline__ void fill(Pipeline<kStages>& pipeline, uint32_t item, const T* own_source,
                                        F target) const {
@@ -140,7 +186,7 @@ class Producer {
 #pragma unroll
       for (int n = 0; n < S::kWidth; ++n) {
         ptx::copy_async(target(state.stage, i * kApart, n) + offset, source + feature + n * kTile,
-                        feature + n * kTile < p_.head_size);
+                        source && feature + n * kTile < p_.head_size);
       }
     }
     pipeline.producer_commit_after_copies(state);
@@ -148,8 +194,9 @@ class Producer {
 
   const Params& p_;
   SharedStorage<S>& shared_;
-  uint32_t number_ = 0;  // of the job, among those that reach the consumers
-  uint32_t item_ = 0;    // of the tile of keys, counted over all jobs
+  uint32_t number_ = 0;             // of the job, among those that reach the consumers
+  uint32_t item_ = 0;               // of this tile's keys and the previous tile's values, counted over all jobs
+  const T* last_values_ = nullptr;  // this lane's row of the previous tile
 };
 
 }  // namespace jax_ssm::attention::prefill

@@ -18,6 +18,7 @@ namespace prefill {
 namespace {
 
 constexpr int kThreads = (kConsumers + 1) * kWarpgroup;
+constexpr int kRegisters = (kConsumers + 1) * 168;  // that one thread of each warpgroup has at the launch, together
 
 template <typename S>
 __global__ void __launch_bounds__(kThreads, 1) attention_prefill_sm90(const __grid_constant__ Params p) {
@@ -28,10 +29,10 @@ __global__ void __launch_bounds__(kThreads, 1) attention_prefill_sm90(const __gr
     for (auto& pipeline : shared.pipelines) pipeline.init(kWarpgroup, kConsumerWarps);
     __syncthreads();
     if (const int role = warpgroup_id(); role == 0) {
-      Wgmma::keep_registers<40>();
+      Wgmma::keep_registers<kRegisters - kConsumers * S::kConsumerRegisters>();
       Producer<S>(p, shared).run();
     } else {
-      Wgmma::take_registers<232>();
+      Wgmma::take_registers<S::kConsumerRegisters>();
       Consumer<S>(p, shared, role - 1).run();
     }
   }

@@ -23,7 +23,7 @@ __device__ __forceinline__ void for_each_head(const Params& p, int name, uint32_
   if (!__any_sync(~0u, present)) return;
   const int count = present ? min(kHeads, input.heads - at.head) : 0;
 
-  const char* first = static_cast<const char*>(input.data) + input_offset(p, name, row, at) * size_of(input.stored);
+  const char* first = input.data + input_offset(p, name, row, at) * size_of(input.stored);
   for (int i = 0; i < count; ++i) ptx::prefetch(first + i * p.head_size * size_of(input.stored));
   Rotation<false> rotation(p.rope, at.feature, present ? position_of(p, row, at.token) : 0);
   if (name != kValue) rotation.evaluate();

@@ -157,6 +157,14 @@ PREFILL = {
     "wide": lambda: arguments([10], 70, 96, h=2, g=1, p=224, **F16, window=50),
     "widest, paged": lambda: arguments([170, 0], 70, 240, h=2, g=1, p=256, **BF16, page=16, lengths=ints(70, 9)),
     "whole tiles in a window": lambda: arguments([700], 40, 768, h=4, g=1, p=72, **F16, window=600),
+    "ungrouped": lambda: arguments([5, 0], 150, 160, h=2, g=2, p=136, **BF16, lengths=ints(150, 129)),
+    "heads across jobs": lambda: arguments([3], 45, 48, h=7, g=1, p=128, **BF16),
+    "more heads than a job has": lambda: arguments([9], 3, 16, h=150, g=1, **BF16),
+    "widest, rotated": lambda: arguments([30], 50, 96, h=3, g=1, p=256, **BF16, rope=Rope(64)),
+    "interleaved": lambda: arguments(
+        [0], 70, 96, h=1, g=1, p=128, **F16, rope=Rope(120, interleaved=True), positions=ints(np.arange(70)[::-1] * 9)
+    ),
+    "odd rope": lambda: arguments([4], 40, 64, p=64, **BF16, rope=Rope(20)),
 }
 
 
