@@ -22,10 +22,10 @@ def test_wide_heads_over_several_tiles_with_a_gap(cuda, p):
     assert_agrees(cuda, (1, 200, 1, 1, p), [{"segment_ids": ids([(-1, 1), (0, 60), (-1, 25), (0, 114)])}])
 
 
-@pytest.mark.parametrize(("h", "t"), [(12, 23), (128, 5)])
-def test_a_group_of_many_heads(cuda, h, t):
+@pytest.mark.parametrize("h", [12, 128])
+def test_a_group_of_many_heads(cuda, h):
     """Its heads share a tile, as far as a power of two divides them and the tile has room."""
-    assert_agrees(cuda, (1, t, h, 1, 8), [{"lengths": np.int32([t - 1])}])
+    assert_agrees(cuda, (1, 23, h, 1, 8), [{"lengths": np.int32([22])}])
 
 
 def test_a_tile_of_many_sequences(cuda):
