@@ -31,6 +31,8 @@ class Op:
       whole_groups: With more head shards than groups, a shard normally gets only its own group. With this it gets them
         all, and if there are several, the index of its own as the operand `own_group`.
       xla_backward: As `cuda_backward`, in `jax.numpy` that JAX can differentiate, and without residuals.
+      derives_on_xla: Whether `implementation=None` takes forward-mode and higher derivatives from XLA. Otherwise they
+        are refused.
     """
 
     name: str
@@ -39,6 +41,7 @@ class Op:
     cuda_backward: Callable[..., Arrays] | None = None
     whole_groups: bool = False
     xla_backward: Callable[..., Arrays] | None = None
+    derives_on_xla: bool = False
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,6 +66,10 @@ class Call:
         if not self.derivatives:
             return self.op.cuda
         return self.op.cuda_backward if self.derivatives == ("backward",) else None
+
+    @property
+    def has_all_derivatives(self) -> bool:
+        return self.implementation == "xla" or (self.implementation is None and self.op.derives_on_xla)
 
     def __repr__(self) -> str:
         operands, results = (

@@ -132,7 +132,10 @@ def _jvp(xs: Sequence[Array], tangents: Sequence[Any], *, call: Call, devices: A
     if moving and call.no_gradient:
         raise ValueError(f"{call.op.name}: {call.no_gradient}")
     if moving and call.implementation != "xla" and (call.derivatives or set(results) & set(call.residuals)):
-        raise TypeError(f'{call.op.name}: higher derivatives need implementation="xla".')
+        if not call.has_all_derivatives:
+            raise TypeError(f'{call.op.name}: higher derivatives need implementation="xla".')
+        ys = _bind(call, xs)
+        return ys, _or_zeros(_tangents_on_xla(call, xs, tangents), results, ys)
 
     saved = call.residuals if moving else ()
     ys = _bind(_with_ports(call, results=results + saved), xs)
@@ -147,7 +150,25 @@ def _jvp(xs: Sequence[Array], tangents: Sequence[Any], *, call: Call, devices: A
             results=tuple(port.prefixed(name=prefix) for port in moved),
         )
         found = dict(zip(moved, _bind(tangent, [*xs, *residuals, *moving.values()]), strict=True))
-    return ys, [found.get(p, ad.Zero(jax.typeof(y).to_tangent_aval())) for p, y in zip(results, ys, strict=True)]
+    return ys, _or_zeros(found, results, ys)
+
+
+def _tangents_on_xla(call: Call, xs: Sequence[Array], tangents: Sequence[Any]) -> dict[Port, Any]:
+    """Leaves the residuals out, because no derivative on XLA reads them."""
+    saved, operands = {port.name for port in call.residuals}, call.signature.operands
+    used = [i for i, port in enumerate(operands) if port.name not in saved]
+    results = tuple(port for port in call.signature.results if port.name not in saved)
+    if not results:
+        return {}
+    plain = _with_ports(
+        replace(call, implementation="xla", residuals=()), operands=tuple(operands[i] for i in used), results=results
+    )
+    _, found = _jvp([xs[i] for i in used], [tangents[i] for i in used], call=plain, devices=None)
+    return dict(zip(results, found, strict=True))
+
+
+def _or_zeros(tangents: Mapping[Port, Any], results: Sequence[Port], ys: Sequence[Array]) -> list[Any]:
+    return [tangents.get(p, ad.Zero(jax.typeof(y).to_tangent_aval())) for p, y in zip(results, ys, strict=True)]
 
 
 def _is_floating(port: Port) -> bool:
@@ -182,7 +203,7 @@ def _drop_unused(used: list[bool], *others: Any) -> tuple[list[bool], JaxprEqn |
 
 
 def _lower(for_gpu: bool, ctx: Any, *values: Any, call: Call, devices: Any) -> Any:
-    if "tangent" in call.derivatives and call.implementation != "xla":
+    if "tangent" in call.derivatives and not call.has_all_derivatives:
         raise TypeError(f'{call.op.name}: forward-mode derivatives need implementation="xla".')
     sizes = call.signature.sizes(ctx.avals_in)
     # Without tokens there is at most a state to hand on, so the kernels need not know of empty axes.

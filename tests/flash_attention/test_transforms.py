@@ -85,6 +85,25 @@ def test_other_derivatives_on_xla(derivative):
     assert_close(got, in_float64(functools.partial(derive, jax_ssm.reference.attention), xs), 1e-10)
 
 
+@pytest.mark.anywhere
+@pytest.mark.parametrize("derivative", DERIVATIVES)
+def test_other_derivatives_by_default(derivative):
+    def derive(op, xs):
+        return DERIVATIVES[derivative](lambda xs: jnp.sin(op(**xs).astype(jnp.float32)).sum(), xs)
+
+    xs = operands(1, 12, 2, 1, 8, "float16")
+    got = jax.jit(functools.partial(derive, jax_ssm.attention))(xs)
+    assert_close(got, in_float64(functools.partial(derive, jax_ssm.reference.attention), xs), 1e-2)
+
+
+def test_cuda_refuses_higher_derivatives():
+    def loss(xs):
+        return jax_ssm.attention(**xs, implementation="cuda").sum()
+
+    with pytest.raises(TypeError, match='higher derivatives need implementation="xla"'):
+        jax.eval_shape(functools.partial(DERIVATIVES["forward over reverse"], loss), operands(1, 12, 1))
+
+
 @pytest.mark.usefixtures("small_blocks")
 def test_xla_skips_the_blocks_that_no_query_sees(monkeypatch):
     visits, logits = [], xla._logits

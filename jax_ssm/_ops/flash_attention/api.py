@@ -34,7 +34,12 @@ def _on_own_queries(kernels: Callable[..., Arrays]) -> Callable[..., Arrays]:
 
 
 ATTENTION = Op(
-    "attention", xla.forward, _on_own_queries(cuda.forward), _on_own_queries(cuda.backward), xla_backward=xla.backward
+    "attention",
+    xla.forward,
+    _on_own_queries(cuda.forward),
+    _on_own_queries(cuda.backward),
+    xla_backward=xla.backward,
+    derives_on_xla=True,
 )
 
 
