@@ -1,9 +1,12 @@
 """One layer of a `CausalLM`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
@@ -119,7 +122,10 @@ def run_layer(
     layer: Layer, x: Array, state: LayerState | None, batch: Batch, *, remat: bool
 ) -> tuple[Array, LayerState | None]:
     """Calls `layer` under its own `jit`, so that layers that are alike are traced once. XLA inlines the calls."""
-    x, state, updates = (_recomputed if remat else _traced_once)(layer, x, state, batch)
+    run: Callable[..., Any] = _recomputed if remat else _traced_once
+    if batch.num_decoding and batch.slots is None and uses_slots([layer]):
+        run = _with_rows_as_slots
+    x, state, updates = run(layer, x, state, batch)
     if updates:
         variables = _variables(layer)
         for index, value in updates.items():
@@ -140,6 +146,20 @@ def _traced_once(
 
 
 _recomputed = jax.checkpoint(_traced_once)
+
+
+@jax.custom_jvp
+def _with_rows_as_slots(layer: Layer, x: Array, state: LayerState, batch: Batch) -> Any:
+    """The calls for the decoding requests and the prompts share `state`. With slots, each updates its rows in place."""
+    assert batch.offsets is not None
+    rows = jnp.arange(len(batch.offsets) - 1, dtype=jnp.int32)
+    return _traced_once(layer, x, state, replace(batch, slots=(rows, rows)))
+
+
+@_with_rows_as_slots.defjvp
+def _derive_in_one_call(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
+    """A call with slots has no derivative, but one call for all the requests gives the same result and needs none."""
+    return jax.jvp(partial(_traced_once, batch=replace(primals[3], num_decoding=0)), primals[:3], tangents[:3])
 
 
 def _variables(layer: Layer) -> list[nnx.Variable]:

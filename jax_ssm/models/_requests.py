@@ -27,8 +27,8 @@ def locate_tokens(check: Arguments, offsets: ArrayLike | None, num_decoding: int
     borders = check_offsets(check, offsets)
     if count > min(check.sizes["s"], t):
         check.fail(f"num_decoding is {count}, but there are only {check.sizes['s']} requests and {t} tokens.")
-    on_host = not any(isinstance(x, jax.Array) for x in jax.tree.leaves(offsets))
-    if count and on_host and not np.array_equal(np.asarray(offsets)[: count + 1], np.arange(count + 1)):
+    known = not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(offsets))
+    if count and known and not np.array_equal(np.asarray(offsets)[: count + 1], np.arange(count + 1)):
         check.fail(f"num_decoding is {count}, so offsets must start with 0, 1, ... {count}. Put those requests first.")
     return Batch(offsets=lax.cummax(borders.clip(0, t)), num_decoding=count)
 
@@ -52,11 +52,7 @@ def locate_memory(
     if isinstance(state, State):
         if any(value is not None for value in (slots, table, past)):
             check.fail("slots, table and past index a pool, but state is not one. Make it with init_pool.")
-        batch = replace(batch, past=check.indices("state.lengths", state.lengths, each))
-        if batch.num_decoding:  # two calls share the state, and with slots each updates its own rows in place
-            rows = jnp.arange(check.sizes["s"], dtype=jnp.int32)
-            batch = replace(batch, slots=(rows, rows))
-        return batch
+        return replace(batch, past=check.indices("state.lengths", state.lengths, each))
 
     by_slot, by_page = uses_slots(layers), uses_pages(layers)
     for name, value, used in ("slots", slots, by_slot), ("table", table, by_page), ("past", past, True):

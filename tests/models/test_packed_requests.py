@@ -43,6 +43,18 @@ def test_with_a_pool(requests):
     assert_close(got, want[:requests], 1e-4)
 
 
+def test_num_decoding_leaves_the_gradients_as_they_are():
+    model = random_model("lfm2", {"num_hidden_layers": 1, "full_attn_idxs": []})
+    state = jax.tree.map(np.ones_like, model.init_state(5, 0))
+
+    def loss(model, layers, n):
+        logits, final = model.extend(PACKED, models.State(layers, PAST), offsets=OFFSETS, num_decoding=n)
+        return sum((x**2).mean() for x in jax.tree.leaves((logits, final.layers)))
+
+    got, want = (jax.jit(jax.grad(loss, (0, 1)), static_argnums=2)(model, state.layers, n) for n in (2, 0))
+    assert_close(jax.tree.leaves(got), jax.tree.leaves(want), 1e-5)
+
+
 def test_decoding_requests_take_the_step_kernel(cuda_calls):
     model = random_model("mamba2")
     state = jax.eval_shape(lambda: model.init_state(5, 0))
@@ -68,3 +80,9 @@ def test_errors(options, message):
     model = random_model("mamba2")
     with pytest.raises(ValueError, match=f"CausalLM.extend: {message}"):
         jax.eval_shape(lambda: model.extend(PACKED, model.init_state(5, 0), **{"offsets": OFFSETS} | options))
+
+
+def test_offsets_on_a_device_are_checked_too():
+    model, offsets = random_model("mamba2"), jax.device_put(OFFSETS)
+    with pytest.raises(ValueError, match="num_decoding is 3, so offsets must start with"):
+        jax.eval_shape(lambda: model.extend(PACKED, model.init_state(5, 0), offsets=offsets, num_decoding=3))
