@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -140,7 +141,7 @@ class Mamba(RecurrentLayer):
         yield from weight_and_bias("out_proj", self.out_proj)
 
     def _convolve(self, batch: Batch, window: Array | None, x: Array) -> tuple[Array, Array]:
-        options = batch.sequence_options() | {"implementation": self.settings.implementation}
+        options: dict[str, Any] = batch.sequence_options() | {"implementation": self.settings.implementation}
         return causal_conv1d(x, *self.conv.arrays(), activation="silu", state=window, **options)
 
     def _scan(

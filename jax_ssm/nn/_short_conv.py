@@ -57,5 +57,5 @@ class ShortConv(Part):
         yield from weight_and_bias("out_proj", self.out_proj)
 
     def _convolve(self, batch: Batch, window: Array | None, x: Array) -> tuple[Array, Array]:
-        options = batch.sequence_options() | {"implementation": self.settings.implementation}
+        options: dict[str, Any] = batch.sequence_options() | {"implementation": self.settings.implementation}
         return causal_conv1d(x, *self.conv.arrays(), state=window, **options)
