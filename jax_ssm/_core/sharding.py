@@ -42,6 +42,15 @@ def like(x: Array, aval: Any) -> Array:
     return jax.sharding.reshard(x, aval.sharding) if aval.sharding.mesh.explicit_axes else x
 
 
+def gathered(x: Array, axis: int) -> Array:
+    """`x` with no Explicit mesh axis on `axis`. JAX neither scans nor freely indexes along one."""
+    given = jax.typeof(x).sharding
+    if given.spec[axis] is None:
+        return x
+    spec = (None if i == axis else entry for i, entry in enumerate(given.spec))
+    return jax.sharding.reshard(x, NamedSharding(given.mesh, PartitionSpec(*spec)))
+
+
 def request_devices(avals: Sequence[Any]) -> Any:
     """A parameter that makes JAX hand the devices to the lowering, if the call is on Auto axes and so needs them.
 
@@ -199,7 +208,8 @@ def _spec(x: Any, mesh: AbstractMesh) -> Sequence[Any]:
         return tuple(x.sharding.spec)
     # JAX's own decoding raises when the compiler has spread one mesh axis over two axes, as after a reshape. So see
     # which slices move with one step along each mesh axis. A wrong guess costs a reshard, never a wrong result.
-    slices, sizes = list(x.sharding.devices_indices_map(x.shape).values()), mesh.axis_sizes
+    divisible = (mesh.size,) * x.ndim  # the compiler may split x unevenly, and JAX gives no slices for that
+    slices, sizes = list(x.sharding.devices_indices_map(divisible).values()), mesh.axis_sizes
     steps = {a: slices[math.prod(sizes[i + 1 :])] for i, a in enumerate(mesh.axis_names) if sizes[i] > 1}
 
     def axes(i: int) -> list[str]:

@@ -17,6 +17,7 @@ from jax_ssm._core.call import Implementation
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._core.sequences.options import Slots
+from jax_ssm._core.sharding import gathered
 from jax_ssm.models import _families
 from jax_ssm.models._checkpoint.config import Config, parse_json
 from jax_ssm.models._checkpoint.source import Source
@@ -166,7 +167,7 @@ class CausalLM(nnx.Module):
           offsets: In place of either, for one row of `tokens`: request `i` is its tokens `offsets[i]:offsets[i + 1]`.
             The state, or `slots`, `table` and `past`, then have a row for each request, and so has `logits="last"`.
           num_decoding: Static, with `offsets`. Promises that `offsets[i] = i` for all `i <= num_decoding`, so that
-            those requests can take the kernels for one token. Such a call has no gradient.
+            those requests can take the kernels for one token. It changes only the speed.
           slots: With a pool: each row's recurrent slot, or a pair `(read, write)`, as for `jax_ssm.ssd`.
           table: With a pool: each row's pages, in order. A model without attention needs none.
           past: With a pool: the tokens that each row already holds. At 0 it starts afresh, whatever its slot holds.
@@ -187,7 +188,7 @@ class CausalLM(nnx.Module):
 
         t = ids.shape[1]
         if mask is not None:
-            real = check.shaped("mask", check.array("mask", mask), "bt").astype(bool)
+            real = gathered(check.shaped("mask", check.array("mask", mask), "bt").astype(bool), 1)
             order = jnp.argsort(~real, axis=1, stable=True)  # the real tokens first
             ids, batch = _along_time(ids, order), replace(batch, lengths=real.sum(axis=1, dtype=jnp.int32))
             if batch.slots is not None and batch.slots[1].ndim == 2:
@@ -220,6 +221,7 @@ def run_layers(
 
 def last_real(hidden: Array, batch: Batch) -> Array:
     """Each sequence's last features, from `(b, t, width)` with zeros at padding. An empty sequence gives zeros."""
+    hidden = gathered(hidden, 1)
     if batch.offsets is not None:
         padded = jnp.pad(hidden[0], [(1, 0), (0, 0)])
         return padded[jnp.where(jnp.diff(batch.offsets) > 0, batch.offsets[1:], 0)]
@@ -231,7 +233,7 @@ def last_real(hidden: Array, batch: Batch) -> Array:
 
 
 def _along_time(x: Array, indices: Array) -> Array:
-    return jnp.take_along_axis(x, indices.reshape(indices.shape + (1,) * (x.ndim - 2)), axis=1)
+    return jnp.take_along_axis(gathered(x, 1), indices.reshape(indices.shape + (1,) * (x.ndim - 2)), axis=1)
 
 
 def _as_json(check: Arguments, value: Any) -> Any:

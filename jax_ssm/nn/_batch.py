@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.sequences.context import AxisName
 from jax_ssm._core.sequences.options import Sequences, check_sequences
+from jax_ssm._core.sharding import gathered
 
 
 @jax.tree_util.register_dataclass
@@ -68,14 +69,16 @@ class Batch:
             return mix(self, state, *inputs)
         assert self.offsets is not None
         assert self.slots is not None
-        read, write = self.slots
+        read, write = (gathered(x, 0) for x in self.slots)
+        inputs = tuple(gathered(x, 1) for x in inputs)
         decoded, state = mix(Batch(slots=(read[:n], write[:n])), state, *(x[:, :n].swapaxes(0, 1) for x in inputs))
+        decoded = decoded.swapaxes(0, 1)
         if n == len(read):
-            y = jnp.zeros_like(decoded, shape=(1, inputs[0].shape[1], *decoded.shape[2:]))
-        else:  # to these sequences the decoded tokens are padding, so the inputs need no slicing
-            prompts = replace(self, offsets=self.offsets[n:], slots=(read[n:], write[n:]), num_decoding=0)
-            y, state = mix(prompts, state, *inputs)
-        return lax.dynamic_update_slice_in_dim(y, decoded.swapaxes(0, 1), 0, axis=1), state
+            return jnp.pad(decoded, [(0, 0), (0, inputs[0].shape[1] - n), *[(0, 0)] * (decoded.ndim - 2)]), state
+        # To the other sequences the decoded tokens are padding, so the inputs need no slicing.
+        prompts = replace(self, offsets=self.offsets[n:], slots=(read[n:], write[n:]), num_decoding=0)
+        y, state = mix(prompts, state, *inputs)
+        return lax.dynamic_update_slice_in_dim(y, decoded, 0, axis=1), state
 
     def new_tokens(self, t: int) -> Array | int:
         """How many real tokens each sequence has, if `lengths` or `offsets` have been clipped to `t`."""

@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
@@ -90,3 +91,21 @@ def test_a_packed_call_shards_on_heads(mode, g):
         got, found = run(attend, place(mesh, given, specs | {"offsets": P()}))
     assert_close(got, expected(given | {"rope": Rope(8)}), 1e-5)
     assert found == []
+
+
+def test_offsets_that_are_sharded_are_gathered():
+    mesh, x, offsets = cpu_mesh("explicit", data=2), np.ones((1, 5, 1, 8), np.float32), np.int32([0, 1, 4, 4])
+    with jax.set_mesh(mesh):
+        cache, offsets = jax_ssm.KVCache.zeros(3, 4, 1, 8), place(mesh, offsets, P("data"))
+        assert jax.jit(jax_ssm.KVCache.append)(cache, x, x, offsets=offsets).lengths.tolist() == [1, 3, 0]
+        assert jax.jit(jax_ssm.attention)(x, x, x, offsets=offsets)[0, :, 0, 0].tolist() == [1, 1, 1, 1, 0]
+
+
+def test_offsets_that_xla_splits_unevenly():
+    def append(cache, x, counts):
+        return cache.append(x, x, offsets=jnp.pad(counts, (1, 0)) * jnp.arange(5)).lengths
+
+    mesh, x = cpu_mesh("auto", data=2), np.ones((1, 9, 1, 8), np.float32)
+    with jax.set_mesh(mesh):
+        counts = place(mesh, np.int32([2, 2, 2, 2]), P("data"))
+        assert jax.jit(append)(jax_ssm.KVCache.zeros(4, 4, 1, 8), x, counts).tolist() == [2, 2, 2, 2]

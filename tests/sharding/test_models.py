@@ -107,3 +107,34 @@ def test_generate(folder, generate, mode):
     texts, want = generate
     with jax.set_mesh(cpu_mesh(mode, data=2, model=2)):
         assert texts(models.load(folder, mesh_axes=AXES)) == want
+
+
+def last_logits(model, tokens, num_decoding=0, **options):
+    """Serves four new requests from a pool."""
+    return model.extend(tokens, model.init_pool(4, 4), num_decoding=num_decoding, logits="last", **options)[0]
+
+
+FIRST_TOKENS = {"slots": np.int32([3, 1, 0, 2]), "table": np.int32([[0], [1], [2], [3]]), "past": np.zeros(4, np.int32)}
+
+
+@pytest.fixture(scope="module")
+def first_logits(folder):
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.device_get(jax.jit(last_logits)(models.load(folder), TOKENS[0, :4, None], **FIRST_TOKENS))
+
+
+@pytest.mark.parametrize("num_decoding", [1, 4])
+def test_packed_requests_whose_arguments_are_sharded(folder, first_logits, num_decoding):
+    with jax.set_mesh(cpu_mesh("explicit", data=2, model=2)):
+        tokens, where = jax.device_put(TOKENS[:1], P(None, "data")), jax.device_put(FIRST_TOKENS, P("data"))
+        serve = jax.jit(last_logits, static_argnums=2)
+        got = serve(models.load(folder, mesh_axes=AXES), tokens, num_decoding, offsets=np.arange(5), **where)
+    assert_close(got, first_logits, 1e-4)
+
+
+def test_a_mask_that_is_sharded_on_time(folder, first_logits):
+    tokens, mask = np.tile(TOKENS[:1, :4], (4, 1)), np.eye(4, dtype=bool)
+    with jax.set_mesh(cpu_mesh("explicit", data=2, model=2)):
+        tokens, mask = jax.device_put((tokens, mask), P(None, "data"))
+        got = jax.jit(last_logits)(models.load(folder, mesh_axes=AXES), tokens, mask=mask, **FIRST_TOKENS)
+    assert_close(got, first_logits, 1e-4)

@@ -120,7 +120,7 @@ def check_offsets(check: Arguments, value: ArrayLike) -> Array:
         first, rows = next(iter(check.letters), "x"), check.sizes["b"]
         check.fail(f"offsets needs a batch of 1, but {first} has {rows} rows. Join them, or use segment_ids.")
     check.sizes["s"] = offsets.size - 1
-    return offsets
+    return sharding.gathered(offsets, 0)
 
 
 def _check_slots(check: Arguments, slots: Slots, each: str, reverse: bool) -> dict[str, Array]:

@@ -11,7 +11,7 @@ from jax import Array
 from jax_ssm._core.call import Arrays, Implementation, Op
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.primitive import Results, run
-from jax_ssm._core.sharding import varying
+from jax_ssm._core.sharding import gathered, varying
 from jax_ssm._ops.attention import cuda
 from jax_ssm._ops.attention.affine import Affine
 from jax_ssm._ops.attention.rope import Rope, check_rope
@@ -84,7 +84,7 @@ class Operands:
         check = self.check
         self.refuse_with_offsets(lengths=lengths)
         if self.offsets is not None:
-            self.add("offsets", clip_offsets(self.offsets, check.sizes["t"]), "o")
+            self.add("offsets", clip_offsets(gathered(self.offsets, 0), check.sizes["t"]), "o")
         if lengths is not None:
             self.add("lengths", check.indices("lengths", lengths, "b"), "b")
         if rope is not None:
