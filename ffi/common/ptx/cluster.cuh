@@ -23,7 +23,7 @@ __device__ __forceinline__ void cluster_announce() {
 // The same place in the shared memory of the cluster's block `rank`, which must have started.
 template <typename T>
 __device__ __forceinline__ T* in_block(T* shared, int rank) {
-  if constexpr (kHasClusters) asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
+  if constexpr (kHasClusters) asm("mapa.u64 %0, %1, %2;" : "=l"(shared) : "l"(shared), "r"(rank));
   return shared;
 }
 

@@ -16,13 +16,16 @@ __device__ __forceinline__ char* shared_pointer(uint32_t address) {
 }
 
 // Approximations within 2 units in the last place, which flush subnormals to zero.
+//
+// An instruction names its input apart from its output wherever it can. With one "+f" operand for both, nvcc 13.2 may
+// copy the statement into the two branches before it, and lose the input there.
 __device__ __forceinline__ float exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
   return x;
 }
 
 __device__ __forceinline__ float reciprocal(float x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
   return x;
 }
 
@@ -102,7 +105,7 @@ __device__ __forceinline__ void store_matrices(const uint32_t (&m)[4], void* row
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     uint32_t pair = m[i];
-    if constexpr (kTransposed) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    if constexpr (kTransposed) asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(pair) : "r"(pair));
     const uint32_t target = __shfl_sync(~0u, address, 8 * i + lane / 4) + 4 * (lane % 4);
     asm volatile("st.shared.b32 [%0], %1;" ::"r"(target), "r"(pair) : "memory");
   }
