@@ -2,8 +2,7 @@
 #pragma once
 
 #include "attention/softmax.cuh"
-#include "common/mma/panel.cuh"
-#include "common/mma/pipeline.cuh"
+#include "common/mma/consumer.cuh"
 
 namespace jax_ssm::attention::prefill {
 
@@ -17,7 +16,7 @@ struct Shape {
   static constexpr int kKeys = kWidth == 4 ? 80 : 128;                   // in a tile
   static constexpr int kStages = kWidth == 2 ? 3 : kWidth == 1 ? 4 : 2;  // of keys, and as many of values
   static constexpr bool kQueriesInRegisters = kWidth < 4;
-  static constexpr int kConsumerRegisters = kWidth == 1 ? 208 : kWidth == 2 ? 232 : 224;  // the producer has the rest
+  static constexpr int kConsumerRegisters = kWidth == 1 ? 208 : 224;  // the producer has the rest
 };
 
 // Up to kQueries queries of one row and group.
@@ -34,13 +33,22 @@ __device__ __forceinline__ bool only_scales(const Params& p) {
   return p.softcap == 0.f && !p.slopes && p.scale >= FLT_MIN;
 }
 
+// The rows of a tile of keys that its job appends to the cache.
+struct alignas(16) NewCells {
+  Range rows;
+  int first_cell;  // where row 0 would go
+  int group;
+};
+
 template <typename S>
 struct SharedStorage {
-  static constexpr int kJobs = 4;
+  static constexpr int kJobs = 4, kRecentTiles = 8;
+  static_assert(kRecentTiles >= S::kStages + 2);
 
   jax_ssm::Panel<typename S::T, S::kKeys, S::kWidth> panels[2][S::kStages];  // keys and values
   jax_ssm::Panel<typename S::T, kTile, S::kWidth> queries[kConsumers];
   Job jobs[kJobs];
+  NewCells new_cells[kRecentTiles][kWarpgroup / 32];  // each of the producer's warps keeps its own
   Pipeline<S::kStages> pipelines[2];
   Pipeline<1> query_pipeline;
   Pipeline<kJobs> job_pipeline;

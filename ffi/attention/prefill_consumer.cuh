@@ -17,7 +17,7 @@ class Consumer {
       : p_(p), shared_(shared), index_(index), scale_(only_scales(p) ? kLog2E * p.scale : 1.f) {}
 
   __device__ __forceinline__ void run() {
-    if (index_ == kConsumers - 1) end_turn();
+    if (index_ == kConsumers - 1) end_turn(index_, kConsumers);
 #pragma unroll 1
     for (int tile = 0;; ++tile, ++item_) {
       // A job's first scores go with the previous job's last values. Before the first job, those are zeros.
@@ -29,7 +29,7 @@ class Consumer {
       const bool ends_job = starts_job && number_ > 0;
       start_scores();
       start_values(adds);
-      end_turn();
+      end_turn(index_, kConsumers);
       if (ends_job) finish_softmax();
       const bool rescales = compute_weights(tile);
       await_values();
@@ -38,6 +38,7 @@ class Consumer {
       } else if (rescales) {
         scale_rows(sums_, correction_);
       }
+      if (S::kQueriesInRegisters && starts_job) release(shared_.query_pipeline, number_);
 #pragma unroll
       for (int k = 0; k < kKeys / 16; ++k) weights_[k] = round_fragment<T>(scores_[k]);
     }
@@ -47,19 +48,6 @@ class Consumer {
   using T = typename S::T;
   static constexpr int kKeys = S::kKeys, kWidth = S::kWidth;
 
-  template <int kStages>
-  __device__ __forceinline__ static void await(Pipeline<kStages>& pipeline, uint32_t item) {
-    pipeline.consumer_wait(pipeline.at(item));
-  }
-
-  // A warp releases an item with one arrival.
-  template <int kStages>
-  __device__ __forceinline__ static void release(Pipeline<kStages>& pipeline, uint32_t item) {
-    __syncwarp();
-    if (lane_id() == 0) pipeline.consumer_release(pipeline.at(item));
-    __syncwarp();
-  }
-
   // Tells the compiler that all lanes have one value, so that it keeps the loop in uniform registers.
   __device__ __forceinline__ static int uniform(int x) { return __shfl_sync(~0u, x, 0); }
 
@@ -68,11 +56,6 @@ class Consumer {
   }
   __device__ __forceinline__ int warp_query(const Job& job) const {
     return job.first_query + index_ * kTile + warp_tile_row();
-  }
-
-  __device__ __forceinline__ void await_turn() const { ptx::barrier(1 + index_, 2 * kWarpgroup); }
-  __device__ __forceinline__ void end_turn() const {
-    ptx::barrier_arrive(1 + next_stage(index_, kConsumers), 2 * kWarpgroup);
   }
 
   // Moves to the next job and its queries. Returns whether there is one.
@@ -132,7 +115,7 @@ class Consumer {
     await(shared_.pipelines[kValue], item_);
     Wgmma::publish();
     const auto& keys = shared_.panels[kKey][item_ % S::kStages];
-    await_turn();
+    await_turn(index_);
     if constexpr (S::kQueriesInRegisters) {
       Wgmma::begin(queries_, weights_);
       multiply_keys(scores_, queries_, keys);
@@ -153,7 +136,7 @@ class Consumer {
   __device__ __forceinline__ bool compute_weights(int tile) {
     Wgmma::wait<1>(scores_);
     release(shared_.pipelines[kKey], item_);
-    if (tile == (S::kQueriesInRegisters ? 0 : tiles_ - 1)) release(shared_.query_pipeline, number_);
+    if (!S::kQueriesInRegisters && tile == tiles_ - 1) release(shared_.query_pipeline, number_);
     if (!unmasked_.has(tile)) mask_scores(tile * kKeys);
     return softmax_.exponentiate(scores_, scale_, correction_);
   }
@@ -197,14 +180,22 @@ class Consumer {
     softmax_ = {};
   }
 
-  // Writes the previous job's output, and releases the job.
+  // Writes the previous job's output, and releases the job. Queries that are in registers leave their panel free for
+  // it.
   __device__ __forceinline__ void store() {
     const Job& done = job(number_ - 1);
+    const int first_query = warp_query(done), group = done.group;
+    const Span row = done.row;
+    const auto target = [&](int own_row) {
+      const Query query(p_, group, first_query + own_row);
+      T* const out = static_cast<T*>(p_.out) + output_offset(p_, row, query.token * p_.heads() + query.head, 0);
+      return query.token < row.size ? out : nullptr;
+    };
+    if constexpr (S::kQueriesInRegisters) {
+      store_through(shared_.queries[index_], sums_, {factors_[0], factors_[1]}, p_.head_size, target);
+    } else {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const Query query(p_, done.group, warp_query(done) + fragment_row(i));
-      T* const out = static_cast<T*>(p_.out) + output_offset(p_, done.row, query.token * p_.heads() + query.head, 0);
-      store_output(sums_, i, factors_[i], query.token < done.row.size ? out : nullptr, p_.head_size);
+      for (int i = 0; i < 2; ++i) store_output(sums_, i, factors_[i], target(fragment_row(i)), p_.head_size);
     }
     release(shared_.job_pipeline, number_ - 1);
   }

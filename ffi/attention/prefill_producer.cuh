@@ -1,5 +1,5 @@
 // The producer warpgroup of prefill_sm90.cu. It takes jobs from the counter, and copies their queries, keys and values.
-// With `appends_inline` it also copies each job's new tokens to the cache.
+// With `appends_inline` it also copies each job's new tokens from shared memory to the cache.
 #pragma once
 
 #include "attention/prefill.cuh"
@@ -45,15 +45,13 @@ class Producer {
     publish([](Job& slot) { slot.tiles = 0; });
     ptx::commit_copies();
     ptx::wait_copies<0>();
+#pragma unroll 1
+    for (int i = 0; i < 2 * S::kStages; ++i) append(i % 2, 1 + i / 2);
   }
 
  private:
   using T = typename S::T;
   static constexpr int kLanes = kTile / kFeatures, kApart = kWarpgroup / kLanes;
-
-  struct NewCells {
-    int source, target, count;
-  };
 
   __device__ __forceinline__ static int own_row() { return threadIdx.x / kLanes + threadIdx.x % kLanes * kApart; }
 
@@ -109,6 +107,7 @@ class Producer {
     const Query query(p_, job.group, min(job.first_query + own_row(), job.row.count * p_.heads_per_group - 1));
     const T* const source = reinterpret_cast<const T*>(p_.inputs[kQuery].data) +
                             output_offset(p_, job.row, query.token * p_.heads() + query.head, 0);
+    shared_.query_pipeline.producer_acquire(shared_.query_pipeline.at(number_));
     fill<kQueries>(shared_.query_pipeline, number_, source,
                    [&](int, int row, int n) { return shared_.queries[row / kTile].elements[n] + row % kTile * kTile; });
   }
@@ -117,10 +116,15 @@ class Producer {
   // the queries.
   __device__ __forceinline__ void copy_job(const Job& job) {
     const int group = cache_group(p_, job.group);
-    const NewCells appended = new_cells(job);
-    int tile = 0;
+    const Range appended = new_tokens(job);
 #pragma unroll 1
-    for (int left = job.keys.size(); left > 0; left -= S::kKeys, ++tile, ++item_) {
+    for (int left = job.keys.size(); left > 0; left -= S::kKeys, ++item_, appending_ *= 2) {
+      if (const int first = job.keys.high - left; p_.appends_inline && appended.low - first < S::kKeys) {
+        appending_ |= 1;
+        const Range rows = Range{appended.low - first, appended.high - first} & Range{0, S::kKeys};
+        if (lane_id() == 0) new_cells(item_) = {rows, job.row.id * p_.cache.capacity + first, group};
+        __syncwarp();
+      }
       const bool exists = own_row() < left;
       const int cell = exists ? job.row.locate(p_, job.keys.high - left + own_row()) : kNoCell;
       const auto source = [&](int name, const void* otherwise) {
@@ -130,55 +134,57 @@ class Producer {
       copy_panel(kKey, source(kKey, exists ? &kInvalidKey : nullptr));
       copy_panel(kValue, last_values_);
       last_values_ = source(kValue, nullptr);
-      if (tile == 0) copy_queries(job);
-      append(appended, group, tile);  // one piece a tile, in the time that the producer would wait for a free stage
+      if (left == job.keys.size()) copy_queries(job);
     }
-    while (append(appended, group, tile)) ++tile;
   }
 
+  // An item's values are those of the tile before its keys.
   __device__ __forceinline__ void copy_panel(int name, const T* own_source) {
+    shared_.pipelines[name].producer_acquire(shared_.pipelines[name].at(item_));
+    append(name, S::kStages + (name == kValue));
     fill<S::kKeys>(shared_.pipelines[name], item_, own_source,
                    [&](int stage, int row, int n) { return shared_.panels[name][stage].elements[n] + row * kTile; });
   }
 
-  // The cells of the tokens whose last query a job has. They are neighbours, since the cache is plain.
-  __device__ __forceinline__ NewCells new_cells(const Job& job) const {
+  // The indices of the new tokens whose last query a job has. Their cells are neighbours, since the cache is plain.
+  __device__ __forceinline__ Range new_tokens(const Job& job) const {
     const Row& row = job.row;
     const int first = job.first_query / p_.by_heads_per_group;
-    const int end =
-        min((job.first_query + kQueries) / p_.by_heads_per_group, min(row.count, p_.cache.capacity - row.past));
-    if (!p_.appends_inline || first >= end) return {};
-    return {row.first + first, row.id * p_.cache.capacity + row.past + first, end - first};
+    const int end = min((job.first_query + kQueries) / p_.by_heads_per_group, row.count);
+    return Range{row.past + first, row.past + end} & job.keys;
   }
 
-  // Appends a piece of kApart keys or values. Returns whether there is such a piece.
-  __device__ __forceinline__ bool append(NewCells cells, int group, int piece) const {
-    if (piece / 2 * kApart >= cells.count) return false;
-    const int token = piece / 2 * kApart + threadIdx.x / kLanes;
+  __device__ __forceinline__ NewCells& new_cells(uint32_t item) const {
+    return shared_.new_cells[item % SharedStorage<S>::kRecentTiles][threadIdx.x / 32];
+  }
+
+  // Appends the new keys or values of the tile that is `age` items old, and whose copies have landed. A thread takes
+  // the features that it copied, just before it overwrites them, so it waits neither for memory nor for other threads.
+  __device__ __forceinline__ void append(int name, uint32_t age) const {
+    if (!(appending_ >> age & 1)) return;
+    const NewCells cells = new_cells(item_ - age);
+    auto& panel = shared_.panels[name][(item_ - age + (name == kValue)) % S::kStages];
+    const int feature = threadIdx.x % kLanes * kFeatures;
+    const int first = cells.rows.low + (threadIdx.x / kLanes - cells.rows.low) % kApart;
 #pragma unroll 1
-    for (int i = threadIdx.x % kLanes * kFeatures; i < p_.head_size && token < cells.count; i += 2 * kTile) {
-      const auto address = [&](char* array, uint32_t first) {
-        return reinterpret_cast<T*>(array) + flat(first + token, p_.groups * p_.head_size, group * p_.head_size + i);
-      };
-      const T* const source = address(p_.cache.fresh[piece % 2], cells.source);
-      T* const target = address(p_.cache.cells[piece % 2], cells.target);
-      const bool both = i + kTile < p_.head_size;  // the registers allow two loads in flight
-      const Vector<T> low = Vector<T>::load(source), high = both ? Vector<T>::load(source + kTile) : Vector<T>{};
-      low.store(target);
-      if (both) high.store(target + kTile);
+    for (int row = first; row < cells.rows.high; row += kApart) {
+      T* const target =
+          reinterpret_cast<T*>(p_.cache.cells[name]) + cell_offset(p_, cells.first_cell + row, cells.group);
+#pragma unroll 1
+      for (int i = feature; i < p_.head_size; i += kTile) {
+        Vector<T>::load(panel.elements[i / kTile] + Tile<T>::offset(row, feature)).store(target + i);
+      }
     }
     __syncwarp();
-    return true;
   }
 
-  // Copies an item of `kRows` rows. target(stage, row, n) is where a row's features from 64 * n on go.
-  // A null source gives zeros. They are not read from memory, where all blocks would queue at one line of L2.
+  // Copies an item of `kRows` rows to its acquired stage. target(stage, row, n) is where a row's features from 64 * n
+  // on go. A null source gives zeros. They are not read from memory, where all blocks would queue at one line of L2.
   template <int kRows, int kStages, typename F>
   __device__ __forceinline__ void fill(Pipeline<kStages>& pipeline, uint32_t item, const T* own_source,
                                        F target) const {
     const int feature = threadIdx.x % kLanes * kFeatures, offset = Tile<T>::offset(threadIdx.x / kLanes, feature);
     const PipelineState state = pipeline.at(item);
-    pipeline.producer_acquire(state);
 #pragma unroll
     for (int i = 0; i < kRows / kApart; ++i) {
       const auto* source =
@@ -196,6 +202,7 @@ class Producer {
   SharedStorage<S>& shared_;
   uint32_t number_ = 0;             // of the job, among those that reach the consumers
   uint32_t item_ = 0;               // of this tile's keys and the previous tile's values, counted over all jobs
+  uint32_t appending_ = 0;          // bit i says whether the tile that is i items old has NewCells
   const T* last_values_ = nullptr;  // this lane's row of the previous tile
 };
 

@@ -17,10 +17,10 @@ class Consumer {
       : p_(p), shared_(shared), index_(index) {}
 
   __device__ __forceinline__ void run() {
-    if (index_ == S::kConsumers - 1) end_turn();
+    if (index_ == S::kConsumers - 1) end_turn(index_, S::kConsumers);
     await_job();  // every block has one
     start_scores<true>();
-    end_turn();
+    end_turn(index_, S::kConsumers);
     compute_weights<0>(0);
     round_weights();
     while (true) {
@@ -28,7 +28,7 @@ class Consumer {
       for (int tile = 1; tile < tiles_; ++tile) {
         start_scores<false>();
         start_values(tile > 1);
-        end_turn();
+        end_turn(index_, S::kConsumers);
         const bool rescales = compute_weights<1>(tile);
         await_values();
         if (rescales) scale_rows(sums_, correction_);
@@ -48,7 +48,7 @@ class Consumer {
       }
       start_scores<true>();
       start_values(adds);
-      end_turn();
+      end_turn(index_, S::kConsumers);
       const float2 factors = finish_softmax();
       compute_weights<1>(0);
       await_values();
@@ -72,11 +72,6 @@ class Consumer {
     return shared_.panels[shared_.query_pipeline.at(query_item()).stage];
   }
 
-  __device__ __forceinline__ void await_turn() const { ptx::barrier(1 + index_, 2 * kWarpgroup); }
-  __device__ __forceinline__ void end_turn() const {
-    ptx::barrier_arrive(1 + next_stage(index_, S::kConsumers), 2 * kWarpgroup);
-  }
-
   // The shuffle tells the compiler that all lanes have one value, so that it keeps the loop in uniform registers.
   __device__ __forceinline__ void await_job() {
     await(shared_.job_pipeline, number_);
@@ -94,7 +89,7 @@ class Consumer {
       }
     }
     const auto& keys = shared_.keys[await(shared_.key_pipeline, ++item_)];
-    await_turn();
+    await_turn(index_);
     if constexpr (S::kQueriesInRegisters) {
       Wgmma::begin(queries_, weights_);
       multiply_keys(scores_, queries_, keys);
@@ -169,37 +164,17 @@ class Consumer {
     const Inputs& in = p_.in;
     T* const first = static_cast<T*>(p_.out) + head_offset(in, in.queries, done.row, done.token, done.head);
     const int rows = done.run.tokens << p_.head_bits;
-    const auto target = [&](int row) {
-      const int token = row >> p_.head_bits;
-      return first + flat(token * in.queries.heads + row - (token << p_.head_bits), in.head_size, 0);
+    const auto target = [&](int own_row) {
+      const int row = warp_row() + own_row, token = row >> p_.head_bits;
+      T* const out = first + flat(token * in.queries.heads + row - (token << p_.head_bits), in.head_size, 0);
+      return row < rows ? out : nullptr;
     };
     if constexpr (S::kStagesOutput) {
-      auto& panel = shared_.panels[SharedStorage<S>::kQueryPanels + index_];
-#pragma unroll
-      for (int k = 0; k < 4 * kWidth; ++k) {
-        const auto& x = sums_[k].pairs;
-        const Fragment<T> out = {{{normalize<T>(x[0][0], factors.x), normalize<T>(x[0][1], factors.y)},
-                                  {normalize<T>(x[1][0], factors.x), normalize<T>(x[1][1], factors.y)}}};
-        store_fragment<kAsStored>(out, panel.tile(k / 4), warp_tile_row(), k % 4 * 16);
-      }
-      __syncwarp();
-      const int feature = lane_id() % 8 * 8;
-#pragma unroll
-      for (int step = 0; step < 16; step += 4) {
-        const int own = step + lane_id() / 8, row = warp_row() + own;
-        T* const out = target(row) + feature;
-#pragma unroll
-        for (int n = 0; n < kWidth; ++n) {
-          const uint4 vector = *reinterpret_cast<const uint4*>(panel.tile(n).at(warp_tile_row() + own, feature));
-          if (row < rows && n * kTile + feature < in.head_size) *reinterpret_cast<uint4*>(out + n * kTile) = vector;
-        }
-      }
+      store_through(shared_.panels[SharedStorage<S>::kQueryPanels + index_], sums_, factors, in.head_size, target);
     } else {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const int row = warp_row() + fragment_row(i);
-        store_output(sums_, i, i ? factors.y : factors.x, row < rows ? target(row) : nullptr, in.head_size);
-      }
+      for (int i = 0; i < 2; ++i)
+        store_output(sums_, i, i ? factors.y : factors.x, target(fragment_row(i)), in.head_size);
     }
   }
 

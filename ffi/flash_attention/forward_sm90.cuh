@@ -1,8 +1,7 @@
 // What the producer and the consumers of forward_sm90.cu share: sizes, parameters, jobs and shared memory.
 #pragma once
 
-#include "common/mma/panel.cuh"
-#include "common/mma/pipeline.cuh"
+#include "common/mma/consumer.cuh"
 #include "flash_attention/forward.cuh"
 
 namespace jax_ssm::flash_attention::forward {
@@ -64,20 +63,5 @@ struct SharedStorage {
 
   __device__ __forceinline__ Columns& columns_of(uint32_t item) { return columns[item % (2 * S::kStages)]; }
 };
-
-// A warp that has finished reading a stage releases it with one arrival.
-template <int kStages>
-__device__ __forceinline__ void release(Pipeline<kStages>& pipeline, uint32_t item) {
-  __syncwarp();
-  if (lane_id() == 0) pipeline.consumer_release(pipeline.at(item));
-  __syncwarp();
-}
-
-// Waits for an item, and returns its stage.
-template <int kStages>
-__device__ __forceinline__ int await(Pipeline<kStages>& pipeline, uint32_t item) {
-  pipeline.consumer_wait(pipeline.at(item));
-  return pipeline.at(item).stage;
-}
 
 }  // namespace jax_ssm::flash_attention::forward
