@@ -86,8 +86,6 @@ struct ChunkScanMemory {
   }
 };
 
-__device__ __forceinline__ void sync_warpgroup() { ptx::barrier(1 + threadIdx.x / kWarpgroup, kWarpgroup); }
-
 // Which of a job's two chained blocks this is, if the job has two.
 enum class ChainedBlock { kNone, kFirst, kSecond };
 

@@ -1,0 +1,85 @@
+// The chunked kernels' parameters and launchers. docs/kernels/delta.md has the mathematics.
+//
+// For one chunk of one head, with q and k normalized and q scaled, and S the state before the chunk:
+//
+//   L[i, j] = the decay over j < m <= i      a[i] = the decay from the start through i      e[j] = L[63, j]
+//   A = strictly_lower(K K^T o L)            P = lower(Q K^T o L)
+//
+//   Z  = V - diag(a) K S^T - A U             the residuals: what the state gets wrong about each value
+//   U  = diag(beta) Z
+//   Y  = diag(a) Q S^T + P U
+//   S' = a[63] S + U^T diag(e) K
+//
+//   W  = diag(e) K dS'^T + P^T dY - A^T dV   the whole gradient of U
+//   dV = diag(beta) W                        which is also that of Z
+//   dS = a[63] dS' + dY^T diag(a) Q - dV^T diag(a) K
+//
+// So d_beta[j] = W[j] . Z[j], dA = -strictly_lower(dV U^T) and dP = lower(dY U^T), and none of them needs V.
+#pragma once
+
+#include <cstdint>
+
+#include "common/device.h"
+#include "common/dtype.h"
+#include "common/sequences.h"
+
+namespace jax_ssm::delta {
+
+constexpr int kChunk = 64;  // positions of a chunk, and rows and columns of a slice of the state
+
+// A head slice is kChunk channels of one head's `p` axis. Head slices are as independent of each other as heads are.
+struct Extents {
+  int heads, groups;
+  int p, n;              // of v, q and k: multiples of 8
+  int state_p, state_n;  // of the state
+
+  __host__ __device__ int p_slices() const { return ceil_div(p, kChunk); }
+  __host__ __device__ int n_slices() const { return ceil_div(n, kChunk); }
+  __host__ __device__ int heads_per_group() const { return heads / groups; }
+  __host__ __device__ int head_slices_per_group() const { return heads_per_group() * p_slices(); }
+
+  // Checkpoints are an array [chunk, h, p slice, n slice] of Tile<T>, each swizzled as in shared memory. A tile's rows
+  // are `p` and its columns `n`, and it is zero past both. This is the index of a head slice's first tile.
+  __host__ __device__ int64_t checkpoint_tile(int chunk, int head, int p_slice) const {
+    return ((int64_t{chunk} * heads + head) * p_slices() + p_slice) * n_slices();
+  }
+};
+
+// The base-2 log-decay of a reset, and the least of any position. No growth within float32's range undoes it.
+constexpr float kForgetAll = -4096.f;
+
+// One chunk of one head, by position. Positions past the sequence's end do not decay, and have beta = 0 and held = 1.
+// Chunks are numbered by Sequences::first_chunk, and nothing is written for a number that is unused.
+struct alignas(16) Factors {
+  float high[kChunk], low[kChunk];  // their sum is log2(a). A position that resets the state adds kForgetAll
+  float beta[kChunk];
+  float held[kChunk];         // GradientParams::d_updates holds held * W. It is beta, or 1 where that might underflow
+  float key_scale[kChunk];    // the reciprocal norm of k, or 1 without `normalize`
+  float query_scale[kChunk];  // the same of q, times `scale`
+};
+
+// The gradients that are sums over p. Every void* has `dtype` and is aligned to 16 bytes. Padding tokens hold anything,
+// and the handler zeroes them in the results.
+struct GradientParams {
+  Sequences sequences;
+  Extents extents;
+  DType dtype;
+  bool normalize;
+  float scale;
+  const Factors* factors;  // [chunk, h]
+  const void* queries;     // [token, g, n], as the caller gave them
+  const void* keys;        // [token, g, n], likewise
+  const void* d_outputs;   // [token, h, p]: dY
+  const void* residuals;   // [token, h, p]: Z
+  const void* d_updates;   // [token, h, p]: held * W
+  const void* states;      // checkpoints of S, the state before each chunk
+  const void* d_states;    // checkpoints of dS', the gradient of the state after each chunk
+  void* d_queries;         // [token, g, n]
+  void* d_keys;            // [token, g, n]
+  Floats d_beta;           // [token, h]
+  Floats d_log_decay;      // [token, h], or absent. It is zero where a position's decay underflows, as at a reset
+};
+
+void gradients(const GradientParams& params, const Device& device);
+
+}  // namespace jax_ssm::delta
