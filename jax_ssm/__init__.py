@@ -1,4 +1,4 @@
-"""CUDA kernels for Mamba, Mamba-2 and attention, as JAX functions."""
+"""CUDA kernels for Mamba, Mamba-2, the gated delta rule and attention, as JAX functions."""
 
 from jax_ssm import reference
 from jax_ssm._ops.attention.affine import Affine
@@ -6,6 +6,7 @@ from jax_ssm._ops.attention.api import decode_attention
 from jax_ssm._ops.attention.cache import KVCache
 from jax_ssm._ops.attention.rope import Rope
 from jax_ssm._ops.conv.api import causal_conv1d
+from jax_ssm._ops.delta.api import gated_delta_rule
 from jax_ssm._ops.flash_attention.api import attention
 from jax_ssm._ops.scale_shift.api import scale_shift
 from jax_ssm._ops.scan.api import selective_scan
@@ -21,6 +22,7 @@ __all__ = [
     "attention",
     "causal_conv1d",
     "decode_attention",
+    "gated_delta_rule",
     "reference",
     "scale_shift",
     "selective_scan",

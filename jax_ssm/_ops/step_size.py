@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax_ssm._core.call import Arrays
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import widest
-from jax_ssm._core.sequences.context import Memory
+from jax_ssm._core.sequences.context import Local, Memory
 from jax_ssm._core.sequences.xla import select
 
 
@@ -31,7 +31,7 @@ class StepSize(NamedTuple):
 def decaying_memory(step_size: StepSize) -> Memory:
     """Over a run of tokens, a scan's state decays by exp(Σ Δ·A)."""
 
-    def log_decay(operands: Arrays, real: Array) -> Array:
+    def log_decay(local: Local, operands: Arrays, real: Array) -> Array:
         dtype = widest(jnp.float32, operands["dt"], operands["A"])
         dt, A = select(real, operands["dt"], 0).astype(dtype), operands["A"].astype(dtype)
         delta = select(real, step_size(dt, operands.get("dt_bias")), 0)

@@ -2,6 +2,7 @@
 
 from jax_ssm.reference._attention import decode_attention
 from jax_ssm.reference._conv import causal_conv1d
+from jax_ssm.reference._delta import gated_delta_rule
 from jax_ssm.reference._flash_attention import attention
 from jax_ssm.reference._scale_shift import scale_shift
 from jax_ssm.reference._scan import selective_scan
@@ -13,6 +14,7 @@ __all__ = [
     "attention",
     "causal_conv1d",
     "decode_attention",
+    "gated_delta_rule",
     "scale_shift",
     "selective_scan",
     "softmax",

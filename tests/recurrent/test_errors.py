@@ -28,7 +28,7 @@ ROW, ROWS, TOKENS = np.zeros(1, int), np.zeros(2, int), np.zeros((2, 20), int)
         ({"state": np.zeros((3, 1, 1))}, ValueError, r"state has shape \(3, 1, 1\), but must be"),
         ({"reverse": "yes"}, TypeError, "reverse is 'yes', but must be True or False"),
         ({"implementation": "triton"}, ValueError, "implementation is 'triton'. Use None"),
-        ({"x": np.zeros((2, 20, 4), int)}, TypeError, "x has dtype int32. Cast it"),
+        ({"x": np.zeros((2, 20, 4), int)}, TypeError, "[xv] has dtype int32. Cast it"),
     ],
     ids=lambda value: "+".join(value) if isinstance(value, dict) else "",
 )

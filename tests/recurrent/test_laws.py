@@ -51,15 +51,15 @@ def test_any_split_equals_the_whole_and_packed_equals_separate(subject, implemen
 
 def test_the_future_never_changes_the_past(subject, implementation):
     call = jax.jit(functools.partial(subject, implementation=implementation))
-    operands = subject.operands(1, T)
+    operands, others = subject.operands(1, T), subject.operands(1, T, seed=1)
     y = np.asarray(call(operands)[0])
 
     @seeded
     @given(st.integers(1, T - 1))
     def check(now):
-        changed = {name: operands[name].copy() for name in subject.token_names}
-        for x in changed.values():
-            x[:, now:] *= -3
+        changed = {
+            name: np.concatenate([operands[name][:, :now], others[name][:, now:]], 1) for name in subject.token_names
+        }
         np.testing.assert_array_equal(call(operands | changed)[0][:, :now], y[:, :now])
 
     check()

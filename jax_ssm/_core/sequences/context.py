@@ -1,6 +1,6 @@
 """Context parallelism: runs a linear recurrence on shards of time, all at once.
 
-A shard's tokens take a state `S` to `fade(elapsed, S) + added`. Each shard finds `added` by a pass from zero whose `y`
+A shard's tokens take a state `S` to `fade(effect, S) + added`. Each shard finds `added` by a pass from zero whose `y`
 is unused. A prefix scan over the shards (Hillis and Steele, 1986) then gives each the state that it starts from, and a
 second pass gives `y`. Gradients mirror this: a pass for the start's alone, the scan backwards, and a full pass.
 """
@@ -27,12 +27,15 @@ class Memory(NamedTuple):
     """How a run of tokens changes the state that it starts from.
 
     Attributes:
-      elapsed: (operands, the mask (b, t) of real tokens) -> a measure for each row, which adds up over runs.
-      fade: (elapsed, state) -> what is left of the state. Linear in the state.
+      effect: (the op, its operands, the mask (b, t) of real tokens) -> what the run does to each row's state, such as
+        a sum of log-decays or a matrix.
+      fade: (effect, state) -> what is left of the state. Linear in the state.
+      join: (the effect of a run, that of the next run) -> the effect of both.
     """
 
-    elapsed: Callable[[Arrays, Array], Array]
+    effect: Callable[[Local, Arrays, Array], Array]
     fade: Callable[[Array, Array], Array]
+    join: Callable[[Array, Array], Array] = jnp.add
 
 
 class _Ring(NamedTuple):
@@ -68,7 +71,7 @@ def split_scan(local: Local, memory: Memory, operands: Arrays, axis: AxisName, r
         operands = operands | {"lengths": jnp.maximum(operands["lengths"], 0) - before}
 
     def start_of(operands: Arrays) -> tuple[Array, Callable[[Array | None, Array], Array]]:
-        hand_over = _hand_over(ring, memory, operands)
+        hand_over = _hand_over(ring, local, memory, operands)
         _, added = local({name: x for name, x in operands.items() if name != "state"})
         return hand_over(operands.get("state"), added), hand_over
 
@@ -93,7 +96,7 @@ def split_scan(local: Local, memory: Memory, operands: Arrays, axis: AxisName, r
     return y, lax.psum(jnp.where(ring.rank == ring.size - 1, state, 0), axis)
 
 
-def _hand_over(ring: _Ring, memory: Memory, operands: Arrays) -> Callable[[Array | None, Array], Array]:
+def _hand_over(ring: _Ring, local: Local, memory: Memory, operands: Arrays) -> Callable[[Array | None, Array], Array]:
     """Returns the linear function from the rows' initial state and each shard's `added` to the state it starts from."""
     b, t = operands["x"].shape[:2]
     real, restarts, clears = jnp.ones((b, t), bool), jnp.zeros(b, bool), jnp.zeros(b, bool)
@@ -105,20 +108,20 @@ def _hand_over(ring: _Ring, memory: Memory, operands: Arrays) -> Callable[[Array
 
     # Place i stands for shard i - 1, and place 0 for the initial state. Each round doubles the run that a place covers.
     first = ring.rank == 0
-    elapsed, clears = ring.receive((memory.elapsed(operands, real), clears), 1)
+    effect, clears = ring.receive((memory.effect(local, operands, real), clears), 1)
     clears |= first
     rounds = []
     for distance in (2**i for i in range((ring.size - 1).bit_length())):
-        elapsed = select(~clears, elapsed, 0)
-        rounds.append((distance, elapsed, ~clears))
-        earlier = ring.receive((elapsed, clears), distance)
-        elapsed, clears = elapsed + earlier[0], clears | earlier[1]
+        effect = select(~clears, effect, 0)
+        rounds.append((distance, effect, ~clears))
+        earlier = ring.receive((effect, clears), distance)
+        effect, clears = memory.join(earlier[0], effect), clears | earlier[1]
 
     def hand_over(initial: Array | None, added: Array) -> Array:
         kind = jax.typeof(added)
         state = jnp.where(first, 0 if initial is None else sharding.like(initial, kind), ring.receive(added, 1))
-        for distance, elapsed, keeps in rounds:
-            state += memory.fade(elapsed, select(keeps, ring.receive(state, distance), 0)).astype(state.dtype)
+        for distance, effect, keeps in rounds:
+            state += memory.fade(effect, select(keeps, ring.receive(state, distance), 0)).astype(state.dtype)
         return select(~restarts, state, 0)
 
     return hand_over

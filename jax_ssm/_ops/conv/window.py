@@ -15,4 +15,4 @@ def _push_out(count: Array, window: Array) -> Array:
     return left
 
 
-WINDOW = Memory(lambda _, real: real.sum(axis=1), _push_out)
+WINDOW = Memory(lambda local, operands, real: real.sum(axis=1), _push_out)

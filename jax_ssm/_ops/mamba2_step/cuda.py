@@ -10,10 +10,10 @@ from jax import Array
 from jax_ssm._core.call import Arrays, Types
 from jax_ssm._core.extension import call_handler
 from jax_ssm._core.sequences.cuda import kernel_operands
+from jax_ssm._ops import matrix_state
 from jax_ssm._ops.mamba2_step import xla
 from jax_ssm._ops.project import cuda as project
 from jax_ssm._ops.project.xla import Settings
-from jax_ssm._ops.ssd import cuda as ssd
 from jax_ssm._ops.step_size import StepSize
 
 _MAX_WIDTH = 8
@@ -23,7 +23,7 @@ _STATES = ("state", "conv_state")
 def obstacle(sizes: Mapping[str, int]) -> str | None:
     if sizes["k"] > _MAX_WIDTH:
         return f"k is {sizes['k']}, past the kernel's limit of {_MAX_WIDTH}"
-    return ssd.obstacle(sizes)
+    return matrix_state.obstacle(sizes)
 
 
 def mixer(wanted: Types, *, step_size: StepSize, reverse: bool, **operands: Array) -> Arrays:

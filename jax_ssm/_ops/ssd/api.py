@@ -9,6 +9,7 @@ from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._core.sequences.context import AxisName
 from jax_ssm._core.sequences.options import Recurrence, Slots, check_sequences
+from jax_ssm._ops.matrix_state import obstacle
 from jax_ssm._ops.ssd import cuda, xla
 from jax_ssm._ops.step_size import check_step_size, decaying_memory
 
@@ -100,7 +101,7 @@ def ssd(
         state=(at_least_float32(inputs.dtype), "hpn"),
         implementation=implementation,
         attributes={"step_size": step_size},
-        obstacle=cuda.obstacle(check.sizes),
+        obstacle=obstacle(check.sizes),
         memory=decaying_memory(step_size),
     )
     sequences = check_sequences(

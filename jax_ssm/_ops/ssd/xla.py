@@ -10,10 +10,10 @@ from jax import Array, lax
 from jax_ssm._core.call import Arrays
 from jax_ssm._core.dtypes import widest
 from jax_ssm._core.sequences.xla import Chunk, scan_chunks
+from jax_ssm._ops.matrix_state import chunk_decays
 from jax_ssm._ops.step_size import StepSize
 
 _CHUNK = 64
-_NO_DECAY_BELOW = -1e4  # exp gives 0 here in every dtype, and the sums of a chunk stay finite
 
 
 def forward(
@@ -40,7 +40,7 @@ def forward(
         delta = jnp.where(chunk.real[..., None], step_size(now["dt"], dt_bias), 0)
         rates = now["A"] if "A" in now else A.astype(dtype)[None, None]
         log_decay = jnp.where(chunk.real[..., None], delta * rates, 0)
-        decay = _decays(log_decay, chunk.fresh).reshape(b, g, h // g, size, size + 1)
+        decay = chunk_decays(log_decay, chunk.fresh).reshape(b, g, h // g, size, size + 1)
         carried, within = decay[..., 0], decay[..., 1:]
 
         inputs = (now["x"] * delta[..., None]).reshape(b, size, g, h // g, p)
@@ -60,19 +60,3 @@ def forward(
 
     tokens = {"x": x, "dt": dt, "B": B, "C": C} | ({} if z is None else {"z": z}) | ({"A": A} if A.ndim == 3 else {})
     return scan_chunks(step, tokens, jnp.zeros((h, p, n), dtype), _CHUNK, **options)
-
-
-def _decays(log_decay: Array, fresh: Array | None) -> Array:
-    """(b, size, h) -> (b, h, i, j): what is left at token i of the incoming state (j = 0) or of token j - 1.
-
-    Each is a sum of its own terms. Differences of a running sum would cancel, in the values and in the gradients.
-    """
-    size = log_decay.shape[1]
-    i, j = jnp.arange(size)[:, None], jnp.arange(size + 1)[None]
-    terms = jnp.where(i >= j, jnp.maximum(log_decay, _NO_DECAY_BELOW).swapaxes(1, 2)[..., None], 0)
-    sums = jnp.matmul(jnp.tri(size, dtype=terms.dtype), terms, precision=lax.Precision.HIGHEST)
-    seen = (i + 1 >= j)[None, None]
-    if fresh is not None:
-        segment = jnp.cumsum(fresh, axis=1)
-        seen = seen & (segment[:, :, None] == jnp.pad(segment, [(0, 0), (1, 0)])[:, None])[:, None]
-    return jnp.where(seen, jnp.exp(jnp.where(seen, sums, 0)), 0)

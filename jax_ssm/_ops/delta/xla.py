@@ -1,0 +1,99 @@
+"""The gated delta rule in `jax.numpy`: a triangular system within a chunk, and a recurrence across chunks.
+
+Token i adds `u[i] ⊗ k[i]` to the state, where the update `u[i] = beta[i] · (v[i] - S k[i])` depends on the earlier
+tokens' updates. That is linear in `u`, so a chunk's updates come from one solve (Yang and others, 2024).
+"""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jax_ssm._core.call import Arrays
+from jax_ssm._core.dtypes import widest
+from jax_ssm._core.sequences.xla import Chunk, scan_chunks, select
+from jax_ssm._ops.matrix_state import chunk_decays
+
+_CHUNK = 64
+_EPSILON = 1e-6
+
+
+def forward(
+    *,
+    x: Array,
+    q: Array,
+    k: Array,
+    beta: Array,
+    scale: float,
+    normalize: bool,
+    log_decay: Array | None = None,
+    **options: Any,
+) -> Arrays:
+    (h, p), (g, n) = x.shape[2:], k.shape[2:]
+    dtype = widest(jnp.float32, x, q, k, log_decay, beta, options.get("state"))
+    precision = lax.Precision.DEFAULT if x.dtype == jnp.bfloat16 else lax.Precision.HIGHEST
+
+    def step(state: Array, chunk: Chunk) -> tuple[Array, Array]:
+        b, size = chunk.real.shape
+        now = {name: value.astype(dtype) for name, value in chunk.tokens.items()}
+        if normalize:
+            now |= {
+                name: now[name] * lax.rsqrt(jnp.square(now[name]).sum(-1, keepdims=True) + _EPSILON) for name in "qk"
+            }
+        advance = _token if size == 1 else functools.partial(_chunk, precision=precision)
+        state, y = advance(state.reshape(b, g, h // g, p, n), chunk.fresh, **now)
+        return state.reshape(b, h, p, n), (scale * y).reshape(b, size, h, p).astype(x.dtype)
+
+    tokens = {
+        "x": x,
+        "q": q,
+        "k": k,
+        "beta": beta,
+        "log_decay": jnp.zeros_like(beta) if log_decay is None else log_decay,
+    }
+    return scan_chunks(step, tokens, jnp.zeros((h, p, n), dtype), _CHUNK, **options)
+
+
+def _token(
+    state: Array, fresh: Array | None, *, x: Array, q: Array, k: Array, beta: Array, log_decay: Array
+) -> tuple[Array, Array]:
+    """A chunk of one token. `state` is (b, g, r, p, n), for the `r` heads of each group."""
+    b, g, r, p, n = state.shape
+    q, k = q.reshape(b, g, 1, 1, n), k.reshape(b, g, 1, 1, n)
+    state = state if fresh is None else select(~fresh[:, 0], state, 0)
+    state *= jnp.exp(log_decay).reshape(b, g, r, 1, 1)
+    update = beta.reshape(b, g, r, 1) * (x.reshape(b, g, r, p) - (state * k).sum(axis=-1))
+    state += update[..., None] * k
+    return state, (state * q).sum(axis=-1)
+
+
+def _chunk(
+    state: Array,
+    fresh: Array | None,
+    *,
+    x: Array,
+    q: Array,
+    k: Array,
+    beta: Array,
+    log_decay: Array,
+    precision: lax.Precision,
+) -> tuple[Array, Array]:
+    """As `_token`, for tokens `i` and `j`. Padding has `beta = 0` and no decay, and so leaves the state alone."""
+    (b, g, r, p, _), size = state.shape, x.shape[1]
+    einsum = functools.partial(jnp.einsum, precision=precision)
+    decay = chunk_decays(log_decay, fresh).reshape(b, g, r, size, size + 1)
+    carried, within = decay[..., :1], decay[..., 1:]
+    values, beta = x.swapaxes(1, 2).reshape(b, g, r, size, p), beta.swapaxes(1, 2).reshape(b, g, r, size, 1)
+
+    # Where keys repeat and beta is near 2, an error in the system grows with every token. So it gets full precision.
+    overlaps = jnp.einsum("bign,bjgn->bgij", k, k, precision=lax.Precision.HIGHEST)[:, :, None]
+    alone = beta * (values - carried * einsum("bign,bgrpn->bgrip", k, state))
+    updates = lax.linalg.triangular_solve(
+        beta * overlaps * within, alone, left_side=True, lower=True, unit_diagonal=True
+    )
+
+    scores = einsum("bign,bjgn->bgij", q, k)[:, :, None] * within
+    y = einsum("bgrij,bgrjp->bgrip", scores, updates) + carried * einsum("bign,bgrpn->bgrip", q, state)
+    state = state * carried[..., -1:, :] + einsum("bgrjp,bjgn->bgrpn", updates * within[..., -1, :, None], k)
+    return state, jnp.moveaxis(y, 3, 1)

@@ -1,0 +1,39 @@
+"""Random operands for `gated_delta_rule`. The values are named `x`, as the tests of all recurrent ops expect."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+
+import jax_ssm
+from tests.support.accuracy import normal
+from tests.support.recurrent import Subject
+
+
+def _with_x_for_v(f):
+    @functools.wraps(f)
+    def call(*, x, q, k, beta, log_decay=None, **options):
+        return f(q, k, x, log_decay, beta, **options)
+
+    return call
+
+
+OP, REFERENCE = map(_with_x_for_v, (jax_ssm.gated_delta_rule, jax_ssm.reference.gated_delta_rule))
+
+
+def subject(h=4, p=16, g=2, n=16, *, normalize=True, gated=True):
+    def tokens(rng, b, t, dtype):
+        operands = {"x": normal(rng, (b, t, h, p), dtype), "q": normal(rng, (b, t, g, n), dtype)}
+        keys = rng.standard_normal((b, t, g, n))
+        if not normalize:  # longer keys would make the state grow
+            keys *= rng.uniform(0.5, 1, (b, t, g, 1)) / np.linalg.norm(keys, axis=-1, keepdims=True)
+        operands |= {"k": keys.astype(jnp.dtype(dtype)), "beta": rng.uniform(0, 2, (b, t, h)).astype(jnp.dtype(dtype))}
+        if gated:
+            # Heads forget within a few tokens or over hundreds, so that both ends of a chunk and the states count.
+            operands["log_decay"] = -(rng.uniform(0, 2, (b, t, h)) * np.geomspace(0.003, 0.5, h)).astype(np.float32)
+        return operands
+
+    return Subject(OP, REFERENCE, tokens, lambda rng: {}, {"normalize": normalize}, (h, p, n))
+
+
+SUBJECT = subject()
