@@ -114,7 +114,7 @@ struct InputVector {
     return vector;
   }
 
-  // Writes x * silu(gate) * scale, and returns the sum of the squares before the scale.
+  // Writes x * silu(gate) * (offset + scale), and returns the sum of the squares before the scale.
   __device__ __forceinline__ float to(const Params& params, float* values) const {
     float factors[kInputVector], squares = 0.f;
     x.to(params.x.dtype, values);
@@ -128,7 +128,7 @@ struct InputVector {
 #pragma unroll
       for (int i = 0; i < kInputVector; ++i) {
         squares = fmaf(values[i], values[i], squares);
-        values[i] *= factors[i];
+        values[i] *= params.offset + factors[i];
       }
     }
     return squares;

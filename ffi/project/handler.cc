@@ -15,6 +15,7 @@ void serve(const Call& call, Pdl pdl) {
                    .scale = call.operand("scale").floats(),
                    .groups = static_cast<int>(call.integer("groups")),
                    .epsilon = call.real("epsilon"),
+                   .offset = call.real("offset"),
                    .residual = call.operand("residual").floats(),
                    .rounding = call.flag("to_bfloat16")  ? DType::kBfloat16
                                : call.flag("to_float16") ? DType::kFloat16

@@ -22,6 +22,7 @@ struct Params {
   Floats scale;    // [k]; without it there is no norm
   int groups;      // a divisor of kMaxRows
   float epsilon;
+  float offset;     // added to the scale
   Floats residual;  // [rows, columns]
   DType rounding;   // what a product is rounded to before the residual is added
   int count;

@@ -1,6 +1,7 @@
 """Flax NNX layers on the ops."""
 
 from jax_ssm.nn._attention import Attention
+from jax_ssm.nn._gated_delta_net import GatedDeltaNet
 from jax_ssm.nn._gated_norm import GatedRMSNorm
 from jax_ssm.nn._mamba import Mamba
 from jax_ssm.nn._mamba2 import Mamba2
@@ -9,6 +10,7 @@ from jax_ssm.nn._recurrent import MambaState
 
 __all__ = [
     "Attention",
+    "GatedDeltaNet",
     "GatedRMSNorm",
     "Mamba",
     "Mamba2",

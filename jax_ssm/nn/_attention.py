@@ -51,6 +51,7 @@ class Attention(Part):
       window: A query sees only the tokens that are fewer than this many away.
       qk_norm: An RMS norm on queries and keys before `rope`: within each "head", or over "all" their heads.
       epsilon: Of that norm.
+      zero_centered_norm: Whether that norm multiplies by `1 + scale`, with a `scale` that starts at 0, as in Qwen3.5.
       output_gate: Multiplies attention's result by the sigmoid of one more projection of the input, which has a value
         for each "head" or for each "feature", and no bias.
       use_bias: Whether `in_proj` and `out_proj` have biases.
@@ -88,6 +89,7 @@ class Attention(Part):
         window: int | None = None,
         qk_norm: Literal["head", "all"] | None = None,
         epsilon: float = 1e-6,
+        zero_centered_norm: bool = False,
         output_gate: Literal["head", "feature"] | None = None,
         use_bias: bool = False,
         use_out_bias: bool | None = None,
@@ -134,7 +136,8 @@ class Attention(Part):
             self.in_proj[name] = projection(in_features, heads * p, split=split, use_bias=use_bias)
         if output_gate is not None:
             self.in_proj["gate"] = projection(in_features, h if output_gate == "head" else h * p, split="outputs")
-        rms_norm = partial(RMSNorm, epsilon=check_epsilon(check, epsilon), settings=settings)
+        centered = check.flag("zero_centered_norm", zero_centered_norm)
+        rms_norm = partial(RMSNorm, epsilon=check_epsilon(check, epsilon), settings=settings, zero_centered=centered)
 
         def norm(heads: int) -> RMSNorm:
             return rms_norm(p) if qk_norm == "head" else rms_norm(heads * p, role=split_if_even(mesh_axes, heads))

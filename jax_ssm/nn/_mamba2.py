@@ -13,22 +13,21 @@ from jax.typing import DTypeLike
 from jax_ssm._core.call import Implementation
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import at_least_float32
-from jax_ssm._ops.conv.api import causal_conv1d
-from jax_ssm._ops.mamba2_step.api import MAX_TOKENS, Matrices, layer_step, mixer_step
+from jax_ssm._ops.mamba2_step.api import Matrices, layer_step, mixer_step
 from jax_ssm._ops.project.api import Norm
 from jax_ssm._ops.ssd.api import ssd
 from jax_ssm._ops.step_size import check_step_size
-from jax_ssm.nn import _windows
 from jax_ssm.nn._batch import Batch
 from jax_ssm.nn._convolution import Convolution
 from jax_ssm.nn._gated_norm import GatedRMSNorm
 from jax_ssm.nn._initializers import check_kernel_inits, initial_dt_bias
-from jax_ssm.nn._mesh import MeshAxes, parameter, place, shards, split_if_even
+from jax_ssm.nn._mesh import MeshAxes, parameter, shards, split_if_even
 from jax_ssm.nn._norm import check_epsilon
 from jax_ssm.nn._part import Block, Memory, Output
 from jax_ssm.nn._projection import Projection, Settings, are_fusable, weights_of
-from jax_ssm.nn._recurrent import MambaState, RecurrentLayer, expanded
+from jax_ssm.nn._recurrent import MambaState, RecurrentLayer, expanded, is_step
 from jax_ssm.nn._tensor import Tensor, weight_and_bias
+from jax_ssm.nn._windows import Windows
 
 _PROJECTED = ("z", "x", "B", "C", "dt")
 _CONVOLVED = ("x", "B", "C")
@@ -121,7 +120,7 @@ class Mamba2(RecurrentLayer):
         check_epsilon(check, epsilon)
         self.settings = settings = Settings(dtype, param_dtype, mesh_axes, implementation)
         settings.check(check, groups=g, heads=h)
-        self._group_copies = max(1, shards(mesh_axes) // g)  # the tensor shards that share each group
+        self._windows = Windows(p, n, g, max(1, shards(mesh_axes) // g), settings)
         inward, outward = check_kernel_inits(check, kernel_init, out_kernel_init)
         projection = partial(Projection, settings=settings, rngs=rngs)
 
@@ -155,11 +154,11 @@ class Mamba2(RecurrentLayer):
 
     def forward(self, x: Array, memory: Memory | None, batch: Batch, block: Block) -> Output:
         state = memory and memory.by_slot
-        if state is not None and _is_step(x, batch) and (output := self._fused_step(x, state, batch, block)):
+        if state is not None and is_step(x, batch) and (output := self._fused_step(x, state, batch, block)):
             return output
         z, *parts = self._project_in(x, block)
         y, state = batch.run_recurrence(self._mix, state, *parts)
-        y = self._project_out(y, z, block, fuse_norm=state is not None and _is_step(x, batch))
+        y = self._project_out(y, z, block, fuse_norm=state is not None and is_step(x, batch))
         return Output(y, memory and Memory(state))
 
     def tensors(self) -> Iterator[Tensor]:
@@ -176,7 +175,7 @@ class Mamba2(RecurrentLayer):
         self, batch: Batch, state: MambaState | None, x: Array, B: Array, C: Array, dt: Array
     ) -> tuple[Array, MambaState | None]:
         """The convolution and the scan."""
-        if state is not None and _is_step(x, batch):
+        if state is not None and is_step(x, batch):
             return self._step((x, B, C), dt, state, batch)
         return self._chunked((x, B, C), dt, state, batch)
 
@@ -185,16 +184,7 @@ class Mamba2(RecurrentLayer):
     ) -> tuple[Array, MambaState | None]:
         """Many tokens, on the chunked kernels."""
         conv, ssm = state or (None, None)
-        axes, options = self.settings.mesh_axes, batch.sequence_options()
-        options["implementation"] = self.settings.implementation
-        windows: Sequence[Array | None] = (None, None, None)
-        if conv is not None:
-            rows, conv = _windows.read(conv, batch, axes)
-            windows = _windows.split(rows, self.head_dim, self.num_groups * self._group_copies)
-        outputs, finals = zip(
-            *(self._convolve(*each, options) for each in zip(_CONVOLVED, parts, windows, strict=True)), strict=True
-        )
-        x, B, C = self._by_head(outputs)
+        (x, B, C), conv = self._windows.convolve(self._convolutions(), parts, conv, batch)
         y, ssm = ssd(
             x,
             dt,
@@ -206,15 +196,14 @@ class Mamba2(RecurrentLayer):
             dt_softplus=True,
             dt_limit=self.dt_limit,
             state=ssm,
-            **options,
+            implementation=self.settings.implementation,
+            **batch.sequence_options(),
         )
-        if conv is None:
-            return y, None
-        return y, MambaState(_windows.write(conv, _windows.join(*self._by_head(finals)), batch, axes), ssm)
+        return y, None if conv is None else MambaState(conv, ssm)
 
     def _step(self, parts: Sequence[Array], dt: Array, state: MambaState, batch: Batch) -> tuple[Array, MambaState]:
         """A few tokens, in one launch."""
-        x, B, C = self._by_head(parts)
+        x, B, C = self._windows.by_head(parts)
         y, conv, ssm = mixer_step(x, dt, B=B, C=C, **self._step_arguments(state, batch))
         return y, MambaState(conv, ssm)
 
@@ -234,11 +223,9 @@ class Mamba2(RecurrentLayer):
         return results and Output(results[0], Memory(MambaState(*results[1:])))
 
     def _step_arguments(self, state: MambaState, batch: Batch) -> dict[str, Any]:
-        kernels, biases = zip(*(self.conv[name].arrays() for name in _CONVOLVED), strict=True)
         return {
             "A_log": self.A_log[...],
-            "conv_kernels": self._by_head(kernels),
-            "conv_biases": None if biases[0] is None else self._by_head(biases),
+            **self._windows.weights(self._convolutions()),
             "D": self.D[...],
             "dt_bias": self.dt_bias[...],
             "dt_limit": self.dt_limit,
@@ -266,32 +253,8 @@ class Mamba2(RecurrentLayer):
     def _norm(self) -> Norm | None:
         return None if self.norm is None else Norm(self.norm.scale[...], self.norm.epsilon, self.norm.num_groups)
 
-    def _convolve(self, name: str, x: Array, window: Array | None, options: dict[str, Any]) -> tuple[Array, Array]:
-        operands = (x, *self.conv[name].arrays())
-        if name != "x" and window is not None and self._group_copies > 1:
-            operands = jax.tree.map(self._group_for_each_shard, operands)
-        unpooled = {key: value for key, value in options.items() if key != "slots"}
-        return causal_conv1d(*operands, activation="silu", state=window, **unpooled)
-
-    def _group_for_each_shard(self, x: Array) -> Array:
-        """Repeats the groups along the last axis, so that each shard convolves its own with its own window."""
-        # A selection, because XLA partitions a repeat with all-to-alls.
-        axes, g, rows = self.settings.mesh_axes, self.num_groups, x.shape[:-1]
-        group = jnp.arange(g * self._group_copies)[None] // self._group_copies
-        own = place(group == jnp.arange(g)[:, None], axes, None, "tensor")
-        own = own.reshape(*(1 for _ in rows), *own.shape, 1)
-        copies = jnp.where(own, x.reshape(*rows, g, 1, self.state_size), 0).sum(axis=-3)
-        return place(copies.reshape(*rows, x.shape[-1] * self._group_copies), axes, *[...] * len(rows), "tensor")
-
-    def _by_head(self, parts: Sequence[Array]) -> list[Array]:
-        """Splits the last axis of `x` into heads, and those of `B` and `C` into groups."""
-        sizes = (self.head_dim, self.state_size, self.state_size)
-        return [x.reshape(*x.shape[:-1], x.shape[-1] // size, size) for x, size in zip(parts, sizes, strict=True)]
-
-
-def _is_step(x: Array, batch: Batch) -> bool:
-    """Whether a call with a state is short enough for the kernels that go token by token."""
-    return x.shape[1] <= MAX_TOKENS and batch.time_axis_name is None
+    def _convolutions(self) -> list[Convolution]:
+        return [self.conv[name] for name in _CONVOLVED]
 
 
 def _count_heads(check: Arguments, in_features: int, expand: float, head_dim: int, num_heads: int | None) -> int:

@@ -17,27 +17,38 @@ from jax_ssm.nn._tensor import Tensor
 
 
 class RMSNorm(nnx.Module):
-    """`x / rms(x) · scale` on the last axis, computed in at least float32 and returned in the dtype of `x`."""
+    """`x / rms(x) · scale` on the last axis, computed in at least float32 and returned in the dtype of `x`.
+
+    A `zero_centered` norm multiplies by `1 + scale`, and its `scale` starts at 0. The 1 is added in float32.
+    """
 
     def __init__(
-        self, features: int, epsilon: float, settings: Settings, *, role: Role = None, use_scale: bool = True
+        self,
+        features: int,
+        epsilon: float,
+        settings: Settings,
+        *,
+        role: Role = None,
+        use_scale: bool = True,
+        zero_centered: bool = False,
     ) -> None:
         self.epsilon = epsilon
-        self.scale = (
-            parameter(jnp.ones(features, settings.param_dtype), settings.mesh_axes, role) if use_scale else None
-        )
+        self.zero_centered = zero_centered
+        initial = jnp.full(features, 0 if zero_centered else 1, settings.param_dtype)
+        self.scale = parameter(initial, settings.mesh_axes, role) if use_scale else None
 
     def __call__(self, x: Array) -> Array:
         scale = None if self.scale is None else self.scale[...]
-        return rms_norm(x.astype(at_least_float32(x.dtype)), scale, self.epsilon).astype(x.dtype)
+        wide = x.astype(at_least_float32(x.dtype))
+        return rms_norm(wide, scale, self.epsilon, offset=float(self.zero_centered)).astype(x.dtype)
 
     def for_projection(self, multiplier: float = 1.0) -> Norm:
         """This norm times `multiplier`, for the projection that follows to apply."""
         assert self.scale is not None
         scale = self.scale[...]
-        return Norm(
-            scale if multiplier == 1 else scale.astype(at_least_float32(scale.dtype)) * multiplier, self.epsilon
-        )
+        if multiplier != 1:
+            scale = scale.astype(at_least_float32(scale.dtype)) * multiplier
+        return Norm(scale, self.epsilon, offset=multiplier if self.zero_centered else 0.0)
 
     def tensors(self, name: str) -> Iterator[Tensor]:
         if self.scale is not None:

@@ -60,7 +60,7 @@ class Settings:
         dtype, modules = self.dtype_for(x), list[Any](projections)
         x = x if norm else x.astype(dtype)
         if not are_fusable(modules):
-            x = gate_and_normalize(x, gate, *(norm or (None, 0.0, 1)), dtype=dtype)
+            x = gate_and_normalize(x, gate, *(norm or ()), dtype=dtype)
             return [plus(module(x).astype(dtype), residual) for module in modules]
         kernels, biases = weights_of(modules, dtype)
         ys = project(x, kernels, biases, gate=gate, norm=norm, residual=residual, implementation=self.implementation)

@@ -1,4 +1,4 @@
-"""What `Mamba` and `Mamba2` share: their calls and their state."""
+"""What the recurrent layers share: their calls and their state."""
 
 import math
 from typing import NamedTuple
@@ -10,17 +10,19 @@ from jaxtyping import Bool, Float, Int
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._core.sequences.options import Slots, check_sequences
+from jax_ssm._ops.mamba2_step.api import MAX_TOKENS
 from jax_ssm.nn._batch import Batch, check_batch
 from jax_ssm.nn._mesh import zeros
 from jax_ssm.nn._part import Block, Capacity, Memory, Part
 
 
 class MambaState(NamedTuple):
-    """What a Mamba layer remembers. Axis 0 of each array is rows, and zeros are a fresh state.
+    """What a recurrent layer remembers. Axis 0 of each array is rows, and zeros are a fresh state.
 
     Attributes:
       conv: The convolution's last inputs: `(m, k - 1, d)` for `Mamba`. For `Mamba2` it is `(m, k - 1, h, p + 2n)`,
-        since each head keeps its `x` and its own copy of its group's `B` and `C`.
+        since each head keeps its `x` and its own copy of its group's `B` and `C`. `GatedDeltaNet` keeps `v`, `k`
+        and `q` in the same way.
       ssm: The scan's state: `(m, d, n)` or `(m, h, p, n)`.
     """
 
@@ -109,6 +111,11 @@ class RecurrentLayer(Part):
     def _state_axes(self) -> tuple[dict[str, int], dict[str, int]]:
         """The letter and size of each axis of one sequence's `conv` and `ssm`."""
         raise NotImplementedError
+
+
+def is_step(x: Array, batch: Batch) -> bool:
+    """Whether a call with a state is short enough for the kernels that go token by token."""
+    return x.shape[1] <= MAX_TOKENS and batch.time_axis_name is None
 
 
 def expanded(check: Arguments, in_features: int, expand: float) -> int:

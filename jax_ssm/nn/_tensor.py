@@ -10,11 +10,17 @@ from flax import nnx
 
 @dataclass(frozen=True)
 class Tensor:
-    """Parameters joined along axis 0, in PyTorch's layout: a matrix is `(out, in)` and taps are `(channels, 1, k)`."""
+    """Parameters joined along axis 0, in PyTorch's layout: a matrix is `(out, in)` and taps are `(channels, 1, k)`.
+
+    Attributes:
+      runs: Each part is cut into this many equal runs, and the tensor holds the first run of every part, then the
+        second, and so on. Qwen3.5 joins each head's query and gate in this way.
+    """
 
     name: str
     parts: Sequence[nnx.Param]
     layout: Literal["same", "matrix", "taps"] = "same"
+    runs: int = 1
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -26,15 +32,19 @@ class Tensor:
         return sum(part.size * part.dtype.itemsize for part in self.parts)
 
     def split(self, stored: np.ndarray) -> list[np.ndarray]:
-        """Each part's value, as a view."""
-        if self.layout == "same":
-            return np.split(stored, np.cumsum([part.shape[0] for part in self.parts[:-1]], dtype=int))
-        joined = stored.reshape(len(stored), -1).T
-        return np.split(joined, np.cumsum([part.shape[1] for part in self.parts[:-1]], dtype=int), axis=1)
+        """Each part's value. With one run, it is a view."""
+        shapes = [part.shape if self.layout == "same" else part.shape[::-1] for part in self.parts]
+        ends = np.cumsum([shape[0] // self.runs for shape in shapes[:-1]], dtype=int)
+        pieces = np.split(self._by_run(stored), ends, axis=1)
+        values = [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+        return values if self.layout == "same" else [value.T for value in values]
 
     def join(self) -> np.ndarray:
         values = [np.asarray(part[...] if self.layout == "same" else part[...].T) for part in self.parts]
-        return np.ascontiguousarray(np.concatenate(values).reshape(self.shape))
+        return np.ascontiguousarray(np.concatenate([self._by_run(x) for x in values], axis=1).reshape(self.shape))
+
+    def _by_run(self, x: np.ndarray) -> np.ndarray:
+        return x.reshape(self.runs, len(x) // self.runs, *x.shape[1:])
 
 
 def weight_and_bias(name: str, *modules: Any, layout: Literal["matrix", "taps"] = "matrix") -> Iterator[Tensor]:

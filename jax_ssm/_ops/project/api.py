@@ -23,11 +23,12 @@ _COLUMNS = "nopqruvw"  # a letter for each kernel's second axis
 
 
 class Norm(NamedTuple):
-    """An RMS norm within each of `groups` equal runs of the features, and then a product with `scale`."""
+    """An RMS norm within each of `groups` equal runs of the features, and then a product with `offset + scale`."""
 
     scale: Float[ArrayLike, " k"]
     epsilon: float
     groups: int = 1
+    offset: float = 0.0  # added in at least float32
 
 
 def project(
@@ -110,5 +111,6 @@ def check_settings(check: Arguments, norm: Norm | None, dtype: DTypeLike) -> xla
     return xla.Settings(
         epsilon=0.0 if norm is None else check.real("norm.epsilon", norm.epsilon),
         groups=1 if norm is None else check.integer("norm.groups", norm.groups, minimum=1),
+        offset=0.0 if norm is None else check.real("norm.offset", norm.offset),
         dtype=jnp.dtype(dtype),
     )

@@ -50,6 +50,7 @@ def attributes(settings: xla.Settings, prefix: str = "") -> dict[str, Any]:
     return {
         f"{prefix}groups": settings.groups,
         f"{prefix}epsilon": settings.epsilon,
+        f"{prefix}offset": settings.offset,
         f"{prefix}to_bfloat16": bool(settings.dtype == jnp.bfloat16),
         f"{prefix}to_float16": bool(settings.dtype == jnp.float16),
     }

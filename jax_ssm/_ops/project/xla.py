@@ -16,6 +16,7 @@ from jax_ssm._ops.project.products import products
 class Settings(NamedTuple):
     epsilon: float
     groups: int
+    offset: float
     dtype: np.dtype  # of the outputs, before the residual
 
 
@@ -30,7 +31,7 @@ def forward(
 ) -> Arrays:
     """`weights` are "kernel0", "bias0", "kernel1" and so on, and the results "y0", "y1" and so on."""
     kernels = matrices(weights)
-    x = gate_and_normalize(x, gate, scale, settings.epsilon, settings.groups, dtype=kernels[0].dtype)
+    x = gate_and_normalize(x, gate, scale, settings.epsilon, settings.groups, settings.offset, dtype=kernels[0].dtype)
 
     results = {}
     for i, y in enumerate(products(x, kernels, widest(kernels[0].dtype, settings.dtype))):
@@ -40,22 +41,32 @@ def forward(
 
 
 def gate_and_normalize(
-    x: Array, gate: Array | None, scale: ArrayLike | None, epsilon: float, groups: int, *, dtype: DTypeLike
+    x: Array,
+    gate: Array | None,
+    scale: ArrayLike | None = None,
+    epsilon: float = 0.0,
+    groups: int = 1,
+    offset: float = 0.0,
+    *,
+    dtype: DTypeLike,
 ) -> Array:
     """The input of the products, in `dtype`. Without a `scale` there is no norm."""
     wide = at_least_float32(dtype)
     if gate is not None:
         x = x.astype(wide) * jax.nn.silu(gate.astype(wide))
     if scale is not None:
-        x = rms_norm(x.astype(wide), scale, epsilon, groups)
+        x = rms_norm(x.astype(wide), scale, epsilon, groups, offset)
     return x.astype(dtype)
 
 
-def rms_norm(x: Array, scale: ArrayLike | None, epsilon: float, groups: int = 1) -> Array:
+def rms_norm(x: Array, scale: ArrayLike | None, epsilon: float, groups: int = 1, offset: float = 0.0) -> Array:
     """Normalises each of `groups` runs of the last axis, in the dtype of `x`."""
     grouped = x if groups == 1 else x.reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
     x = (grouped * lax.rsqrt(jnp.mean(grouped * grouped, axis=-1, keepdims=True) + epsilon)).reshape(x.shape)
-    return x if scale is None else x * lax.broadcast_to_rank(jnp.asarray(scale).astype(x.dtype), x.ndim)
+    if scale is None:
+        return x
+    factor = jnp.asarray(scale).astype(x.dtype)
+    return x * lax.broadcast_to_rank(factor + offset if offset else factor, x.ndim)
 
 
 def plus(y: Array, term: Array | None) -> Array:

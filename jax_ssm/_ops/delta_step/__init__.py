@@ -1,0 +1,1 @@
+"""Private: the decoding step of a Gated DeltaNet layer, with or without its projections."""
