@@ -1,4 +1,4 @@
-"""`Mamba` and `Mamba2`: their definitions, their states, and their sequence options."""
+"""The recurrent layers: their definitions, their states, and their sequence options."""
 
 import functools
 
@@ -16,6 +16,9 @@ WIDTH = 16
 LAYERS = {
     "Mamba": functools.partial(nn.Mamba, WIDTH, state_size=4, dt_rank=3, use_bias=True),
     "Mamba2": functools.partial(nn.Mamba2, WIDTH, state_size=4, head_dim=8, num_groups=2, use_bias=True),
+    "GatedDeltaNet": functools.partial(
+        nn.GatedDeltaNet, WIDTH, num_heads=4, num_key_heads=2, head_dim=8, key_dim=4, use_bias=True, use_conv_bias=True
+    ),
 }
 each_layer = pytest.mark.parametrize("kind", LAYERS)
 extend = jax.jit(lambda layer, x, state, **options: layer.extend(x, state, **options))
@@ -68,11 +71,24 @@ def plain_mamba2(layer, u):
     )
 
 
+def plain_gated_delta_net(layer, u):
+    q, k, v, z, a, b = (linear(layer.in_proj[name], u) for name in "qkvzab")
+    q, k, v = (
+        convolved(layer.conv[name], part).reshape(*u.shape[:2], count, -1)
+        for name, part, count in (("q", q, 2), ("k", k, 2), ("v", v, 4))
+    )
+    log_decay = -jnp.exp(layer.A_log[None, None]) * jax.nn.softplus(a + layer.dt_bias[None, None])
+    y, _ = reference.gated_delta_rule(q, k, v, log_decay, 2 * jax.nn.sigmoid(b), normalize=True)
+    y = rms_norm(y, epsilon=1e-3) * layer.norm.scale[None, None, None]
+    return linear(layer.out_proj, y.reshape(z.shape) * jax.nn.silu(z))
+
+
 @pytest.mark.parametrize(
     ("kind", "plain", "options"),
     [
         ("Mamba", plain_mamba, {"use_norms": True, "use_norm_scales": True}),
         ("Mamba2", plain_mamba2, {"dt_limit": (0.2, 0.9)}),
+        ("GatedDeltaNet", plain_gated_delta_net, {"negative_eigenvalues": True, "epsilon": 1e-3}),
     ],
     ids=list(LAYERS),
 )
@@ -131,7 +147,7 @@ def test_packed_sequences_in_a_pool(kind, t, implementation):
 def test_dtypes(kind):
     layer = nnx.eval_shape(lambda: LAYERS[kind](param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
     wide = {path[0] for path, value in nnx.to_flat_state(nnx.state(layer)) if value.dtype == jnp.float32}
-    assert wide == {"A_log", "dt_bias", "D"}
+    assert wide == {"A_log", "dt_bias", *(() if kind == "GatedDeltaNet" else ("D",))}
     x = jax.ShapeDtypeStruct((2, 20, WIDTH), jnp.bfloat16)
     y, state = jax.eval_shape(lambda layer, x: layer.extend(x, layer.init_state(2)), layer, x)
     assert (y.dtype, state.conv.dtype, state.ssm.dtype) == (jnp.bfloat16, jnp.bfloat16, jnp.float32)
@@ -151,10 +167,14 @@ def test_the_papers_initialisation(kind):
     rates, steps = np.exp(layer.A_log[...]), np.log1p(np.exp(layer.dt_bias[...]))
     if kind == "Mamba":
         np.testing.assert_allclose(rates, np.tile([1, 2, 3, 4], (32, 1)), rtol=1e-6)
-    assert 1 <= rates.min() < rates.max() <= 16
+    if kind == "GatedDeltaNet":
+        least, ones, inward = 0.01, layer.norm.scale, layer.in_proj["v"]
+    else:
+        least, ones, inward = 1, layer.D, layer.in_proj["x"]
+    assert least <= rates.min() < rates.max() <= 16
     assert 1e-3 <= steps.min() < steps.max() <= 1e-1
-    assert (layer.D[...] == 1).all()
-    assert 0.9 * WIDTH**-0.5 < np.abs(layer.in_proj["x"].kernel[...]).max() <= WIDTH**-0.5
+    assert (ones[...] == 1).all()
+    assert 0.9 * WIDTH**-0.5 < np.abs(inward.kernel[...]).max() <= WIDTH**-0.5
 
 
 @each_layer
@@ -166,9 +186,10 @@ def test_the_initialisation_keywords(kind):
     assert not layer.out_proj.kernel[...].any()
 
 
-def test_mamba2_hands_the_kernels_whole_projections():
+@pytest.mark.parametrize("kind", ["Mamba2", "GatedDeltaNet"])
+def test_the_kernels_get_whole_projections(kind):
     """A slice or a join on the way to a kernel would be a copy."""
-    operations = {equation.primitive.name for equation in jax.make_jaxpr(make("Mamba2"))(tokens(2, 32)).eqns}
+    operations = {equation.primitive.name for equation in jax.make_jaxpr(make(kind))(tokens(2, 32)).eqns}
     assert "dot_general" in operations
     assert not operations & {"slice", "dynamic_slice", "split", "concatenate", "gather", "transpose"}
 
@@ -201,6 +222,10 @@ def test_gated_norm(norm_before_gate, implementation):
         (lambda: make("Mamba2", dt_init_range=(0, 1)), r"Mamba2: dt_init_range is \(0, 1\)"),
         (lambda: make("Mamba", kernel_init=0.02), "Mamba: kernel_init is 0.02"),
         (lambda: make("Mamba")(tokens(1, 1), segment_ids=np.int64([[2**31 + 5]])), "Mamba: segment_ids holds"),
+        (lambda: make("GatedDeltaNet", num_key_heads=3), "GatedDeltaNet: num_key_heads is 3, but must divide the 4"),
+        (lambda: make("GatedDeltaNet", key_dim=0), "GatedDeltaNet: key_dim is 0"),
+        (lambda: make("GatedDeltaNet", negative_eigenvalues="no"), "GatedDeltaNet: negative_eigenvalues is 'no'"),
+        (lambda: make("GatedDeltaNet", epsilon=-1), "GatedDeltaNet: epsilon is -1"),
         (lambda: nn.GatedRMSNorm(8, epsilon=float("nan")), "GatedRMSNorm: epsilon is nan"),
         (lambda: nn.GatedRMSNorm(8, num_groups=3), "GatedRMSNorm: num_groups is 3"),
     ],
