@@ -26,6 +26,7 @@ nav:
   - Ops:
       - ops/ssd.md
       - ops/selective_scan.md
+      - ops/gated_delta_rule.md
       - ops/causal_conv1d.md
       - sequences.md
       - ops/attention.md

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import pytest
 
 from benchmarks import __main__ as cli
-from benchmarks import conv, ssd
+from benchmarks import conv, delta, ssd
 from benchmarks.harness import Row, normal, timing, with_training
 from benchmarks.harness.discovery import find_rows, matches
 from benchmarks.harness.kernel_times import short_name
@@ -42,8 +42,12 @@ def test_filters(start, expected):
     [
         lambda: [*ssd.sequence_rows(TINY, only_cuda=False), ssd.step_row((2, 1, 4, 8, 2, 8), jnp.bfloat16)],
         lambda: [*conv.sequence_rows(2, 16, 8), conv.step_row(2, 8)],
+        lambda: [
+            delta.sequence_rows((1, 4, 1, 2, 8, 4), packed=True, only_cuda=False)[0],
+            delta.step_row((2, 1, 1, 2, 8, 4)),
+        ],
     ],
-    ids=["ssd", "conv"],
+    ids=["ssd", "conv", "delta"],
 )
 def test_tiny_rows_are_recorded(monkeypatch, tmp_path, make_rows):
     rows = make_rows()

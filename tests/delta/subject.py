@@ -12,7 +12,7 @@ from tests.support.recurrent import Subject
 
 def _with_x_for_v(f):
     @functools.wraps(f)
-    def call(*, x, q, k, beta, log_decay=None, **options):
+    def call(x, *, q, k, beta, log_decay=None, **options):
         return f(q, k, x, log_decay, beta, **options)
 
     return call

@@ -18,6 +18,10 @@ CASES = {
     "ssd": (ssd_subject(g=2), SCAN | {"B": ROWS, "C": ROWS}),  # more head shards than groups
     "ssd with a group a shard": (ssd_subject(h=8, g=4), SCAN | {"B": TOKENS, "C": TOKENS}),
     "scan": (scan_subject(B="token", C="group"), SCAN | {"B": ROWS, "C": ROWS}),
+    "delta": (
+        subjects()["delta"],
+        {"x": TOKENS, "q": ROWS, "k": ROWS, "log_decay": TOKENS, "beta": TOKENS, "state": SCAN["state"]},
+    ),
 }
 IDS = np.array([[0, 0, 1, -1, 1, 2], [3, 3, 3, 3, -1, -1]] * 2, np.int32)
 
@@ -54,7 +58,7 @@ def test_inside_shard_map():
     assert found == [("all-reduce", 2)] * 3
 
 
-@pytest.mark.parametrize("case", ["conv", "ssd", "scan"])
+@pytest.mark.parametrize("case", ["conv", "ssd", "scan", "delta"])
 def test_the_cuda_lowering_holds_calls_at_shard_shapes(case, cuda_calls):
     subject, specs = CASES[case]
     mesh = cpu_mesh("explicit", data=2, model=4)
@@ -67,7 +71,7 @@ def test_the_cuda_lowering_holds_calls_at_shard_shapes(case, cuda_calls):
 
 
 @pytest.mark.parametrize("mode", ["auto", "explicit"])
-@pytest.mark.parametrize("case", ["conv", "ssd", "scan"])
+@pytest.mark.parametrize("case", ["conv", "ssd", "scan", "delta"])
 def test_a_pool_sharded_on_heads_is_updated_in_place(case, mode):
     (subject, specs), slots = CASES[case], np.array([5, 1000], np.int32)
     mesh, operands = cpu_mesh(mode, data=1, model=4), subject.operands(2, 1, states=1024)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
-import jax_ssm
+from tests.delta.subject import subject as delta_subject
 from tests.support.accuracy import assert_close, assert_matches
 from tests.support.meshes import collectives, cpu_mesh, place, training
 
@@ -187,6 +187,13 @@ class TestOnOneOp:
         check(subject, op, subject.operands(1, 8), offsets=np.array([0, 3, 8]), gradients=False)
 
 
+def test_the_delta_rule_s_matrices_are_as_wide_as_its_keys():
+    """Without decay, every shard's matrix counts, and their order too."""
+    subject = delta_subject(h=2, p=3, g=1, n=8, gated=False)
+    op = split(subject.op, cpu_mesh("auto", time=8))
+    check(subject, op, subject.operands(1, 8, states=1), reverse=True)
+
+
 def test_only_states_and_ids_cross_devices(subject):
     mesh, b, t, state = cpu_mesh("auto", time=8), 2, 8 * 64, 2 * math.prod(subject.state_shape)
     op = functools.partial(split(subject.op, mesh), **subject.options)
@@ -196,12 +203,13 @@ def test_only_states_and_ids_cross_devices(subject):
     step = jax.jit(lambda xs, ids: training(lambda xs: op(**xs, segment_ids=ids)[0])(xs))
     found = collectives(step.lower(*place(mesh, (operands, ids), (specs, P(None, "time")))).compile())
     sizes = {kind: [size for k, size in found if k == kind] for kind, _ in found}
-    assert sizes.keys() == {"collective-permute", "all-gather", "all-reduce"}
+    assert sizes.keys() - {"all-reduce"} == {"collective-permute", "all-gather"}
     assert sizes["all-gather"] == [8 * b]
-    assert set(sizes["all-reduce"]) == weights
+    assert set(sizes.get("all-reduce", ())) == weights
     assert max(sizes["collective-permute"]) == state
-    # 1 + log2(8) states each way. Mamba-1's decays are as large as its states, and go forwards only.
-    assert sizes["collective-permute"].count(state) == (11 if subject.op is jax_ssm.selective_scan else 8)
+    # 1 + log2(8) states each way. Mamba-1's decays and the delta rule's matrices are as large, and go forwards only.
+    large_effect = subject.op.__name__ in ("selective_scan", "gated_delta_rule")
+    assert sizes["collective-permute"].count(state) == (11 if large_effect else 8)
 
 
 def test_training_runs_each_full_pass_once(subject, served):
@@ -209,7 +217,8 @@ def test_training_runs_each_full_pass_once(subject, served):
     operands = subject.operands(2, 12)
     jax.jit(training(lambda xs: op(**xs)[0])).lower(operands)
     passes = [(call.backward, call.results & {"y", "state", "d_x", "d_state"}) for call in served]
-    assert passes == [(False, {"state"}), (False, {"y"}), (True, {"d_state"}), (True, {"d_x"})]
+    states = 2 if subject.op.__name__ == "gated_delta_rule" else 1  # one of them is the shard's matrix
+    assert passes == [*states * [(False, {"state"})], (False, {"y"}), (True, {"d_state"}), (True, {"d_x"})]
     assert {call.shapes["x"][:2] for call in served} == {(2, 3)}
 
 

@@ -11,6 +11,7 @@ from jax_ssm import Rope
 from jax_ssm._core import backend
 from tests.attention.calls import arguments, assert_agrees
 from tests.conv.subject import subject as conv_subject
+from tests.delta.subject import subject as delta_subject
 from tests.flash_attention import calls as flash_attention
 from tests.scan.subject import subject as scan_subject
 from tests.ssd.subject import subject as ssd_subject
@@ -89,6 +90,15 @@ def test_ssd(cuda, program):
     g, (p, n) = dice.size(2), (dice.pick(64, 8 * dice.size(32), dice.size(100)) for _ in range(2))
     subject, limit = ssd_subject(g * dice.size(4), p, g, n), dice.pick(None, None, (0.02, 0.5))
     check_recurrent(dice, subject, ["D", "z"], cuda, per_token=["A"] * dice.coin(0.3), dt_limit=limit)
+
+
+@pytest.mark.hopper
+def test_gated_delta_rule(cuda, program):
+    dice = Dice(6, program)
+    g, (p, n) = dice.size(2), (dice.pick(128, 8 * dice.size(32), dice.size(100)) for _ in range(2))
+    normalize = dice.coin(0.7) and n > 1  # one number, normalised, has a gradient of all but zero
+    subject = delta_subject(g * dice.size(3), p, g, n, normalize=normalize)
+    check_recurrent(dice, subject, ["log_decay"], cuda, scale=dice.pick(None, None, -0.3))
 
 
 def test_selective_scan(cuda, program):
