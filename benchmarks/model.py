@@ -1,7 +1,8 @@
 """Whole models with random bfloat16 weights, in wall time. A case is the model, the batch and the tokens of a call.
 
 Prefill reads a chunk of a prompt, and decoding is one step of `generate`. Attention has 1,024 tokens behind it. The
-scan's state is float32, unless a row names another dtype.
+scan's state is float32, unless a row names another dtype. Of an embedding that is not also the head, the floor counts
+only the tokens' rows.
 """
 
 import dataclasses
@@ -45,10 +46,23 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "residual_multiplier": 0.22,
         "tie_word_embeddings": True,
     },
+    "qwen3.5-9b": {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248320,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+    },
 }
 MATRICES = {  # the weights in the layers' projections
     "mamba2-2.7b": 64 * 2560 * (10576 + 5120),
     "granite-4.0-h-micro": 2048 * (36 * (8512 + 4096) + 4 * (3072 + 2048) + 40 * 3 * 8192),
+    "qwen3.5-9b": 4096 * (24 * (12352 + 4096) + 8 * (10240 + 4096) + 32 * 3 * 12288),
 }
 PAST = 1024
 
@@ -88,6 +102,7 @@ def model_rows(name: str, config: dict[str, Any], matrices: int, b: int, t: int,
     def row(new: int, kind: str, call: Any, steps: int = 1) -> Row:
         calls, make = implementations(call, "cuda"), functools.partial(inputs, new)
         operations = 2 * b * new * matrices
+        unread_rows = 0 if config.get("tie_word_embeddings") else max(0, config["vocab_size"] - b * new)
         return Row(
             f"{case_name('model', (name, b, new), *label)}/{kind}",
             make,
@@ -97,12 +112,14 @@ def model_rows(name: str, config: dict[str, Any], matrices: int, b: int, t: int,
             wall=True,
             tokens=b * new,
             steps=steps,
+            unread_bytes=2 * unread_rows * config["hidden_size"],
         )
 
     return [row(t, "prefill", prefill), row(1, "decode", decode, steps)]
 
 
 def rows() -> list[Row]:
-    cases = [(name, CONFIGS[name], MATRICES[name], b, t) for name in CONFIGS for b, t in ((1, 1024), (64, 256))]
+    sizes = {name: [(1, 1024), (64, 256)] for name in CONFIGS} | {"qwen3.5-9b": [(1, 1024)]}
+    cases = [(name, CONFIGS[name], MATRICES[name], b, t) for name in CONFIGS for b, t in sizes[name]]
     _, narrow = model_rows(*cases[1], state_dtype="bfloat16")  # as mamba-ssm decodes
     return [*(row for case in cases for row in model_rows(*case)), narrow]

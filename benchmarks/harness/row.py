@@ -28,6 +28,7 @@ class Row:
       wall: Whether the row's figure is wall time, with the gaps between kernels, and not the kernels' sum.
       tokens: How many a call reads, for a row that is also reported in tokens per second.
       steps: How often a call does the work. All figures are for doing it once.
+      unread_bytes: The part of the inputs that the work has no need to read.
     """
 
     name: str
@@ -39,12 +40,13 @@ class Row:
     wall: bool = False
     tokens: int = 0
     steps: int = 1
+    unread_bytes: int = 0
 
     def fewest_bytes(self, implementation: str) -> int:
         if self.bytes is not None:
             return self.bytes
         inputs = jax.eval_shape(self.inputs)
-        return _size_of((inputs, jax.eval_shape(self.calls[implementation], **inputs)))
+        return _size_of((inputs, jax.eval_shape(self.calls[implementation], **inputs))) - self.unread_bytes
 
 
 def case_name(family: str, shape: tuple[int | str, ...], *options: str) -> str:

@@ -38,6 +38,7 @@ class Layer(nnx.Module):
     # The manual promises None for those of these that a layer lacks.
     norm: Any = None
     mamba: Any = None
+    delta: Any = None
     attention: Any = None
     conv: Any = None
     post_norm: Any = None
@@ -49,14 +50,14 @@ class Layer(nnx.Module):
         self,
         stages: Sequence[Stage],
         width: int,
-        epsilon: float,
+        make_norm: Callable[[], RMSNorm],
         settings: Settings,
         kernel_init: nnx.Initializer | None,
         rngs: nnx.Rngs,
     ) -> None:
         for stage in stages:
             for norm in filter(None, (stage.norm, stage.post_norm)):
-                setattr(self, norm.name, RMSNorm(width, epsilon, settings))
+                setattr(self, norm.name, make_norm())
             for branch in stage.branches:
                 setattr(self, branch.name, branch.build(width, **vars(settings), kernel_init=kernel_init, rngs=rngs))
         self.stages = tuple(

@@ -68,7 +68,8 @@ class CausalLM(nnx.Module):
         check = Arguments("CausalLM")
         if not isinstance(config, Mapping):
             check.fail(f"config is a {type(config).__name__}. Pass a dict, or call load for a checkpoint.", TypeError)
-        self.source = Source(json.dumps(dict(config), default=partial(_as_json, check)))
+        values = _families.language_model(Config(check, config))
+        self.source = Source(json.dumps(values, default=partial(_as_json, check)))
         keys = Config(check, self.config)
         plan = _families.describe(keys)
         held = _floating_dtype(check, "param_dtype", param_dtype)
@@ -82,13 +83,14 @@ class CausalLM(nnx.Module):
         deviation = keys.nonnegative("initializer_range", 0.0) if keys.has("initializer_range") else None
         init = None if deviation is None else nnx.initializers.normal(deviation)
         self.embed = Embedding(plan.vocabulary, plan.width, settings, init, rngs)
-        self.layers = nnx.List([Layer(each, plan.width, plan.epsilon, settings, init, rngs) for each in plan.layers])
-        self.norm = RMSNorm(plan.width, plan.epsilon, settings)
+        make_norm = partial(RMSNorm, plan.width, plan.epsilon, settings, zero_centered=plan.zero_centered_norms)
+        self.layers = nnx.List([Layer(each, plan.width, make_norm, settings, init, rngs) for each in plan.layers])
+        self.norm = make_norm()
         self.unembed = None if plan.tied else Embedding(plan.vocabulary, plan.width, settings, init, rngs)
 
     @property
     def config(self) -> dict[str, Any]:
-        """A copy of the config."""
+        """A copy of the config. Of a multimodal one, this is the language model's part."""
         return parse_json(Arguments("CausalLM"), "config", self.source.config)
 
     def __call__(

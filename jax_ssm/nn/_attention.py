@@ -53,8 +53,9 @@ class Attention(Part):
       epsilon: Of that norm.
       zero_centered_norm: Whether that norm multiplies by `1 + scale`, with a `scale` that starts at 0, as in Qwen3.5.
       output_gate: Multiplies attention's result by the sigmoid of one more projection of the input, which has a value
-        for each "head" or for each "feature", and no bias.
-      use_bias: Whether `in_proj` and `out_proj` have biases.
+        for each "head" or for each "feature".
+      use_bias: Whether `in_proj` and `out_proj` have biases, apart from the gate.
+      use_gate_bias: Whether the gate's projection has one.
       use_out_bias: Overrules `use_bias` for `out_proj`.
       out_features: The width of the output; by default `in_features`.
       kernel_init: Of `in_proj`; by default uniform within `1 / sqrt(fan in)`.
@@ -92,6 +93,7 @@ class Attention(Part):
         zero_centered_norm: bool = False,
         output_gate: Literal["head", "feature"] | None = None,
         use_bias: bool = False,
+        use_gate_bias: bool = False,
         use_out_bias: bool | None = None,
         out_features: int | None = None,
         kernel_init: nnx.Initializer | None = None,
@@ -135,7 +137,8 @@ class Attention(Part):
             split: Any = "outputs" if split_if_even(mesh_axes, heads) else None
             self.in_proj[name] = projection(in_features, heads * p, split=split, use_bias=use_bias)
         if output_gate is not None:
-            self.in_proj["gate"] = projection(in_features, h if output_gate == "head" else h * p, split="outputs")
+            gates = h if output_gate == "head" else h * p
+            self.in_proj["gate"] = projection(in_features, gates, split="outputs", use_bias=use_gate_bias)
         centered = check.flag("zero_centered_norm", zero_centered_norm)
         rms_norm = partial(RMSNorm, epsilon=check_epsilon(check, epsilon), settings=settings, zero_centered=centered)
 

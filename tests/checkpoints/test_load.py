@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from safetensors.numpy import load_file, save_file
 
 from jax_ssm import models
 from tests.checkpoints.folders import EMBEDDING, INDEX, OUT, assert_same_weights, edit_json, edit_tensors, save, write
@@ -56,6 +57,32 @@ def test_the_authors_config_and_names_with_a_padded_vocabulary(tmp_path, family,
     (tmp_path / "config.json").write_text(json.dumps(config | {"attn_layer_idx": [1]}))
     with pytest.raises(ValueError, match="attn_layer_idx is"):
         models.load(tmp_path)
+
+
+def test_olmos_convolution_whole_or_in_pieces_and_its_other_names(tmp_path):
+    models.save(model := random_model("olmo_hybrid"), tmp_path)
+    saved = load_file(tmp_path / "model.safetensors")
+    whole, q, k, v = (f"model.layers.0.linear_attn.{part}conv1d.weight" for part in ("", "q_", "k_", "v_"))
+    assert [len(saved[name]) for name in (q, k, v)] == [8, 8, 32]
+    taps = np.concatenate([saved.pop(name) for name in (q, k, v)])
+    for old, new in ("input_layernorm", "attention_layer_norm"), ("post_attention_layernorm", "feedforward_layer_norm"):
+        saved = {name.replace(old, new): x for name, x in saved.items()}
+
+    def load(convolution):
+        save_file(saved | convolution, tmp_path / "model.safetensors")
+        return models.load(tmp_path)
+
+    thirds = dict(zip((q, k, v), np.split(taps, 3), strict=True))
+    assert_same_weights(load({whole: taps}), model)
+    assert_same_weights(load(thirds), model)
+    for convolution, message in (
+        ({q: thirds[q], k: thirds[k]}, f"lacks {v}"),
+        (thirds | {whole: taps}, "has no place for"),
+        (thirds | {v: taps}, rf"{v} has shape \(80, 1, 3\), but"),
+        (thirds | {v: taps.ravel()}, "cannot be joined"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            load(convolution)
 
 
 def test_dtypes_follow_the_checkpoint_unless_given(folder):

@@ -23,6 +23,16 @@ _HYBRID = _ATTENTION | {
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 _QWEN = _ATTENTION | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+_DELTA = _ATTENTION | {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 4,
+    "linear_value_head_dim": 8,
+    "linear_conv_kernel_dim": 3,
+    "attention_bias": True,
+    "rms_norm_eps": 1e-2,
+}
+_MROPE = {"rope_type": "default", "mrope_section": [2, 1, 1], "mrope_interleaved": True}
 _FALCON_H1 = _HYBRID | {
     "model_type": "falcon_h1",
     "num_hidden_layers": 1,
@@ -80,6 +90,13 @@ _OWN = {
     "mistral": _ATTENTION | {"sliding_window": 5, "head_dim": 16, "rms_norm_eps": 1e-2},
     "qwen2": _QWEN | {"rope_scaling": _YARN, "rope_theta": 100.0},
     "qwen3": _QWEN | {"head_dim": 16, "rms_norm_eps": 1e-2, "attention_bias": True, "tie_word_embeddings": True},
+    "qwen3_5_text": _DELTA
+    | {
+        "full_attention_interval": 2,
+        "head_dim": 16,
+        "rope_parameters": _MROPE | {"rope_theta": 50.0, "partial_rotary_factor": 0.5},
+    },
+    "olmo_hybrid": _DELTA | {"rope_parameters": {"rope_theta": 50.0}, "pad_token_id": 0, "eos_token_id": 2},
     "jamba": _ATTENTION
     | {
         "num_experts": 1,

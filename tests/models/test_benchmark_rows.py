@@ -29,6 +29,12 @@ def test_decoding_keeps_a_narrow_state():
     assert {layer.mamba.ssm.dtype.name for layer in state.layers} == {"bfloat16"}
 
 
+def test_the_floor_of_a_token_counts_one_table_of_the_vocabulary():
+    configs = (CONFIGS["qwen3_5_text"] | {"tie_word_embeddings": tied} for tied in (True, False))
+    tied, untied = (model.model_rows("tiny", each, 1, 1, 4)[1].fewest_bytes("cuda") for each in configs)
+    assert untied == tied + 2 * 16  # the embedding's one row
+
+
 def test_prefill_and_the_layer_give_their_shapes():
     rows = model.model_rows("tiny", CONFIGS["bamba"], 1, 2, 4)[0], layer.layer_rows(2, 20, 32)[0]
     prefill, forward = (jax.eval_shape(row.calls["cuda"], **jax.eval_shape(row.inputs)) for row in rows)

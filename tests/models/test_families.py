@@ -24,7 +24,7 @@ def test_prefill_and_decoding(family, cuda):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["falcon_mamba", "bamba"])
+@pytest.mark.parametrize("family", ["falcon_mamba", "bamba", "qwen3_5_text", "olmo_hybrid"])
 def test_gradients_on_packed_documents(family, cuda):
     tokens, ids = random_tokens(2, 40), np.repeat([[0, 1, 1, 2], [0, 0, 1, -1]], 10, axis=1)
     gradients = jax.jit(jax.grad(lambda model: (model(tokens, segment_ids=ids) ** 2).sum()))
@@ -33,10 +33,11 @@ def test_gradients_on_packed_documents(family, cuda):
 
 
 @pytest.mark.gpu
-def test_beam_search(cuda):
+@pytest.mark.parametrize("family", ["bamba", "qwen3_5_text"])
+def test_beam_search(family, cuda):
     prompts = [[3, 9, 27], [5]]
     got, want = (
-        models.generate(random_model("bamba", implementation=each), prompts, max_new_tokens=8, num_beams=3)
+        models.generate(random_model(family, implementation=each), prompts, max_new_tokens=8, num_beams=3)
         for each in (cuda, "xla")
     )
     assert got == want

@@ -7,6 +7,7 @@ import pytest
 from flax import nnx
 
 from jax_ssm import models
+from tests.models.families import CONFIGS
 
 SIZES = {"vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 1, "intermediate_size": 128}
 ASKED = {"initializer_range": 0.3, "time_step_min": 0.2, "time_step_max": 0.4}
@@ -49,6 +50,14 @@ def test_initializer_range_reaches_every_matrix_of_a_hybrid():
     model = build({"model_type": "lfm3"} | sizes | layers | ASKED)
     matrices = [x for x in jax.tree.leaves(model) if x.ndim == 2 and len(x) >= 64]
     assert [deviation(x) for x in matrices] == pytest.approx([0.3] * 16, rel=0.05)
+
+
+def test_a_norm_that_adds_one_starts_at_zero():
+    model = build(CONFIGS["qwen3_5_text"])
+    recurrent, attending = model.layers
+    for norm in model.norm, recurrent.norm, recurrent.mlp_norm, *attending.attention.norm.values():
+        assert not np.any(norm.scale[...])
+    assert np.all(np.asarray(recurrent.delta.norm.scale[...]) == 1)
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])

@@ -18,7 +18,9 @@ PACKED = np.int32([[*ROWS[REAL], -5, 10**6]])  # the last two belong to no reque
 
 
 @pytest.mark.anywhere
-@pytest.mark.parametrize(("family", "num_decoding"), [("bamba", 0), ("bamba", 2), ("jamba", 2), ("lfm3", 1)])
+@pytest.mark.parametrize(
+    ("family", "num_decoding"), [("bamba", 0), ("bamba", 2), ("jamba", 2), ("lfm3", 1), ("qwen3_5_text", 2)]
+)
 def test_with_a_state(family, num_decoding):
     model = random_model(family)
     _, state = extend(model, np.pad(PROMPTS, [(0, 0), (0, 11)]), model.init_state(5, 24), lengths=PAST)

@@ -29,6 +29,12 @@ CASES = {
     "attention_factor": ("bamba", {"rope_scaling": YARN | {"attention_factor": 0.8}}),
     "granite": ("granitemoehybrid", {"position_embedding_type": "rope", "rope_scaling": YARN}),
     "proportional": ("llama", {"rope_scaling": {"rope_type": "proportional", "factor": 2.0}}),
+    "a quarter by default": ("qwen3_5_text", {"rope_parameters": None}),
+    "the share at the top": ("qwen3_5_text", {"rope_parameters": None, "partial_rotary_factor": 0.75}),
+    "a share with yarn": ("qwen3_5_text", {"rope_parameters": YARN | {"mrope_section": [2, 1, 1]}}),
+    "olmo's default": ("olmo_hybrid", {"rope_parameters": None}),
+    "no base": ("olmo_hybrid", {"rope_parameters": {"rope_theta": None}}),
+    "no base at the top": ("olmo_hybrid", {"rope_parameters": None, "rope_theta": None}),
     "lfm3's defaults": ("lfm3", {"rope_parameters": None}),
     "lfm3 with yarn": ("lfm3", {"rope_parameters": {"full_attention": YARN, "sliding_attention": {}}, ORIGINAL: 64}),
 }
@@ -45,5 +51,9 @@ def test_frequencies_and_scale(case, tmp_path):
         b for b in _families.describe(Config(Arguments("test"), config)).layers[-1][0].branches if b.name == "attention"
     ]
     rope = attention.build.keywords["rope"]
-    np.testing.assert_allclose(rope.frequencies, getattr(theirs, f"{prefix}inv_freq").numpy(), rtol=1e-5)
+    if theirs is None:
+        assert rope is None
+        return
+    frequencies = rope.base ** -(np.arange(0, rope.dim, 2) / rope.dim) if rope.frequencies is None else rope.frequencies
+    np.testing.assert_allclose(frequencies, getattr(theirs, f"{prefix}inv_freq").numpy(), rtol=1e-5)
     assert rope.scale == pytest.approx(getattr(theirs, f"{prefix}attention_scaling"))

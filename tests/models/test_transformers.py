@@ -13,11 +13,15 @@ torch = pytest.importorskip("torch", reason="the comparisons with transformers n
 transformers = pytest.importorskip("transformers")
 
 
-def write(family, folder, **options):
+def write(family, folder, changes=None, **options):
     """A random model of theirs, with no weight left at 0 or 1."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**copy.deepcopy(CONFIGS[family]))
-    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(CONFIGS[family] | (changes or {})))
+    return fill_and_save(transformers.AutoModelForCausalLM.from_config(config), folder, **options)
+
+
+def fill_and_save(model, folder, **options):
+    model.eval().requires_grad_(False)
     for name, weight in model.named_parameters():
         weight.normal_(0 if weight.ndim > 1 or "bias" in name else 0.75, 0.5 if "embed" in name else 0.25)
     model.save_pretrained(folder, **options)
@@ -29,18 +33,22 @@ def their_logits(model, tokens):
         return model(torch.tensor(tokens, dtype=torch.long), use_cache=False).logits.numpy()
 
 
+def assert_logits(model, tokens, want):
+    """In one call, and token by token."""
+    assert_close(jax.jit(models.CausalLM.__call__)(model, tokens), want, 1e-4)
+    state, extend = model.init_state(*tokens.shape), jax.jit(models.CausalLM.extend)
+    for i in range(tokens.shape[1]):
+        logits, state = extend(model, tokens[:, i : i + 1], state)
+        assert_close(logits, want[:, i : i + 1], 1e-4)
+
+
 @pytest.mark.parametrize("family", CONFIGS)
 def test_logits_in_one_call_and_token_by_token_and_after_saving(family, tmp_path):
     tokens = random_tokens(2, 19)
     theirs = write(family, tmp_path / "theirs", max_shard_size="8KB")
     want = their_logits(theirs, tokens)
     model = models.load(tmp_path / "theirs")
-    assert_close(jax.jit(models.CausalLM.__call__)(model, tokens), want, 1e-4)
-
-    state, extend = model.init_state(2, 19), jax.jit(models.CausalLM.extend)
-    for i in range(19):
-        logits, state = extend(model, tokens[:, i : i + 1], state)
-        assert_close(logits, want[:, i : i + 1], 1e-4)
+    assert_logits(model, tokens, want)
 
     models.save(model, tmp_path / "ours")
     reloaded, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours", output_loading_info=True)
@@ -50,7 +58,37 @@ def test_logits_in_one_call_and_token_by_token_and_after_saving(family, tmp_path
     assert_close(jax.tree.leaves(models.load(tmp_path / "ours")), jax.tree.leaves(model), 0)
 
 
-@pytest.mark.parametrize("family", ["bamba", "lfm3", "mistral"])  # the last two outrun their windows
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "n", "p"), [("qwen3_5_text", 128, 128), ("olmo_hybrid", 96, 192)])
+def test_the_delta_rule_on_the_kernels_with_the_published_heads(family, n, p, cuda, tmp_path):
+    tokens = random_tokens(2, 150)
+    theirs = write(
+        family, tmp_path, {"linear_key_head_dim": n, "linear_value_head_dim": p, "linear_conv_kernel_dim": 4}
+    )
+    assert_logits(models.load(tmp_path, implementation=cuda), tokens, their_logits(theirs, tokens))
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_language_model_of_a_multimodal_checkpoint(tied, tmp_path):
+    torch.manual_seed(0)
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "patch_size": 2}
+    config = transformers.Qwen3_5Config(
+        text_config=copy.deepcopy(CONFIGS["qwen3_5_text"]),
+        vision_config=vision | {"out_hidden_size": 16, "num_position_embeddings": 4},
+        tie_word_embeddings=tied,
+    )
+    theirs = fill_and_save(transformers.Qwen3_5ForConditionalGeneration(config), tmp_path / "theirs")
+    model, tokens = models.load(tmp_path / "theirs"), random_tokens(2, 19)
+    want = their_logits(theirs, tokens)
+    assert_close(jax.jit(models.CausalLM.__call__)(model, tokens), want, 1e-4)
+
+    models.save(model, tmp_path / "ours")
+    reloaded, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours", output_loading_info=True)
+    assert not any(report.values())
+    assert_close(their_logits(reloaded, tokens), want, 1e-5)
+
+
+@pytest.mark.parametrize("family", ["bamba", "qwen3_5_text", "lfm3", "mistral"])  # the last two outrun their windows
 def test_beam_search(family, tmp_path):
     theirs, prompts = write(family, tmp_path), [[3, 9, 27], [5], [7, 8], [11, 2, 30, 31]]
     options, ends = {"max_new_tokens": 8, "num_beams": 3}, [*range(4, 40, 4), 33]

@@ -1,5 +1,7 @@
 """A hybrid model on meshes: loading, training with time split, and generating."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -89,8 +91,14 @@ def test_time_axis_name(folder, trained):
     assert_close((logits, jax.tree.leaves(gradients)), trained, 1e-4)
 
 
-@BOTH_MODES
-@pytest.mark.parametrize("family", ["jamba", "lfm3"])
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [
+        *itertools.product(["jamba", "lfm3"], ["auto", "explicit"]),
+        ("qwen3_5_text", "explicit"),
+        ("olmo_hybrid", "auto"),
+    ],
+)
 def test_families_with_further_norms_and_gates(family, mode, tmp_path):
     def both(model):
         return model(TOKENS, segment_ids=IDS), model.extend(TOKENS, model.init_state(2, 12))[0]

@@ -48,7 +48,7 @@ def load(
     """Opens a checkpoint in the form of `transformers`, or of the Mamba authors' code.
 
     The config is checked before any weight is downloaded, and every name and shape before any weight is read. The
-    weights then go to the devices one tensor at a time.
+    weights then go to the devices one tensor at a time. Of a multimodal checkpoint, only the language model is read.
 
     Args:
       folder_or_hub_id: A folder with a `config.json`, or a name on the Hugging Face hub.
@@ -71,17 +71,22 @@ def load(
         # These come before the weights, so that a cache which has the weights has them too.
         companions = tuple(folder.read(folder.find(COMPANIONS)).items())
         Source(json.dumps(config), companions).end_tokens(check)
-        files = find_weights(check, folder, config)
+        files = find_weights(check, folder, config, plan.names.unread)
         if not all(map(folder.is_on_disk, files.names)):
             abstract_model(config, **options)  # the layers have checks of their own
 
-        with open_weights(check, folder, files) as listed:
+        with open_weights(check, folder, files) as everything:
+            listed = [each for each in everything if not each.name.startswith(plan.names.unread)]
+            if not listed:
+                check.fail(f"the weight files of {folder} hold no tensor of the language model.")
             layers = {number for each in listed for number in re.findall(r"\blayers\.(\d+)\.", each.name)}
             _describe(Config(check, values, len(layers)))  # quicker than building layers that the checkpoint lacks
             stored = _by_name(check, listed, plan)
             options.setdefault("param_dtype", _main_dtype(stored))
             model = abstract_model(config, **options)
             tensors = tensors_of(model, plan)
+            for tensor in tensors:
+                _join_pieces(check, stored, tensor.name, plan.names.pieces_of(tensor.name))
             _check_tensors(check, tensors, stored)
             _read_weights(tensors, stored, sharded=mesh_axes is not None)
 
@@ -92,7 +97,7 @@ def load(
 
 def _describe(config: Config) -> tuple[dict[str, Any], Architecture]:
     """The config's values in the form of `transformers`, and what they describe."""
-    values = modernize(config)
+    values = _families.language_model(dataclasses.replace(config, values=modernize(config)))
     return values, _families.describe(dataclasses.replace(config, values=values))
 
 
@@ -120,6 +125,20 @@ def _by_name(check: Arguments, listed: Sequence[Stored], plan: Architecture) -> 
         if embedding is not head and not np.array_equal(head.read(), embedding.read()):
             check.fail(f"{HEAD} differs from {embedding.name}, but the config ties them. Untie them in the config.")
     return stored
+
+
+def _join_pieces(check: Arguments, stored: dict[str, Stored], name: str, pieces: Sequence[str]) -> None:
+    """Puts the tensor in place of its pieces. `transformers` cuts equal pieces, whatever the sizes of the parts."""
+    if name in stored or stored.keys().isdisjoint(pieces):
+        return
+    if missing := [piece for piece in pieces if piece not in stored]:
+        check.fail(f"the checkpoint lacks {_some(missing)}, which its config calls for.")
+    first, *_ = found = [stored.pop(piece) for piece in pieces]
+    label = " + ".join(each.name for each in found)
+    if not all(each.shape and each.shape[1:] == first.shape[1:] for each in found):
+        check.fail(f"{label} have shapes {[each.shape for each in found]}, which cannot be joined along axis 0.")
+    shape = (sum(each.shape[0] for each in found), *first.shape[1:])
+    stored[name] = first._replace(name=label, shape=shape, read=lambda: np.concatenate([x.read() for x in found]))
 
 
 def _check_tensors(check: Arguments, tensors: Sequence[Tensor], stored: Mapping[str, Stored]) -> None:

@@ -11,13 +11,15 @@ from safetensors.numpy import save_file
 
 from jax_ssm._core.checks import Arguments
 from jax_ssm.models import _families
+from jax_ssm.models._architecture import Architecture
 from jax_ssm.models._checkpoint import hub, staging
 from jax_ssm.models._checkpoint.abstract import abstract_model, derived_values
 from jax_ssm.models._checkpoint.config import Config
 from jax_ssm.models._checkpoint.differences import differences
 from jax_ssm.models._checkpoint.index import INDEX, WEIGHTS, WEIGHTS_KEY
 from jax_ssm.models._checkpoint.source import CHAT_TEMPLATES, TOKENIZER
-from jax_ssm.models._checkpoint.tensors import tensors_of
+from jax_ssm.models._checkpoint.tensors import in_pieces, tensors_of
+from jax_ssm.models._checkpoint.unread import unread_tensors
 from jax_ssm.models._model import CausalLM
 from jax_ssm.nn._tensor import Tensor
 
@@ -31,6 +33,9 @@ def save(model: CausalLM, folder: str | os.PathLike[str]) -> None:
     The weights keep their dtypes. A model that no longer matches its config is refused before anything is written. If
     the process is killed, `load` opens either the folder's old checkpoint or the new one. Other files are left alone.
 
+    Only the language model is written. So a checkpoint that also holds tensors which `load` leaves unread, such as a
+    vision tower, is never replaced.
+
     Args:
       model: The model to write.
       folder: It is created if need be, and a checkpoint in it is replaced.
@@ -43,7 +48,13 @@ def save(model: CausalLM, folder: str | os.PathLike[str]) -> None:
         check.fail(f"{target} is a file. Pass a folder.", NotADirectoryError)
     if hub.is_snapshot(target):
         check.fail(f"{target} is the hub cache's copy of a published model. Pass a folder of your own.")
-    tensors = _checked_tensors(check, model)
+    plan = _families.describe(Config(check, model.config))
+    tensors = _checked_tensors(check, model, plan)
+    if target.is_dir() and (unread := unread_tensors(check, target, plan.names.unread)):
+        check.fail(
+            f"the checkpoint in {target} holds tensors that load leaves unread, such as {unread[0]}. "
+            "Replacing it would lose them. Save to another folder."
+        )
 
     config = model.config
     dtype = max(tensors, key=lambda tensor: math.prod(tensor.shape)).parts[0].dtype.name
@@ -59,14 +70,13 @@ def save(model: CausalLM, folder: str | os.PathLike[str]) -> None:
         _write_weights(tensors, staged)
 
 
-def _checked_tensors(check: Arguments, model: CausalLM) -> list[Tensor]:
+def _checked_tensors(check: Arguments, model: CausalLM, plan: Architecture) -> list[Tensor]:
     """The model's tensors, if `load` would make the same model of them."""
-    plan = _families.describe(Config(check, model.config))
     expected = abstract_model(model.config)
     if faults := list(differences(model, expected, derived_values(expected, tensors_of(expected, plan)))):
         more = [f"And {len(faults) - _FAULTS_SHOWN} more."] if len(faults) > _FAULTS_SHOWN else []
         check.fail("\n  ".join(["a checkpoint cannot hold this model as it is.", *faults[:_FAULTS_SHOWN], *more]))
-    return tensors_of(model, plan)
+    return list(in_pieces(tensors_of(model, plan), plan.names))
 
 
 def _tokenizer_to_keep(staged: Path, target: Path) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from jax_ssm.models._architecture import Architecture, Branch, Stage
+from jax_ssm.models._architecture import Architecture, Branch, Names, Stage
 from jax_ssm.models._layer import Layer
 from jax_ssm.models._model import CausalLM
 from jax_ssm.nn._part import Part
@@ -21,6 +21,15 @@ def tensors_of(model: CausalLM, plan: Architecture) -> list[Tensor]:
     return tensors if model.unembed is None else [*tensors, Tensor(HEAD, [model.unembed.embedding])]
 
 
+def in_pieces(tensors: Sequence[Tensor], names: Names) -> Iterator[Tensor]:
+    """The tensors as `save` writes them. One that the family stores in pieces gives a tensor for each of its parts."""
+    for tensor in tensors:
+        if pieces := names.pieces_of(tensor.name):
+            yield from (replace(tensor, name=name, parts=[x]) for name, x in zip(pieces, tensor.parts, strict=True))
+        else:
+            yield tensor
+
+
 def _of_layer(layer: Layer, stages: Sequence[Stage]) -> Iterator[Tensor]:
     for stage in stages:
         for norm in filter(None, (stage.norm, stage.post_norm)):
@@ -30,10 +39,12 @@ def _of_layer(layer: Layer, stages: Sequence[Stage]) -> Iterator[Tensor]:
 
 
 def _of_branch(part: Part, branch: Branch) -> Iterator[Tensor]:
+    order = {module: i for i, module in enumerate(branch.renames)}
     tensors: dict[str, Tensor] = {}
-    for tensor in part.tensors():
+    for tensor in sorted(part.tensors(), key=lambda each: order.get(each.name.partition(".")[0], -1)):
         module, dot, rest = tensor.name.partition(".")
-        name = f"{branch.stored_as}.{branch.renames.get(module, module)}{dot}{rest}"
-        earlier = tensors[name].parts if name in tensors else ()
-        tensors[name] = replace(tensor, name=name, parts=[*earlier, *tensor.parts])
+        module = branch.renames.get(module, module)
+        name = f"{branch.stored_as}.{module}{dot}{rest}"
+        parts = [*(tensors[name].parts if name in tensors else ()), *tensor.parts]
+        tensors[name] = replace(tensor, name=name, parts=parts, runs=branch.interleaved.get(module, tensor.runs))
     yield from tensors.values()

@@ -36,8 +36,13 @@ class WeightFiles(NamedTuple):
     pickled: bool
 
 
-def find_weights(check: Arguments, folder: Folder, config: Mapping[str, Any]) -> WeightFiles:
-    """Says which files hold the weights, and downloads none of them."""
+def find_weights(
+    check: Arguments, folder: Folder, config: Mapping[str, Any], unread: tuple[str, ...] = ()
+) -> WeightFiles:
+    """Says which files hold the weights, and downloads none of them.
+
+    It leaves out a shard in which every tensor's name has one of the prefixes `unread`.
+    """
     candidates: Sequence[str] = ENTRY_POINTS
     if (named := config.get(WEIGHTS_KEY)) is not None:
         if (name := inside(named)) is None:
@@ -46,7 +51,7 @@ def find_weights(check: Arguments, folder: Folder, config: Mapping[str, Any]) ->
     entry = next(filter(folder.has, candidates), None)
     if entry is None:
         folder.fail_without(f"weights ({', '.join(candidates)})", "Pass a checkpoint in the form of transformers.")
-    names = _shards(check, folder, entry) if entry.endswith(".index.json") else [entry]
+    names = _shards(check, folder, entry, unread) if entry.endswith(".index.json") else [entry]
     pickled = ".safetensors" not in entry
     if pickled:
         _import_torch(check, entry)
@@ -65,9 +70,11 @@ def open_weights(check: Arguments, folder: Folder, files: WeightFiles) -> Iterat
         yield tensors
 
 
-def _shards(check: Arguments, folder: Folder, index: str) -> list[str]:
+def _shards(check: Arguments, folder: Folder, index: str, unread: tuple[str, ...]) -> list[str]:
     names: set[str] = set()
     for tensor, file in parse_index(check, index, folder.read([index])[index]).items():
+        if tensor.startswith(unread):
+            continue
         name = inside(file)
         if name is None:
             check.fail(f"{index} puts {tensor} in {json.dumps(file)}, which is not a file within the checkpoint.")

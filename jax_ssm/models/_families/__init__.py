@@ -1,6 +1,8 @@
 """Maps each family's config onto an `Architecture`. The defaults of absent keys are those of `transformers`."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 from jax_ssm.models._architecture import Architecture
 from jax_ssm.models._checkpoint.config import Config
@@ -16,8 +18,10 @@ from jax_ssm.models._families import (
     mamba2,
     mistral,
     nemotron_h,
+    olmo_hybrid,
     qwen2,
     qwen3,
+    qwen3_5,
 )
 
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
@@ -33,12 +37,21 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "mamba2": mamba2.describe,
     "mistral": mistral.describe,
     "nemotron_h": nemotron_h.describe,
+    "olmo_hybrid": olmo_hybrid.describe,
     "qwen2": qwen2.describe,
     "qwen3": qwen3.describe,
+    "qwen3_5": qwen3_5.describe,
+    "qwen3_5_text": qwen3_5.describe,
 }
 
 
+def language_model(config: Config) -> dict[str, Any]:
+    """The config's values or, if it is multimodal, those of a text-only checkpoint of its language model."""
+    return qwen3_5.text_only(config) if config.values.get("model_type") == "qwen3_5" else dict(config.values)
+
+
 def describe(config: Config) -> Architecture:
+    config = replace(config, values=language_model(config))
     if not config.has("model_type"):
         config.check.fail(f"the config has no model_type. Add it: one of {', '.join(FAMILIES)}.")
     family = FAMILIES[config.choice("model_type", *FAMILIES)]

@@ -14,13 +14,17 @@ from jax_ssm.nn._mlp import MLP
 SILU = ("silu", "swish")
 
 
-def mixer_stage(*branches: Branch, norm: str = "input_layernorm", post_norm: str | None = None) -> Stage:
+def mixer_stage(*branches: Branch, norm: str | None = "input_layernorm", post_norm: str | None = None) -> Stage:
     """The norms are given by their names in a checkpoint."""
-    return Stage(NormName("norm", norm), branches, NormName("post_norm", post_norm) if post_norm else None)
+    return Stage(_norm("norm", norm), branches, _norm("post_norm", post_norm))
 
 
-def mlp_stage(branch: Branch, norm: str = "post_attention_layernorm", post_norm: str | None = None) -> Stage:
-    return Stage(NormName("mlp_norm", norm), [branch], NormName("post_mlp_norm", post_norm) if post_norm else None)
+def mlp_stage(branch: Branch, norm: str | None = "post_attention_layernorm", post_norm: str | None = None) -> Stage:
+    return Stage(_norm("mlp_norm", norm), [branch], _norm("post_mlp_norm", post_norm))
+
+
+def _norm(name: str, stored_as: str | None) -> NormName | None:
+    return None if stored_as is None else NormName(name, stored_as)
 
 
 def attention(config: Config, *, kv_heads: int | None, stored_as: str = "self_attn", **options: Any) -> Branch:

@@ -13,9 +13,9 @@ _INHERITED = ("rope_theta", "partial_rotary_factor", "max_position_embeddings") 
 
 
 def read_rope(
-    config: Config, head_dim: int, *, rotated: float = 1.0, base: float = 10000.0, layer_type: str | None = None
+    config: Config, head_dim: int, *, rotated: float | None = 1.0, base: float = 10000.0, layer_type: str | None = None
 ) -> Rope:
-    """`rotated` is the share of each head that the family turns, and `base` its default.
+    """`rotated` is the share of each head that the family turns, or None if the config says. `base` is the default.
 
     With `layer_type`, the config has a RoPE for each type of layer.
     """
@@ -24,8 +24,8 @@ def read_rope(
     kind = rope.choice(rope.either("rope_type", "type"), "default", "linear", "llama3", "yarn", "proportional")
     base = rope.positive("rope_theta", base)
     if kind == "proportional":
-        return _proportional(rope, head_dim, base, rotated)
-    dim = int(head_dim * rope.choice("partial_rotary_factor", rotated))
+        return _proportional(rope, head_dim, base, rotated or 1.0)
+    dim = _rotated_features(rope, head_dim, rotated)
     if kind == "default":
         return Rope(dim, base=base)
     if kind == "yarn":
@@ -37,9 +37,18 @@ def read_rope(
     return Rope(dim, frequencies=_slowed(dim, base, rope.positive("factor"), kept))
 
 
+def has_null_base(config: Config) -> bool:
+    """Whether `rope_theta` is null, and not merely absent."""
+    return {**config.values, **config.section(_section_key(config)).values}.get("rope_theta", 1) is None
+
+
+def _section_key(config: Config) -> str:
+    return "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
+
+
 def _settings(config: Config, layer_type: str | None) -> Config:
     """The RoPE's own keys, merged with those at the top of the config as `transformers` merges them."""
-    key = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
+    key = _section_key(config)
     section, overruling = config.section(key), {_ORIGINAL_CONTEXT: config.values.get(_ORIGINAL_CONTEXT)}
     if layer_type is not None:
         if not section.has(layer_type):
@@ -52,6 +61,16 @@ def _settings(config: Config, layer_type: str | None) -> Config:
         overruling["truncate"] = False  # as transformers reads this null
     sources = {name: config.values.get(name) for name in _INHERITED}, section.values, overruling
     return replace(config, values={name: x for values in sources for name, x in values.items() if x is not None})
+
+
+def _rotated_features(rope: Config, head_dim: int, rotated: float | None) -> int:
+    key = "partial_rotary_factor"
+    if rotated is not None:
+        return int(head_dim * rope.choice(key, rotated))
+    dim = int(head_dim * rope.positive(key, 1.0))
+    if dim not in range(2, head_dim + 1, 2):
+        rope.fail(key, f"must select an even number of a head's {head_dim} features")
+    return dim
 
 
 def _original_context(rope: Config) -> float:
