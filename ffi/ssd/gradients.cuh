@@ -3,6 +3,7 @@
 
 #include "common/launch.cuh"
 #include "common/math.cuh"
+#include "recurrent/chunk_sums.cuh"
 #include "ssd/chunk.cuh"
 
 namespace jax_ssm::ssd {
@@ -110,36 +111,6 @@ __device__ __forceinline__ void for_each_head_slice(int head_slices, int stages,
     stage = next_stage(stage, stages);
   }
   sync_block();
-}
-
-// For this warp's 16 rows of two tiles or their transposes, the product of each row of one with the same row of the
-// other. That of row fragment_row(i) is the sum of element i over the row's four lanes.
-template <Layout kLayout, typename T>
-__device__ __forceinline__ float2 row_products(const Tile<T>& a, const Tile<T>& b) {
-  Fragment<float> all = {};
-#pragma unroll
-  for (int k = 0; k < kTile; k += 16)
-    mma(all, load_fragment<kLayout>(a, warp_tile_row(), k), load_fragment<kLayout>(b, warp_tile_row(), k));
-  const int offset = fragment_row(0) - fragment_column(0);
-  const auto pick = [&](float2 pair) { return offset == 0 ? pair.x : offset == 1 ? pair.y : 0.f; };
-  return {pick(all.pairs[0][0]), pick(all.pairs[1][1])};
-}
-
-// The tensor cores would double the error in float32.
-template <Layout kLayout>
-__device__ __forceinline__ float2 row_products(const Tile<float>& a, const Tile<float>& b) {
-  float sums[2] = {};
-#pragma unroll 1
-  for (int k = 0; k < kTile; k += 16) {
-    const Fragment<float> x = load_fragment<kLayout>(a, warp_tile_row(), k),
-                          y = load_fragment<kLayout>(b, warp_tile_row(), k);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const auto dot = [&](int j) { return x.pairs[j][i].x * y.pairs[j][i].x + x.pairs[j][i].y * y.pairs[j][i].y; };
-      sums[i] += dot(0) + dot(1);
-    }
-  }
-  return {sums[0], sums[1]};
 }
 
 }  // namespace jax_ssm::ssd

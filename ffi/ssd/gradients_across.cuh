@@ -8,8 +8,6 @@ namespace jax_ssm::ssd {
 
 // One warp adds up a head slice's terms. A lane takes two positions.
 __device__ __forceinline__ void write_slopes(const SlopeTerms& terms, Slopes& slopes) {
-  // A step's decay scales every term that is written before the step and read at or after it. `from_here` sums those
-  // that are read within this chunk. `before` and `passed` sum those that leave it in the outgoing state.
   float from_here[2], before[2], weight[2];
 #pragma unroll
   for (int e = 0; e < 2; ++e) {
@@ -19,17 +17,8 @@ __device__ __forceinline__ void write_slopes(const SlopeTerms& terms, Slopes& sl
     before[e] = terms.written[i] * terms.delta[i];
     weight[e] = terms.written[i] + columns + terms.diagonal[i];
   }
-  float later = from_here[0] + from_here[1];
-#pragma unroll
-  for (int step = 1; step < 32; step *= 2) {
-    const float after = __shfl_down_sync(~0u, later, step);
-    if (lane_id() + step < 32) later += after;
-  }
-  const float after = __shfl_down_sync(~0u, later, 1),
-              up_to = __shfl_up_sync(~0u, warp_prefix_sum(before[0] + before[1]), 1);
-  const float earlier = warp_sum(terms.passed[lane_id() % 8], 8) + (lane_id() > 0 ? up_to : 0.f);
-  const float second = (lane_id() < 31 ? after : 0.f) + from_here[1] + (earlier + before[0]);
-  reinterpret_cast<float2*>(slopes.log_decay)[lane_id()] = {later + earlier, second};
+  const float passed = warp_sum(terms.passed[lane_id() % 8], 8);
+  reinterpret_cast<float2*>(slopes.log_decay)[lane_id()] = log_decay_gradients(from_here, before, passed);
   reinterpret_cast<float2*>(slopes.delta)[lane_id()] = {weight[0], weight[1]};
 }
 

@@ -5,21 +5,6 @@
 
 namespace jax_ssm::ssd {
 
-// Sums each of a warp tile's columns over the warp, given each lane's sums over its own two rows. At each step a lane
-// hands half of its columns to another, and lane l ends with columns fragment_column(l / 4) and the next.
-__device__ __forceinline__ float2 column_sums(float2 (&sums)[8]) {
-#pragma unroll
-  for (int half = 4; half > 0; half /= 2) {
-    const bool upper = lane_id() & 4 * half;
-#pragma unroll
-    for (int j = 0; j < half; ++j) {
-      const float2 kept = upper ? sums[j + half] : sums[j], given = upper ? sums[j] : sums[j + half];
-      sums[j] = {kept.x + __shfl_xor_sync(~0u, given.x, 4 * half), kept.y + __shfl_xor_sync(~0u, given.y, 4 * half)};
-    }
-  }
-  return sums[0];
-}
-
 // Given d_y * transpose(x), adds to the gradient of G and writes the SlopeTerms that come from W.
 __device__ __forceinline__ void through_scores(const WarpTile<float>& d_scores, const WarpTile<float>& g,
                                                const Decays& decays, WarpTile<float>& d_g, SlopeTerms& terms) {
