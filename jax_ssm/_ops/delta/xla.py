@@ -38,21 +38,18 @@ def forward(
         b, size = chunk.real.shape
         now = {name: value.astype(dtype) for name, value in chunk.tokens.items()}
         if normalize:
-            now |= {
-                name: now[name] * lax.rsqrt(jnp.square(now[name]).sum(-1, keepdims=True) + _EPSILON) for name in "qk"
-            }
-        advance = _token if size == 1 else functools.partial(_chunk, precision=precision)
-        state, y = advance(state.reshape(b, g, h // g, p, n), chunk.fresh, **now)
+            now |= {"q": _normalized(now["q"]), "k": _normalized(now["k"])}
+        state = state.reshape(b, g, h // g, p, n)
+        state, y = _token(state, chunk.fresh, **now) if size == 1 else _chunk(state, chunk.fresh, precision, **now)
         return state.reshape(b, h, p, n), (scale * y).reshape(b, size, h, p).astype(x.dtype)
 
-    tokens = {
-        "x": x,
-        "q": q,
-        "k": k,
-        "beta": beta,
-        "log_decay": jnp.zeros_like(beta) if log_decay is None else log_decay,
-    }
+    log_decay = jnp.zeros_like(beta) if log_decay is None else log_decay
+    tokens = {"x": x, "q": q, "k": k, "beta": beta, "log_decay": log_decay}
     return scan_chunks(step, tokens, jnp.zeros((h, p, n), dtype), _CHUNK, **options)
+
+
+def _normalized(x: Array) -> Array:
+    return x * lax.rsqrt(jnp.square(x).sum(axis=-1, keepdims=True) + _EPSILON)
 
 
 def _token(
@@ -71,13 +68,13 @@ def _token(
 def _chunk(
     state: Array,
     fresh: Array | None,
+    precision: lax.Precision,
     *,
     x: Array,
     q: Array,
     k: Array,
     beta: Array,
     log_decay: Array,
-    precision: lax.Precision,
 ) -> tuple[Array, Array]:
     """As `_token`, for tokens `i` and `j`. Padding has `beta = 0` and no decay, and so leaves the state alone."""
     (b, g, r, p, _), size = state.shape, x.shape[1]
