@@ -122,6 +122,11 @@ int64_t Buffer::size() const {
   return data ? std::accumulate(dims.begin(), dims.end(), int64_t{1}, std::multiplies<>()) : 0;
 }
 
+void* Buffer::vectors() const {
+  if (reinterpret_cast<uintptr_t>(data) % 16) throw std::invalid_argument("a buffer is not aligned to 16 bytes");
+  return data;
+}
+
 Buffer Call::operand(std::string_view name) const {
   if (buffers_.contains(name)) return buffers_.at(name);
   const std::optional<size_t> i = frame_.find("operands", full(name));

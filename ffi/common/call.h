@@ -26,6 +26,7 @@ struct Buffer {
   int rank() const { return static_cast<int>(dims.size()); }
   int dim(int axis) const;  // negative axes count from the end; throws if it does not fit in an int
   int64_t size() const;
+  void* vectors() const;  // `data`, for a kernel that moves it sixteen bytes at a time; throws if it is not aligned
   Floats floats() const { return {data, dtype}; }
 
   template <typename T>

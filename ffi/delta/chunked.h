@@ -58,8 +58,79 @@ struct alignas(16) Factors {
   float query_scale[kChunk];  // the same of q, times `scale`
 };
 
-// The gradients that are sums over p. Every void* has `dtype` and is aligned to 16 bytes. Padding tokens hold anything,
-// and the handler zeroes them in the results.
+// The triangular systems of a chunk are solved by one product with C = -A (I + diag(beta) A)^-1:
+//
+//   Z = R + C diag(beta) R        where R = V - diag(a) K S^T
+//   W = R + C^T diag(beta) R      where R = diag(e) K dS'^T + P^T dY
+//
+// An Inverse is C^T, cut into 8x8 matrices. It holds those on and above the diagonal.
+template <typename T>
+struct alignas(16) Inverse {
+  T matrices[36][8 * 8];
+
+  __host__ __device__ static constexpr int index(int row, int column) { return column * (column + 1) / 2 + row; }
+};
+
+// What the kernels of a call share. Every void* here and below has `dtype`, and is aligned to 16 bytes.
+struct Problem {
+  Sequences sequences;
+  Extents extents;
+  DType dtype;
+  bool normalize;  // whether the kernels find the norms of q and k
+  float scale;
+  const void* queries;  // [token, g, n]
+  const void* keys;     // [token, g, n]
+  Factors* factors;     // [chunk, h]. With `normalize`, it is the scan of kGradients that writes query_scale
+  void* inverses;       // [chunk, h]
+
+  __host__ __device__ int64_t chunk_heads() const {
+    return int64_t{sequences.rows} * sequences.chunks_per_row(kChunk) * extents.heads;
+  }
+};
+
+struct InverseParams {
+  Problem problem;
+  Floats log_decay;           // [token, h], or absent
+  Floats beta;                // [token, h]
+  const float* query_scales;  // [token, g], or null. Without `normalize`, they stand for the reciprocal norms
+  const float* key_scales;    // likewise
+};
+
+// What a scan writes for each token.
+enum class Yield {
+  kOutputs,    // Y, from V
+  kResiduals,  // Z, from V
+  kGradients,  // held * W, from dY. It runs backwards, and its state is dS
+};
+
+// A scan visits a sequence's chunks in order, with the state in registers. A result that is null is not written.
+struct Scan {
+  Yield yield;
+  const void* inputs;     // [token, h, p]
+  void* outputs;          // [token, h, p]
+  void* checkpoints;      // the state on entering each chunk; null with kOutputs
+  Floats initial, final;  // [m, h, state_p, state_n]
+
+  __host__ __device__ bool backwards() const { return yield == Yield::kGradients; }
+  __host__ __device__ bool reads_queries() const { return yield != Yield::kResiduals; }
+};
+
+// The two scans of a backward pass do not depend on each other, so they share a launch.
+struct ScanParams {
+  Problem problem;
+  int* queue;  // [b, s], the sequences in the order that blocks take them; null without offsets
+  int count;
+  Scan scans[2];
+
+  int64_t sequence_scans() const { return int64_t{count} * problem.sequences.count(); }
+};
+
+struct ValueGradientParams {
+  Problem problem;
+  void* d_values;  // [token, h, p]: held * W, which becomes dV
+};
+
+// The gradients that are sums over p. Padding tokens hold anything, and the handler zeroes them in the results.
 struct GradientParams {
   Sequences sequences;
   Extents extents;
@@ -80,6 +151,11 @@ struct GradientParams {
   Floats d_log_decay;      // [token, h], or absent. It is zero where a position's decay underflows, as at a reset
 };
 
+void invert(const InverseParams& params, const Device& device);
+void queue_sequences(const ScanParams& params, const Device& device);
+void staged_chunk_scan(const ScanParams& params, const Device& device);  // for Hopper, 16-bit types and n <= 128
+void streamed_chunk_scan(const ScanParams& params, const Device& device);
+void finish_value_gradients(const ValueGradientParams& params, const Device& device);
 void gradients(const GradientParams& params, const Device& device);
 
 }  // namespace jax_ssm::delta

@@ -76,6 +76,11 @@ struct Rows {
   }
 };
 
+// The weights of this lane's pair `j` of a warp tile, from an array with one for each column.
+__device__ __forceinline__ float2 weights_at(const float* weights, int j) {
+  return *reinterpret_cast<const float2*>(weights + fragment_column(j));
+}
+
 // Stores 16 bytes at a time. The compiler splits Vector::store into narrow stores where two branches end in the same
 // one.
 template <typename T>

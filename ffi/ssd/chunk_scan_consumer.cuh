@@ -6,10 +6,6 @@
 
 namespace jax_ssm::ssd {
 
-__device__ __forceinline__ float2 weights_at(const float* weights, int j) {
-  return *reinterpret_cast<const float2*>(weights + fragment_column(j));
-}
-
 // Starts to add `weighted` times the keys to the state.
 template <typename Mma, typename T, int kSlices>
 __device__ __forceinline__ void write_state(WarpTile<float> (&state)[kSlices], const WarpTile<T>& weighted,
@@ -54,7 +50,7 @@ __device__ __forceinline__ void advance(WarpTile<float> (&state)[kSlices], WarpT
     Mma::commit();
   }
   WarpTile<T> inputs = load_warp_tile<kTransposed>(tile, warp_tile_row()), stored;
-  HeadSlice<T, kSlices>::each_element(state, [kept = weights.kept](float& value) { value *= kept; });
+  each_element(state, [kept = weights.kept](float& value) { value *= kept; });
   if constexpr (kOutputs) Mma::wait(outputs, state);
   if (sizeof(T) == 2 && exact) write_remainders<Mma>(state, inputs, weights, memory.keys(stage));
 
@@ -101,14 +97,14 @@ __device__ __forceinline__ void consume(const Pass& pass, const Work& work, int 
   // Prologue: load the starting state into the accumulators.
   const bool whole = work.slot < 0;
   const Floats slots = {params.time_splits.states, DType::kFloat32};
-  const Ends ends(params, work.sequence, work.index);
+  const Ends ends(params.initial, params.final, params.backwards, work.sequence, work.index);
   const int read = whole ? ends.read : pass.summarizes ? kNoRow : work.slot;
   WarpTile<float> state[kSlices];
-  head_slice.each_element(state, [&](float& value) { value = whole ? ends.blank : 0.f; });
+  each_element(state, [&](float& value) { value = whole ? ends.blank : 0.f; });
   if (work.chained_block == ChainedBlock::kSecond) {
     head_slice.pass_state(state, work.job, consumer, false);
   } else if (read >= 0) {
-    head_slice.load_state(state, whole ? params.initial : slots, read);
+    head_slice.state_slice().load(state, whole ? params.initial : slots, read);
   }
 
   const float skip[2] = {head_slice.skip(0), head_slice.skip(1)};
@@ -142,8 +138,8 @@ __device__ __forceinline__ void consume(const Pass& pass, const Work& work, int 
   if (work.chained_block == ChainedBlock::kFirst) return head_slice.pass_state(state, work.job, consumer, true);
   const int write = whole ? ends.write : pass.summarizes ? work.slot : kNoRow;
   if (write < 0) return;
-  if (whole && ends.erase) head_slice.each_element(state, [](float& value) { value = 0.f; });
-  head_slice.store_state(state, whole ? params.final : slots, write);
+  if (whole && ends.erase) each_element(state, [](float& value) { value = 0.f; });
+  head_slice.state_slice().store(state, whole ? params.final : slots, write);
 }
 
 }  // namespace jax_ssm::ssd

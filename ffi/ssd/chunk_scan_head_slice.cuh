@@ -40,54 +40,9 @@ struct HeadSlice {
     return params.skip[params.skip_per_channel ? head * params.extents.state_p + row : head];
   }
 
-  // Calls f(in registers, in memory) for each of this lane's elements of one row of an array of states.
-  template <typename F>
-  __device__ __forceinline__ void match(WarpTile<float> (&state)[kSlices], const Floats& array, int row, F f) const {
+  __device__ __forceinline__ StateSlice state_slice() const {
     const Extents& extents = pass.params.extents;
-    const int top = first_row + warp_tile_row() + fragment_row(0), left = pass.first_slice * kTile + fragment_column(0);
-    const int64_t first = ((int64_t{row} * extents.heads + head) * extents.state_p + top) * extents.state_n + left;
-    const auto in_type = [&]<typename S>(S) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        S* elements = static_cast<S*>(array.data) + first + 8 * i * extents.state_n;
-        const int count = top + 8 * i < extents.state_p ? extents.state_n - left : 0;
-#pragma unroll
-        for (int j = 0; j < 8 * kSlices; ++j) {
-          if (8 * j < count) f(state[j / 8].pair(j % 8, i).x, elements[8 * j]);
-          if (8 * j + 1 < count) f(state[j / 8].pair(j % 8, i).y, elements[8 * j + 1]);
-        }
-      }
-    };
-    array.dtype == DType::kFloat32 ? in_type(float{}) : in_type(uint16_t{});
-  }
-
-  __device__ __forceinline__ void load_state(WarpTile<float> (&state)[kSlices], const Floats& array, int row) const {
-    // All loads start before any is converted.
-    match(state, array, row, []<typename S>(float& value, const S& stored) {
-      value = sizeof(S) == 4 ? float(stored) : __uint_as_float(stored);
-    });
-    if (array.dtype == DType::kFloat32) return;
-    each_element(state, [&](float& value) {
-      const uint32_t bits = __float_as_uint(value);
-      value = array.dtype == DType::kBfloat16 ? unpack<bfloat16>(bits).x : unpack<float16>(bits).x;
-    });
-  }
-
-  __device__ __forceinline__ void store_state(WarpTile<float> (&state)[kSlices], const Floats& array, int row) const {
-    match(state, array, row, [&]<typename S>(float& value, S& stored) {
-      if constexpr (sizeof(S) == 4) {
-        stored = value;
-      } else {
-        stored = array.dtype == DType::kBfloat16 ? pack<bfloat16>({value, 0.f}) : pack<float16>({value, 0.f});
-      }
-    });
-  }
-
-  template <typename F>
-  __device__ __forceinline__ static void each_element(WarpTile<float> (&state)[kSlices], F f) {
-#pragma unroll
-    for (int s = 0; s < kSlices; ++s)
-      for_each_pair([&](int j, int i) { f(state[s].pair(j, i).x), f(state[s].pair(j, i).y); });
+    return {extents.heads, extents.state_p, extents.state_n, head, first_row, pass.first_slice * kTile};
   }
 
   // Stores the accumulators in a job's first chained block (`gives`), or waits for them and loads them in its second.

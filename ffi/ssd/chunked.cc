@@ -8,12 +8,6 @@
 namespace jax_ssm::ssd {
 namespace {
 
-// The kernels move these arrays sixteen bytes at a time.
-void* vectors(const Buffer& buffer) {
-  if (reinterpret_cast<uintptr_t>(buffer.data) % 16) throw std::invalid_argument("a buffer is not aligned to 16 bytes");
-  return buffer.data;
-}
-
 DecayParams decay_params(const Call& call) {
   const Buffer rate = call.operand("A");
   return {.sequences = sequences_of(call),
@@ -23,7 +17,7 @@ DecayParams decay_params(const Call& call) {
           .bias = call.operand("dt_bias").floats(),
           .rate = rate.floats(),
           .rate_per_token = rate.rank() == 3,
-          .decays = static_cast<Decays*>(vectors(call.result("decays")))};
+          .decays = static_cast<Decays*>(call.result("decays").vectors())};
 }
 
 // A forward chunk scan that starts from the call's state and writes nothing.
@@ -44,23 +38,23 @@ ChunkScanParams chunk_scan_params(const Call& call, const DecayParams& decay) {
                           .kept = kept.as<float>(),
                           .queue = call.result("queue").as<TimeSplit>()},
           .chained_blocks = {.most = flags ? call.result("chained_blocks").dim(0) : 0,
-                             .states = static_cast<float4*>(vectors(call.result("chained_blocks"))),
+                             .states = static_cast<float4*>(call.result("chained_blocks").vectors()),
                              .flags = flags.as<int>()},
           .dtype = x.dtype,
           .decays = decay.decays,
-          .inputs = vectors(x),
-          .keys = vectors(keys),
-          .queries = vectors(call.operand("C")),
+          .inputs = x.vectors(),
+          .keys = keys.vectors(),
+          .queries = call.operand("C").vectors(),
           .skip = skip.floats(),
           .skip_per_channel = skip.rank() == 2,
           .initial = call.operand("state").floats(),
-          .gate = vectors(call.operand("z"))};
+          .gate = call.operand("z").vectors()};
 }
 
 void serve_forward(const Call& call) {
   const DecayParams decay = decay_params(call);
   ChunkScanParams params = chunk_scan_params(call, decay);
-  params.outputs = vectors(call.result("y"));
+  params.outputs = call.result("y").vectors();
   params.final = call.result("state").floats();
   compute_decays(decay, call.device);
   queue_time_splits(params, call.device);
@@ -79,9 +73,9 @@ void sum_over_channels(const Call& call, const DecayParams& decay, const ChunkSc
                      .tokens = {backward.inputs, forward.inputs},
                      .checkpoints = {forward.checkpoints, backward.checkpoints},
                      .factors = {forward.queries, forward.keys},
-                     .d_factors = {{vectors(d_queries), d_queries.dtype}, {vectors(d_keys), d_keys.dtype}},
+                     .d_factors = {{d_queries.vectors(), d_queries.dtype}, {d_keys.vectors(), d_keys.dtype}},
                      .head_splits = d_keys.dim(2),
-                     .slopes = static_cast<Slopes*>(vectors(slopes)),
+                     .slopes = static_cast<Slopes*>(slopes.vectors()),
                      .d_skip = call.result("d_D").as<float>(),
                      .skip_per_channel = forward.skip_per_channel},
                     call.device);
@@ -101,13 +95,13 @@ void serve_backward(const Call& call) {
 
   ChunkScanParams forward = chunk_scan_params(call, decay), backward = forward;
   queue_time_splits(forward, call.device);
-  forward.checkpoints = vectors(call.result("states"));
+  forward.checkpoints = call.result("states").vectors();
   forward.exact = backward.exact = forward.checkpoints;
-  backward.inputs = vectors(call.operand("d_y"));
+  backward.inputs = call.operand("d_y").vectors();
   if (forward.gate) {
-    forward.outputs = vectors(call.result("d_z"));
+    forward.outputs = call.result("d_z").vectors();
     forward.d_gated = backward.inputs;
-    backward.inputs = forward.d_ungated = vectors(call.result("d_ungated"));
+    backward.inputs = forward.d_ungated = call.result("d_ungated").vectors();
   }
   if (forward.checkpoints || forward.outputs) chunk_scan(forward, call.device);
 
@@ -116,8 +110,8 @@ void serve_backward(const Call& call) {
   backward.gate = nullptr;
   backward.initial = call.operand("d_state").floats();
   backward.final = call.result("d_state").floats();
-  backward.outputs = vectors(call.result("d_x"));
-  backward.checkpoints = vectors(call.result("d_states"));
+  backward.outputs = call.result("d_x").vectors();
+  backward.checkpoints = call.result("d_states").vectors();
   chunk_scan(backward, call.device);
 
   if (forward.checkpoints) sum_over_channels(call, decay, forward, backward);

@@ -16,7 +16,7 @@ __device__ void join(const ChunkScanParams& params, const Sequence& sequence, in
   const TimeSplits& time_splits = params.time_splits;
   const int64_t size = state_size(params.extents);
   const int count = ceil_div(sequence.length, time_splits.size);
-  const Ends ends(params, sequence, index);
+  const Ends ends(params.initial, params.final, params.backwards, sequence, index);
   const int head = element / (params.extents.state_p * params.extents.state_n), first = first_slot(params, index);
   const auto slot = [&](int k) -> int64_t { return first + (params.backwards ? count - 1 - k : k); };
   float state = ends.read < 0 ? ends.blank : params.initial[ends.read * size + element];

@@ -1,26 +1,10 @@
-// Which time split a block of a chunk scan takes, and where its state comes from and goes to.
+// Which time split a block of a chunk scan takes, and which slot of scratch holds its state.
 #pragma once
 
+#include "recurrent/state_slice.cuh"
 #include "ssd/chunk.cuh"
 
 namespace jax_ssm::ssd {
-
-// A sequence's rows of ChunkScanParams::initial and ChunkScanParams::final, or kNoRow.
-struct Ends {
-  int read, write;
-  float blank;  // the starting state if `read` names no row
-  bool erase;   // whether zeros are written instead: a state that was reset gets no gradient
-
-  __device__ Ends(const ChunkScanParams& params, const Sequence& sequence, int index)
-      : read(!params.initial    ? kNoRow
-             : params.backwards ? index
-                                : sequence.read),
-        write(!params.final      ? kNoRow
-              : params.backwards ? index
-                                 : sequence.write),
-        blank(params.backwards ? 0.f : sequence.blank()),
-        erase(params.backwards && sequence.read == kNoRow) {}
-};
 
 // The slot of scratch for the first time split of a sequence that has several. A sequence gets two slots for each
 // multiple of `size` that it spans in its row, which is never fewer than it has time splits.
