@@ -26,12 +26,12 @@ struct ScanWork {
 
   static int64_t blocks(const ScanParams& params, int slices_per_block) {
     const Extents& extents = params.problem.extents;
-    return params.sequence_scans() * extents.groups * blocks_per_group(extents, slices_per_block);
+    return int64_t{params.scans()} * params.problem.sequences.count() * extents.groups * blocks_per_group(extents, slices_per_block);
   }
 
   // The blocks of a group are neighbours, so they find each other's keys and queries in L2.
   __device__ __forceinline__ ScanWork(const ScanParams& params, int slices_per_block)
-      : problem(params.problem), scan(params.scans[blockIdx.x >= gridDim.x / params.count]) {
+      : problem(params.problem), scan(blockIdx.x < gridDim.x / params.scans() ? params.first : params.second) {
     const Extents& extents = problem.extents;
     const uint32_t blocks = blocks_per_group(extents, slices_per_block), per_group = extents.head_slices_per_group();
     const int before = blockIdx.x % blocks * slices_per_block;

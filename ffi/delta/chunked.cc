@@ -45,7 +45,7 @@ void chunk_scan(const ScanParams& params, const Device& device) {
 void serve_forward(const Call& call) {
   const Buffer y = call.result("y");
   ScanParams params = prepare(call);
-  params.scans[params.count++] = {.yield = y ? Yield::kOutputs : Yield::kResiduals,
+  params.first = {.yield = y ? Yield::kOutputs : Yield::kResiduals,
                                   .inputs = call.operand("x").vectors(),
                                   .outputs = y.vectors(),
                                   .initial = call.operand("state").floats(),
@@ -57,7 +57,7 @@ void serve_forward(const Call& call) {
 // The gradients of q, k, beta and log_decay.
 void sum_over_channels(const Call& call, const ScanParams& params) {
   const Problem& problem = params.problem;
-  const Scan &backward = params.scans[0], &forward = params.scans[1];
+  const Scan &backward = params.first, &forward = params.second;
   gradients({.sequences = problem.sequences,
              .extents = problem.extents,
              .dtype = problem.dtype,
@@ -81,14 +81,14 @@ void sum_over_channels(const Call& call, const ScanParams& params) {
 void serve_backward(const Call& call) {
   const Buffer states = call.result("states");
   ScanParams params = prepare(call);
-  params.scans[params.count++] = {.yield = Yield::kGradients,  // the slower scan starts first
+  params.first = {.yield = Yield::kGradients,  // the slower scan starts first
                                   .inputs = call.operand("d_y").vectors(),
                                   .outputs = call.result("d_x").vectors(),
                                   .checkpoints = call.result("d_states").vectors(),
                                   .initial = call.operand("d_state").floats(),
                                   .final = call.result("d_state").floats()};
   if (states) {
-    params.scans[params.count++] = {.yield = Yield::kResiduals,
+    params.second = {.yield = Yield::kResiduals,
                                     .inputs = call.operand("x").vectors(),
                                     .outputs = call.result("residuals").vectors(),
                                     .checkpoints = states.vectors(),
@@ -96,7 +96,7 @@ void serve_backward(const Call& call) {
   }
   chunk_scan(params, call.device);
   if (states) sum_over_channels(call, params);
-  finish_value_gradients({params.problem, params.scans[0].outputs}, call.device);
+  finish_value_gradients({params.problem, params.first.outputs}, call.device);
   for (const char* name : {"d_x", "d_q", "d_k", "d_beta", "d_log_decay"}) {
     clear_padding(params.problem.sequences, call.result(name), call.device);
   }

@@ -119,10 +119,9 @@ struct Scan {
 struct ScanParams {
   Problem problem;
   int* queue;  // [b, s], the sequences in the order that blocks take them; null without offsets
-  int count;
-  Scan scans[2];
+  Scan first, second;  // the second has no inputs if there is only one
 
-  int64_t sequence_scans() const { return int64_t{count} * problem.sequences.count(); }
+  __host__ __device__ int scans() const { return second.inputs ? 2 : 1; }
 };
 
 struct ValueGradientParams {

@@ -47,7 +47,7 @@ def backward(wanted: Types, *, scale: float, normalize: bool, reverse: bool, **o
     results = call_handler("delta_backward", kernel_operands(operands, reverse), buffers, **attributes)
     for name, power in powers.items():
         if (gradient := f"d_{name}") in wanted:
-            results[gradient] = (results[gradient] * power).astype(k.dtype)
+            results[gradient] = (results[gradient].astype(power.dtype) * power).astype(k.dtype)
     return {name: results[name][..., : y.shape[-1]] for name, y in wanted.items()}
 
 
