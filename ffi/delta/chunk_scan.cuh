@@ -26,7 +26,8 @@ struct ScanWork {
 
   static int64_t blocks(const ScanParams& params, int slices_per_block) {
     const Extents& extents = params.problem.extents;
-    return int64_t{params.scans()} * params.problem.sequences.count() * extents.groups * blocks_per_group(extents, slices_per_block);
+    return int64_t{params.scans()} * params.problem.sequences.count() * extents.groups *
+           blocks_per_group(extents, slices_per_block);
   }
 
   // The blocks of a group are neighbours, so they find each other's keys and queries in L2.

@@ -194,8 +194,8 @@ class StreamedScan {
 };
 
 // Grid: a block for each scan, sequence and head slice.
-// Warps: one warpgroup, whose accumulators hold up to `kSlices` slices of the state. It makes its own copies and scores.
-// Shared memory: StreamMemory.
+// Warps: one warpgroup, whose accumulators hold up to `kSlices` slices of the state. It makes its own copies and
+// scores. Shared memory: StreamMemory.
 template <typename T, int kSlices, typename Mma>
 __global__ void __launch_bounds__(kWarpgroup) delta_streamed_chunk_scan(const __grid_constant__ ScanParams params) {
   if constexpr (Mma::kAvailable) {

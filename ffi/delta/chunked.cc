@@ -46,10 +46,10 @@ void serve_forward(const Call& call) {
   const Buffer y = call.result("y");
   ScanParams params = prepare(call);
   params.first = {.yield = y ? Yield::kOutputs : Yield::kResiduals,
-                                  .inputs = call.operand("x").vectors(),
-                                  .outputs = y.vectors(),
-                                  .initial = call.operand("state").floats(),
-                                  .final = call.result("state").floats()};
+                  .inputs = call.operand("x").vectors(),
+                  .outputs = y.vectors(),
+                  .initial = call.operand("state").floats(),
+                  .final = call.result("state").floats()};
   chunk_scan(params, call.device);
   clear_padding(params.problem.sequences, y, call.device);
 }
@@ -82,17 +82,17 @@ void serve_backward(const Call& call) {
   const Buffer states = call.result("states");
   ScanParams params = prepare(call);
   params.first = {.yield = Yield::kGradients,  // the slower scan starts first
-                                  .inputs = call.operand("d_y").vectors(),
-                                  .outputs = call.result("d_x").vectors(),
-                                  .checkpoints = call.result("d_states").vectors(),
-                                  .initial = call.operand("d_state").floats(),
-                                  .final = call.result("d_state").floats()};
+                  .inputs = call.operand("d_y").vectors(),
+                  .outputs = call.result("d_x").vectors(),
+                  .checkpoints = call.result("d_states").vectors(),
+                  .initial = call.operand("d_state").floats(),
+                  .final = call.result("d_state").floats()};
   if (states) {
     params.second = {.yield = Yield::kResiduals,
-                                    .inputs = call.operand("x").vectors(),
-                                    .outputs = call.result("residuals").vectors(),
-                                    .checkpoints = states.vectors(),
-                                    .initial = call.operand("state").floats()};
+                     .inputs = call.operand("x").vectors(),
+                     .outputs = call.result("residuals").vectors(),
+                     .checkpoints = states.vectors(),
+                     .initial = call.operand("state").floats()};
   }
   chunk_scan(params, call.device);
   if (states) sum_over_channels(call, params);

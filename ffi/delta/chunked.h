@@ -118,7 +118,7 @@ struct Scan {
 // The two scans of a backward pass do not depend on each other, so they share a launch.
 struct ScanParams {
   Problem problem;
-  int* queue;  // [b, s], the sequences in the order that blocks take them; null without offsets
+  int* queue;          // [b, s], the sequences in the order that blocks take them; null without offsets
   Scan first, second;  // the second has no inputs if there is only one
 
   __host__ __device__ int scans() const { return second.inputs ? 2 : 1; }

@@ -30,7 +30,8 @@ __device__ __forceinline__ void each_element(WarpTile<float> (&state)[kSlices], 
     for_each_pair([&](int j, int i) { f(state[s].pair(j, i).x), f(state[s].pair(j, i).y); });
 }
 
-// A tile's rows of one head's state, and as many columns as the accumulators hold. What lies past `p` or `n` is skipped.
+// A tile's rows of one head's state, and as many columns as the accumulators hold. What lies past `p` or `n` is
+// skipped.
 struct StateSlice {
   int heads, p, n;
   int head, first_row, first_column;
