@@ -1,4 +1,4 @@
-"""The gated RMS norm of Mamba-2. Shapes are (b, t, d, groups)."""
+"""The gated RMS norm of Mamba-2 and Gated DeltaNet. Shapes are (b, t, d, groups)."""
 
 import functools
 
@@ -18,4 +18,4 @@ def norm_rows(b: int, t: int, d: int, groups: int) -> list[Row]:
 
 
 def rows() -> list[Row]:
-    return [*norm_rows(8, 4096, 5120, 1), *norm_rows(8, 4096, 5120, 8)]
+    return [*norm_rows(8, 4096, 5120, 1), *norm_rows(8, 4096, 5120, 8), *norm_rows(8, 4096 * 32, 128, 1)]

@@ -1,4 +1,5 @@
-// Which thread owns what. A block serves some rows of one group in turn, and a thread has the same features in each.
+// Which thread owns what. A thread group serves some rows of one group in turn, and a thread has the same features in
+// each. A thread group is the whole block or, if the group is narrow, an aligned run of a warp's lanes.
 #pragma once
 
 #include "common/any_vector.cuh"
@@ -10,10 +11,11 @@ namespace jax_ssm::gated_norm {
 
 constexpr int kMaxThreads = 1024;
 
-template <typename T, int kSize, int kVectors>
+template <typename T, int kSize, int kVectors, bool kNarrow = false>
 class ThreadFeatures {
  public:
   static constexpr int kFeatures = kSize * kVectors;
+  static constexpr int kMostThreads = kNarrow ? 128 : kMaxThreads;
 
   // The thread's features of one row. Those past the group's end are zero.
   struct Packed {
@@ -26,21 +28,33 @@ class ThreadFeatures {
   };
 
   static Grid grid(const Inputs& in) {
-    return {int64_t{in.batch} * in.parts * in.groups, 32 * ceil_div(in.width, 32 * kFeatures)};
+    const int64_t thread_groups = int64_t{in.batch} * in.parts * in.groups;
+    if (kNarrow) return {ceil_div(thread_groups, kMostThreads / narrow_lanes(in.width)), kMostThreads};
+    return {thread_groups, 32 * ceil_div(in.width, 32 * kFeatures)};
   }
 
   __device__ __forceinline__ explicit ThreadFeatures(const Inputs& in)
-      : width_(in.width), group_(blockIdx.x % in.groups), step_(int64_t{in.parts} * in.groups * in.width) {
-    const int part = blockIdx.x / in.groups % in.parts, b = blockIdx.x / in.groups / in.parts;
+      : width_(in.width), step_(int64_t{in.parts} * in.groups * in.width) {
+    lanes_ = kNarrow ? narrow_lanes(width_) : 0;
+    const uint32_t index = thread_group();
+    const int part = index / in.groups % in.parts, b = index / in.groups / in.parts;
+    group_ = index % in.groups;
     at_ = ((int64_t{b} * in.rows + part) * in.groups + group_) * in.width;
-    rows_left_ = ceil_div(int64_t{in.rows} - part, in.parts);
+    exists_ = !kNarrow || b < in.batch;
+    rows_left_ = exists_ ? ceil_div(int64_t{in.rows} - part, in.parts) : 0;
   }
 
-  __device__ __forceinline__ bool has_row() const { return rows_left_ > 0; }
+  // The size of the thread group.
+  __device__ __forceinline__ int lanes() const { return kNarrow ? lanes_ : blockDim.x; }
+
+  // A warp's thread groups make their sums together, so one that has no row goes on until none has.
+  __device__ __forceinline__ bool warp_has_row() const { return kNarrow ? __any_sync(~0u, has_row()) : rows_left_ > 0; }
+  __device__ __forceinline__ bool has_row() const { return !kNarrow || rows_left_ > 0; }
   __device__ __forceinline__ void next_row() { at_ += step_, --rows_left_; }
 
   __device__ __forceinline__ Packed load(const Floats& array) const {
     Packed packed = {};
+    if (!has_row()) return packed;
     each([&](int i, int feature) { packed.vectors[i] = Vector<T, kSize>::load(row(array) + feature); });
     return packed;
   }
@@ -60,24 +74,37 @@ class ThreadFeatures {
     for (int i = 0; i < kVectors; ++i) loaded[i].to(scale.dtype, values + i * kSize);
   }
 
-  // Writes this block's row of a float32 array [block, n].
+  // Writes this thread group's row of a float32 array [thread group, n].
   __device__ __forceinline__ void store_partial_sums(const Floats& array, const float* values) const {
-    float* own = static_cast<float*>(array.data) + int64_t{blockIdx.x} * width_;
+    if (!exists_) return;
+    float* own = static_cast<float*>(array.data) + int64_t{thread_group()} * width_;
     each([&](int i, int feature) { Vector<float, kSize>::from(values + i * kSize).store(own + feature); });
   }
 
  private:
+  __host__ __device__ static int narrow_lanes(int width) {
+    int lanes = 1;
+    while (lanes * kFeatures < width) lanes *= 2;
+    return lanes;
+  }
+
+  __device__ __forceinline__ uint32_t thread_group() const {
+    return kNarrow ? blockIdx.x * (kMostThreads / lanes()) + threadIdx.x / lanes() : blockIdx.x;
+  }
+
   __device__ __forceinline__ T* row(const Floats& array) const { return static_cast<T*>(array.data) + at_; }
 
   template <typename F>
   __device__ __forceinline__ void each(F f) const {
+    const int lane = kNarrow ? threadIdx.x & (lanes() - 1) : threadIdx.x;
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      if (const int feature = (i * blockDim.x + threadIdx.x) * kSize; feature < width_) f(i, feature);
+      if (const int feature = (i * lanes() + lane) * kSize; feature < width_) f(i, feature);
     }
   }
 
-  int width_, group_, rows_left_;
+  int width_, lanes_, group_, rows_left_;
+  bool exists_;
   int64_t step_, at_;
 };
 
@@ -89,6 +116,8 @@ void dispatch_features(const Inputs& in, F&& f, const Arrays&... others) {
     constexpr int kSize = Vector<T>::kSize;
     using Common = ThreadFeatures<T, kSize, 8 / kSize>;
     const bool aligned = in.width % kSize == 0 && start_aligned(kSize, in.x, in.z, in.scale, others...);
+    const bool narrow = in.width <= 32 * Common::kFeatures && int64_t{in.batch} * in.parts * in.groups <= INT_MAX;
+    if (aligned && narrow) return f(static_cast<ThreadFeatures<T, kSize, 8 / kSize, true>*>(nullptr));
     if (aligned && in.width <= kMaxThreads * Common::kFeatures) return f(static_cast<Common*>(nullptr));
     f(static_cast<ThreadFeatures<T, 1, 16>*>(nullptr));
   });

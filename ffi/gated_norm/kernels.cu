@@ -7,17 +7,17 @@
 namespace jax_ssm::gated_norm {
 namespace {
 
-// Grid: `parts` blocks for each batch index and group. A block takes every `parts`-th row.
-// Warps: all alike. A thread holds its features of one row in registers while the block sums the squares.
+// Grid: `parts` thread groups for each batch index and group. Each takes every `parts`-th row.
+// Warps: all alike. A thread holds its features of one row in registers while its thread group sums the squares.
 // Shared memory: a word for each warp and each sum over the group.
 template <typename S>
-__global__ void __launch_bounds__(kMaxThreads, 1) gated_norm_forward(const ForwardParams params) {
+__global__ void __launch_bounds__(S::kMostThreads, 1) gated_norm_forward(const ForwardParams params) {
   const Inputs& in = params.in;
   S features(in);
   float scale[S::kFeatures];
   features.load_scale(in.scale, scale);
 
-  for (; features.has_row(); features.next_row()) {
+  for (; features.warp_has_row(); features.next_row()) {
     const auto packed_x = features.load(in.x), packed_z = features.load(in.z);
     features.prefetch_next(in.x), features.prefetch_next(in.z);
     float x[S::kFeatures], z[S::kFeatures], y[S::kFeatures], squares = 0;
@@ -28,24 +28,25 @@ __global__ void __launch_bounds__(kMaxThreads, 1) gated_norm_forward(const Forwa
       const float v = in.norm_before_gate ? x[i] : y[i];
       squares += v * v;
     }
-    const float r = rsqrtf(thread_group_sum(squares, blockDim.x) / in.width + in.epsilon);
+    const float r = rsqrtf(thread_group_sum(squares, features.lanes()) / in.width + in.epsilon);
+    if (!features.has_row()) continue;
 #pragma unroll
     for (int i = 0; i < S::kFeatures; ++i) y[i] = y[i] * r * scale[i];
     features.store(params.y, y);
   }
 }
 
-// Grid: `parts` blocks for each batch index and group. A block takes every `parts`-th row.
+// Grid: `parts` thread groups for each batch index and group. Each takes every `parts`-th row.
 // Warps: all alike. A thread holds its features of one row in registers, and sums their d_scale over its rows.
 // Shared memory: a word for each warp and each sum over the group.
 template <typename S>
-__global__ void __launch_bounds__(kMaxThreads, 1) gated_norm_backward(const BackwardParams params) {
+__global__ void __launch_bounds__(S::kMostThreads, 1) gated_norm_backward(const BackwardParams params) {
   const Inputs& in = params.in;
   S features(in);
   float scale[S::kFeatures], d_scale[S::kFeatures] = {};
   features.load_scale(in.scale, scale);
 
-  for (; features.has_row(); features.next_row()) {
+  for (; features.warp_has_row(); features.next_row()) {
     const auto packed_x = features.load(in.x), packed_z = features.load(in.z), packed_d_y = features.load(params.d_y);
     features.prefetch_next(in.x), features.prefetch_next(in.z), features.prefetch_next(params.d_y);
     float x[S::kFeatures], z[S::kFeatures], d_y[S::kFeatures];
@@ -58,7 +59,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1) gated_norm_backward(const Back
       sums[0] += v * v;
       sums[1] += d_y[i] * gated * scale[i];
     }
-    thread_group_sums(sums, blockDim.x);
+    thread_group_sums(sums, features.lanes());
+    if (!features.has_row()) continue;
     const float r = rsqrtf(sums[0] / in.width + in.epsilon);
     const float through_r = -(sums[1] * r) * r * r / in.width;  // times v, the cotangent that v gets through r
 

@@ -8,7 +8,7 @@ namespace jax_ssm::gated_norm {
 
 struct Inputs {
   int batch, rows, groups, width;  // b, r, h, and n up to 16,384
-  int parts;                       // how many blocks share the rows of one b and h; any positive number will do
+  int parts;                       // how many thread groups share the rows of one b and h; any positive number will do
   float epsilon;
   bool norm_before_gate;
   Floats x, z;   // [b, r, h, n], of one type

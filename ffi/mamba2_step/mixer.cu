@@ -1,124 +1,17 @@
 // The convolution and the scan of a Mamba-2 layer in one kernel, token by token, for decoding.
 #include "mamba2_step/mixer.h"
 
-#include <string>
-
-#include "common/launch.cuh"
 #include "common/ptx/pdl.cuh"
+#include "recurrent/mixer.cuh"
 #include "recurrent/ssd_state.cuh"
 
 namespace jax_ssm::mixer {
 namespace {
 
-constexpr int kMaxSize = 256;  // of p and n
-constexpr int kMaxThreads = 1024;
-constexpr int kMaxChannels = 3 * kMaxSize;
-constexpr int kLoopThreads = 512;  // the general kernel covers a larger state in several passes over the tokens
-
-// One of x, B and C, whose channels are [head, p] or [group, n].
-struct Source {
-  Floats tokens;  // [token, channel]
-  Floats kernel;  // [k, channel]
-  Floats bias;    // [channel]
-};
-
 struct Params : StepParams {
   Floats A_log;  // [head]
-  int width;     // k
-  Source sources[3];
-  Floats windows;  // [m, k - 1, head, p + 2n], updated in place
+  Convolution convolution;
   Pdl pdl;
-};
-
-// The convolution of this thread's channel. The first `kTaps - k` taps are unused.
-template <typename T, int kTaps>
-class Channel {
- public:
-  const bool exists;
-
-  __device__ __forceinline__ Channel(const Params& params, int head)
-      : exists(threadIdx.x < params.p + 2 * params.n), params_(params), head_(head) {
-    const int c = threadIdx.x, part = (c >= params.p) + (c >= params.p + params.n);
-    const int within = part ? c - params.p - (part - 1) * params.n : c;
-    source_ = params.sources[part];
-    place = part ? kMaxSize + c - params.p : c;
-    channels_ = part ? params.groups * params.n : params.heads * params.p;
-    channel_ = (part ? head / params.by_heads_of_group * params.n : head * params.p) + within;
-  }
-
-  struct Stored {
-    Element<T> weights[kTaps], bias, window[kTaps - 1];
-  };
-
-  // Starts the loads, which `start` waits for.
-  __device__ __forceinline__ Stored fetch(const Sequence& sequence) const {
-    Stored stored;
-    stored.bias = Element<T>::load(source_.bias, channel_, exists && source_.bias);
-#pragma unroll
-    for (int i = 0; i < kTaps; ++i) {
-      const bool used = exists && tap(i) >= 0;
-      stored.weights[i] = Element<T>::load(source_.kernel, flat(tap(i), channels_, channel_), used);
-      if (i < kTaps - 1)
-        stored.window[i] = Element<T>::load(params_.windows, offset(sequence.read, i), used && sequence.read >= 0);
-    }
-    return stored;
-  }
-
-  __device__ __forceinline__ void start(const Sequence& sequence, const Stored& stored) {
-    bias_ = stored.bias.value(source_.bias);
-#pragma unroll
-    for (int i = 0; i < kTaps; ++i) {
-      weights_[i] = stored.weights[i].value(source_.kernel);
-      if (i < kTaps - 1) window_[i] = sequence.read < 0 ? sequence.blank() : stored.window[i].value(params_.windows);
-    }
-  }
-
-  __device__ __forceinline__ Element<T> input(int token) const {
-    return Element<T>::load(source_.tokens, flat(token, channels_, channel_), exists);
-  }
-
-  __device__ __forceinline__ void clear() {
-#pragma unroll
-    for (int i = 0; i < kTaps - 1; ++i) window_[i] = 0.f;
-  }
-
-  // The output is rounded to the type of x, as it is when the convolution is an op of its own.
-  __device__ __forceinline__ float advance(Element<T> input) {
-    const float newest = input.value(params_.x);
-    float sum = bias_;
-#pragma unroll
-    for (int i = 0; i < kTaps; ++i) {
-      const float value = i < kTaps - 1 ? window_[i] : newest;
-      if (tap(i) >= 0) sum = fmaf(weights_[i], value, sum);
-      if (i > 0) window_[i - 1] = value;
-    }
-    return Element<T>::rounded(params_.x, silu(sum));
-  }
-
-  // Stores nothing if `slot` is kNoRow.
-  __device__ __forceinline__ void store(int slot) const {
-    if (slot < 0 || !exists) return;
-#pragma unroll
-    for (int i = 0; i < kTaps - 1; ++i) {
-      if (tap(i) >= 0) Element<T>::store(params_.windows, offset(slot, i), window_[i]);
-    }
-  }
-
-  int place;  // of the output in shared memory
-
- private:
-  __device__ __forceinline__ int tap(int i) const { return i - (kTaps - params_.width); }
-
-  __device__ __forceinline__ int64_t offset(int slot, int i) const {
-    const int w = params_.p + 2 * params_.n, stride = params_.heads * w;
-    return flat(slot, (params_.width - 1) * stride, tap(i) * stride + head_ * w + threadIdx.x);
-  }
-
-  const Params& params_;
-  const int head_;
-  Source source_;
-  int channel_, channels_;
-  float weights_[kTaps], bias_, window_[kTaps - 1];
 };
 
 // Grid: a block for each head of each sequence.
@@ -126,8 +19,7 @@ class Channel {
 //   advances its part of the state, which it holds in registers.
 // Shared memory: two stages of one token's convolved x, B and C.
 //
-// `S` is the type of the state. A `T` other than void marks the common case, with nothing left to decide at run time:
-// one token, a state that the block holds whole, float32 weights in the scan, and all else of type `T`.
+// Form explains the template's arguments.
 template <typename T, typename S, int kTaps>
 __global__ void __launch_bounds__(std::is_void_v<T> ? kMaxChannels : kMaxThreads)
     mamba2_step_mixer(const __grid_constant__ Params params) {
@@ -138,7 +30,7 @@ __global__ void __launch_bounds__(std::is_void_v<T> ? kMaxChannels : kMaxThreads
   const int index = blockIdx.x / params.by_heads, head = blockIdx.x - index * params.heads;
   const Sequences sequences = params.sequences.known<kOnePass ? Steps::kOne : Steps::kAny>();
   const Sequence sequence = params.sequence(sequences, index);
-  Channel<T, kTaps> channel(params, head);
+  Channel<T, kTaps> channel(params, params.convolution, head);
   const int rows = (blockDim.x >> params.thread_group_bits) * kStateRows;
   int stage = 0;
   if (params.pdl.launches_dependents) ptx::pdl_launch_dependents();
@@ -204,43 +96,17 @@ __global__ void __launch_bounds__(std::is_void_v<T> ? kMaxChannels : kMaxThreads
   if (threadIdx.x < params.p) params.clear_padding(sequences, index, sequence, head, threadIdx.x);
 }
 
-Source source_of(const Call& call, const std::string& name) {
-  return {call.operand(name).floats(), call.operand(name + "_kernel").floats(), call.operand(name + "_bias").floats()};
-}
-
 }  // namespace
 
 void serve(const Call& call, Pdl pdl) {
-  const Params params = {step_params_of(call),
-                         call.operand("A_log").floats(),
-                         call.operand("x_kernel").dim(0),
-                         {source_of(call, "x"), source_of(call, "B"), source_of(call, "C")},
-                         call.result("conv_state").floats(),
-                         pdl};
-  const int lanes = ceil_div(params.p, kStateRows) << params.thread_group_bits;
-  const auto run = [&](auto kernel, int most_lanes) {
-    const int threads = std::max(params.p + 2 * params.n, std::min(lanes, most_lanes));
-    const int64_t blocks = int64_t{params.sequences.count()} * params.heads;
-    launch(kernel, {.blocks = blocks, .threads = 32 * ceil_div(threads, 32), .starts_early = pdl.starts_early},
-           call.device, params);
-  };
-
+  const Params params = {step_params_of(call), call.operand("A_log").floats(), convolution_of(call, "B", "C"), pdl};
   if (params.sequences.offsets) clear_padding(params.sequences, call.result("y"), call.device);
-  bool common = params.sequences.steps() != Steps::kAny && lanes <= kMaxThreads &&
-                have_type(params.x.dtype, params.dt, params.windows) &&
-                have_type(DType::kFloat32, params.A_log, params.dt_bias, params.D);
-  for (const Source& source : params.sources) common &= have_type(params.x.dtype, source.kernel, source.bias);
-  dispatch_state(params, [&]<typename S>(S*) {
-    dispatch(params.x.dtype, [&]<typename T>(T) {
-      if constexpr (std::is_same_v<S, float> || std::is_same_v<S, T>) {
-        if (params.width <= 4 && common) return run(mamba2_step_mixer<T, S, 4>, kMaxThreads);
-      }
-      if constexpr (!std::is_void_v<S>) {
-        if (params.width <= 4) return run(mamba2_step_mixer<void, S, 4>, kLoopThreads);
-      }
-      run(mamba2_step_mixer<void, void, 8>, kLoopThreads);
-    });
-  });
+  const bool usual_types =
+      have_type(params.x.dtype, params.dt) && have_type(DType::kFloat32, params.A_log, params.dt_bias, params.D);
+  dispatch_form(params, params.convolution, usual_types, pdl,
+                [&]<typename T, typename S, int kTaps>(Form<T, S, kTaps>, Grid grid) {
+                  launch(mamba2_step_mixer<T, S, kTaps>, grid, call.device, params);
+                });
 }
 
 namespace {

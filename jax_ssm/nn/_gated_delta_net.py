@@ -1,7 +1,8 @@
 """The Gated DeltaNet layer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,9 @@ from jax_ssm._core.call import Implementation
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._ops.delta.api import gated_delta_rule
+from jax_ssm._ops.delta_step.api import Weights, delta_layer_step, delta_mixer_step
 from jax_ssm._ops.delta_step.xla import gates
+from jax_ssm._ops.fused_step import Matrices
 from jax_ssm._ops.gated_norm.api import gated_norm
 from jax_ssm.nn._batch import Batch
 from jax_ssm.nn._convolution import Convolution
@@ -21,8 +24,8 @@ from jax_ssm.nn._initializers import check_kernel_inits, initial_dt_bias
 from jax_ssm.nn._mesh import MeshAxes, parameter, shards, split_if_even
 from jax_ssm.nn._norm import RMSNorm, check_epsilon
 from jax_ssm.nn._part import Block, Memory, Output
-from jax_ssm.nn._projection import Projection, Settings
-from jax_ssm.nn._recurrent import MambaState, RecurrentLayer
+from jax_ssm.nn._projection import Projection, Settings, are_fusable, weights_of
+from jax_ssm.nn._recurrent import MambaState, RecurrentLayer, is_step, step_options
 from jax_ssm.nn._tensor import Tensor, weight_and_bias
 from jax_ssm.nn._windows import Windows
 
@@ -128,6 +131,8 @@ class GatedDeltaNet(RecurrentLayer):
 
     def forward(self, x: Array, memory: Memory | None, batch: Batch, block: Block) -> Output:
         state = memory and memory.by_slot
+        if state is not None and is_step(x, batch) and (output := self._fused_step(x, state, batch, block)):
+            return output
         parts = self.settings.project(x, *(self.in_proj[name] for name in _PROJECTED), norm=block.norm)
         y, state = batch.run_recurrence(self._mix, state, *parts)
         [y] = self.settings.project(lax.collapse(y, 2, 4), self.out_proj, residual=block.residual)
@@ -148,26 +153,55 @@ class GatedDeltaNet(RecurrentLayer):
         self, batch: Batch, state: MambaState | None, v: Array, k: Array, q: Array, z: Array, a: Array, b: Array
     ) -> tuple[Array, MambaState | None]:
         """All that lies between the projections."""
+        z = z.reshape(*z.shape[:2], self.num_heads, self.head_dim)
+        if state is not None and is_step(v, batch):
+            v, k, q = self._windows.by_head((v, k, q))
+            y, conv, ssm = delta_mixer_step(v, k, q, z, a, b, **self._step_arguments(state, batch))
+            return y, MambaState(conv, ssm)
+        return self._chunked((v, k, q), z, a, b, state, batch)
+
+    def _chunked(
+        self, parts: Sequence[Array], z: Array, a: Array, b: Array, state: MambaState | None, batch: Batch
+    ) -> tuple[Array, MambaState | None]:
+        """Many tokens, on the chunked kernels."""
         conv, ssm = state or (None, None)
         implementation = self.settings.implementation
-        (v, k, q), conv = self._windows.convolve([self.conv[name] for name in _CONVOLVED], (v, k, q), conv, batch)
-        y, ssm = gated_delta_rule(
-            q,
-            k,
-            v,
-            *gates(a, b, self.A_log[...], self.dt_bias[...], self.negative_eigenvalues),
-            normalize=True,
-            state=ssm,
-            implementation=implementation,
-            **batch.sequence_options(),
-        )
-        assert self.norm.scale is not None
+        (v, k, q), conv = self._windows.convolve(self._convolutions(), parts, conv, batch)
+        log_decay, beta = gates(a, b, self.A_log[...], self.dt_bias[...], self.negative_eigenvalues)
+        options = batch.sequence_options() | {"implementation": implementation}
+        y, ssm = gated_delta_rule(q, k, v, log_decay, beta, normalize=True, state=ssm, **options)
         y = gated_norm(
-            y,
-            z.reshape(y.shape),
-            self.norm.scale[...],
-            epsilon=self.norm.epsilon,
-            norm_before_gate=True,
-            implementation=implementation,
+            y, z, self._norm_scale(), epsilon=self.norm.epsilon, norm_before_gate=True, implementation=implementation
         )
         return y, None if conv is None else MambaState(conv, ssm)
+
+    def _fused_step(self, x: Array, state: MambaState, batch: Batch, block: Block) -> Output | None:
+        """A few tokens of a few rows, with the projections in the same custom call. None if that cannot serve."""
+        inward = [self.in_proj[name] for name in _PROJECTED]
+        if self.settings.mesh_axes is not None or not are_fusable([*inward, self.out_proj]):
+            return None
+        dtype = self.settings.dtype_for(x)
+        results = delta_layer_step(
+            x if block.norm else x.astype(dtype),
+            Matrices(*weights_of(inward, dtype), block.norm),
+            Matrices(*weights_of([self.out_proj], dtype), None),
+            residual=block.residual,
+            **self._step_arguments(state, batch),
+        )
+        return results and Output(results[0], Memory(MambaState(*results[1:])))
+
+    def _step_arguments(self, state: MambaState, batch: Batch) -> dict[str, Any]:
+        convolution = self._windows.weights(self._convolutions())
+        return {
+            "weights": Weights(self.A_log[...], self.dt_bias[...], self._norm_scale(), **convolution),
+            "epsilon": self.norm.epsilon,
+            "negative_eigenvalues": self.negative_eigenvalues,
+            **step_options(state, batch, self.settings.implementation),
+        }
+
+    def _convolutions(self) -> list[Convolution]:
+        return [self.conv[name] for name in _CONVOLVED]
+
+    def _norm_scale(self) -> Array:
+        assert self.norm.scale is not None
+        return self.norm.scale[...]

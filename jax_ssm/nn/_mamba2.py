@@ -13,7 +13,8 @@ from jax.typing import DTypeLike
 from jax_ssm._core.call import Implementation
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import at_least_float32
-from jax_ssm._ops.mamba2_step.api import Matrices, layer_step, mixer_step
+from jax_ssm._ops.fused_step import Matrices
+from jax_ssm._ops.mamba2_step.api import layer_step, mixer_step
 from jax_ssm._ops.project.api import Norm
 from jax_ssm._ops.ssd.api import ssd
 from jax_ssm._ops.step_size import check_step_size
@@ -25,7 +26,7 @@ from jax_ssm.nn._mesh import MeshAxes, parameter, shards, split_if_even
 from jax_ssm.nn._norm import check_epsilon
 from jax_ssm.nn._part import Block, Memory, Output
 from jax_ssm.nn._projection import Projection, Settings, are_fusable, weights_of
-from jax_ssm.nn._recurrent import MambaState, RecurrentLayer, expanded, is_step
+from jax_ssm.nn._recurrent import MambaState, RecurrentLayer, expanded, is_step, step_options
 from jax_ssm.nn._tensor import Tensor, weight_and_bias
 from jax_ssm.nn._windows import Windows
 
@@ -229,10 +230,7 @@ class Mamba2(RecurrentLayer):
             "D": self.D[...],
             "dt_bias": self.dt_bias[...],
             "dt_limit": self.dt_limit,
-            "conv_state": state.conv,
-            "ssm_state": state.ssm,
-            "implementation": self.settings.implementation,
-            **{name: value for name, value in batch.sequence_options().items() if name != "time_axis_name"},
+            **step_options(state, batch, self.settings.implementation),
         }
 
     def _project_in(self, x: Array, block: Block) -> list[Array]:

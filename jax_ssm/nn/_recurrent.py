@@ -1,16 +1,17 @@
 """What the recurrent layers share: their calls and their state."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int
 
+from jax_ssm._core.call import Implementation
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._core.sequences.options import Slots, check_sequences
-from jax_ssm._ops.mamba2_step.api import MAX_TOKENS
+from jax_ssm._ops.fused_step import MAX_TOKENS
 from jax_ssm.nn._batch import Batch, check_batch
 from jax_ssm.nn._mesh import zeros
 from jax_ssm.nn._part import Block, Capacity, Memory, Part
@@ -116,6 +117,12 @@ class RecurrentLayer(Part):
 def is_step(x: Array, batch: Batch) -> bool:
     """Whether a call with a state is short enough for the kernels that go token by token."""
     return x.shape[1] <= MAX_TOKENS and batch.time_axis_name is None
+
+
+def step_options(state: MambaState, batch: Batch, implementation: Implementation) -> dict[str, Any]:
+    """The keywords that give a state and a batch to a fused step."""
+    options = {name: value for name, value in batch.sequence_options().items() if name != "time_axis_name"}
+    return options | {"conv_state": state.conv, "ssm_state": state.ssm, "implementation": implementation}
 
 
 def expanded(check: Arguments, in_features: int, expand: float) -> int:

@@ -5,6 +5,7 @@ The three parts are a head's own input and two that its group shares: `x`, `B` a
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +58,7 @@ class Windows:
         sizes = (self.p, self.n, self.n)
         return [x.reshape(*x.shape[:-1], x.shape[-1] // size, size) for x, size in zip(parts, sizes, strict=True)]
 
-    def weights(self, convolutions: Sequence[Convolution]) -> dict[str, list[Array] | None]:
+    def weights(self, convolutions: Sequence[Convolution]) -> dict[str, Any]:
         """The keywords that give the convolutions to a fused step."""
         kernels, biases = zip(*(convolution.arrays() for convolution in convolutions), strict=True)
         return {

@@ -97,7 +97,9 @@ def test_padding_at_the_ends_and_in_the_middle_does_not_leak(rule, gap):
 
 
 def test_a_reset_at_the_first_step(rule):
-    y, _, gradients = rule.run_with_gradients(rule.operands(1, state=[8]), lambda y, s: y[0] + s, reset=np.array([True]))
+    y, _, gradients = rule.run_with_gradients(
+        rule.operands(1, state=[8]), lambda y, s: y[0] + s, reset=np.array([True])
+    )
     assert y == 1
     assert not gradients["state"].any()
 

@@ -34,6 +34,8 @@ def operands(shape, dtypes=("float32",) * 3):
         ((2, 3, 5120), 8, True, ("float16",) * 3),
         ((2, 300, 24), 2, False, ("float32",) * 3),
         ((2, 2, 3, 1026), 3, True, ("float32",) * 3),
+        ((3, 37, 5, 128), 1, True, ("bfloat16", "bfloat16", "float32")),
+        ((1, 259, 384), 2, True, ("float16",) * 3),
         ((3, 35), 1, False, ("bfloat16",) * 3),
         ((16384,), 1, False, ("float32",) * 3),
         ((2, 3, 64), 1, False, ("bfloat16", "float32", "float16")),

@@ -77,6 +77,13 @@ def test_without_a_norm(check, implementation, optional):
     check(random_operands((5,), 72, [24], "bfloat16", *optional), implementation=implementation)
 
 
+def test_the_offset_of_a_scale_is_added_in_float32(implementation):
+    """In bfloat16, 1 + 2**-10 is 1."""
+    norm = Norm(jnp.full(8, 2**-10, jnp.bfloat16), 0.0, offset=1.0)
+    [y] = project(jnp.full((1, 8), 3.0), [jnp.eye(8)], norm=norm, implementation=implementation)
+    np.testing.assert_allclose(y, 1 + 2**-10, rtol=1e-5)
+
+
 def test_a_float32_stream_with_narrow_weights(check, implementation):
     operands = random_operands((2,), 64, [64], "float32", "scale", "residual")
     operands["kernels"] = [operands["kernels"][0].astype(jnp.bfloat16)]

@@ -1,4 +1,4 @@
-"""The Mamba layers under data, tensor and context parallelism, and FSDP."""
+"""The recurrent layers under data, tensor and context parallelism, and FSDP."""
 
 import functools
 import re
@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 
-from jax_ssm.nn import Attention, Mamba, Mamba2, MeshAxes
+from jax_ssm.nn import Attention, GatedDeltaNet, Mamba, Mamba2, MeshAxes
 from tests.support.accuracy import assert_close, normal
 from tests.support.layers import randomized
 from tests.support.meshes import collectives, cpu_mesh, place, run, training
@@ -20,6 +20,7 @@ LAYERS = {
     "Mamba2": functools.partial(Mamba2, WIDTH, state_size=5, head_dim=6),
     "Mamba2, 2 groups": functools.partial(Mamba2, WIDTH, state_size=5, head_dim=6, num_groups=2),
     "Mamba2, 4 groups": functools.partial(Mamba2, WIDTH, state_size=5, head_dim=6, num_groups=4),
+    "GatedDeltaNet": functools.partial(GatedDeltaNet, WIDTH, num_heads=8, num_key_heads=2, head_dim=6, key_dim=5),
 }
 X = normal(np.random.default_rng(0), (B, T, WIDTH))
 IDS = np.array([[0] * 7 + [1] * 13, [-1] * 3 + [2] * 7 + [3] * 8 + [-1] * 2], np.int32)
@@ -57,7 +58,13 @@ def trained(name):
 @BOTH_MODES
 @pytest.mark.parametrize(
     ("name", "further"),
-    [("Mamba", [T * (1 + 2 * 3)]), ("Mamba2", [T]), ("Mamba2, 2 groups", [T * 2]), ("Mamba2, 4 groups", [])],
+    [
+        ("Mamba", [T * (1 + 2 * 3)]),
+        ("Mamba2", [T]),
+        ("Mamba2, 2 groups", [T * 2]),
+        ("Mamba2, 4 groups", []),
+        ("GatedDeltaNet", []),
+    ],
 )
 def test_tensor_parallelism_needs_one_all_reduce_of_activations(name, further, mode):
     """Beside it are Mamba's dt, B and C, and a scalar for each token and norm group that spans shards."""
@@ -69,7 +76,9 @@ def test_tensor_parallelism_needs_one_all_reduce_of_activations(name, further, m
     assert_close(y, outputs(name), 1e-5)
 
 
-@pytest.mark.parametrize(("name", "mode"), [("Mamba2", "auto"), ("Mamba2, 2 groups", "explicit")])
+@pytest.mark.parametrize(
+    ("name", "mode"), [("Mamba2", "auto"), ("Mamba2, 2 groups", "explicit"), ("GatedDeltaNet", "explicit")]
+)
 def test_training_with_fsdp_gathers_only_weights(name, mode):
     mesh = cpu_mesh(mode, data=2, model=4)
     layer = sharded(name, mesh, fsdp="data", tensor="model")
@@ -92,7 +101,7 @@ def test_time_axis_name():
     assert_close(jax.jit(split)(whole(name), X, IDS), outputs(name), 1e-5)
 
 
-@pytest.mark.parametrize("name", ["Mamba", "Mamba2"])
+@pytest.mark.parametrize("name", ["Mamba", "Mamba2", "GatedDeltaNet"])
 def test_data_tensor_and_time_on_an_explicit_mesh(name):
     mesh, tokens = cpu_mesh("explicit", data=2, time=2, model=2), P("data", "time")
     layer = sharded(name, mesh, tensor="model")
@@ -125,7 +134,7 @@ def test_extend_with_time_axis_name_continues_a_state():
 
 
 @BOTH_MODES
-@pytest.mark.parametrize(("name", "t"), [("Mamba2", 1), ("Mamba2, 2 groups", T)])
+@pytest.mark.parametrize(("name", "t"), [("Mamba2", 1), ("Mamba2, 2 groups", T), ("GatedDeltaNet", 1)])
 def test_a_pool_stays_on_its_shards(name, t, mode):
     mesh, slots = cpu_mesh(mode, model=4), np.array([200, 3], np.int32)
 
@@ -141,7 +150,7 @@ def test_a_pool_stays_on_its_shards(name, t, mode):
     memory, size = compiled.memory_analysis(), sum(x.nbytes for x in pool) / 4
     assert memory.alias_size_in_bytes == size
     assert memory.temp_size_in_bytes < pool.conv.nbytes / 4
-    assert [kind for kind, _ in collectives(compiled)] == ["all-reduce"] * 2
+    assert [kind for kind, _ in collectives(compiled)] == ["all-reduce"] * (1 if name == "GatedDeltaNet" else 2)
     assert_close(compiled(layer, pool), want, 1e-5)
 
 

@@ -22,6 +22,9 @@ HERE = Path(__file__).parent
 LAYERS = {
     "Mamba": lambda: nn.Mamba(8, state_size=4, use_bias=True, use_norms=True, use_norm_scales=True, rngs=nnx.Rngs(0)),
     "Mamba2": lambda: nn.Mamba2(8, state_size=4, head_dim=4, num_groups=2, use_bias=True, rngs=nnx.Rngs(0)),
+    "GatedDeltaNet": lambda: nn.GatedDeltaNet(
+        8, num_heads=4, num_key_heads=2, head_dim=4, key_dim=3, use_bias=True, use_conv_bias=True, rngs=nnx.Rngs(0)
+    ),
     "Attention": lambda: nn.Attention(
         8, num_heads=2, num_kv_heads=1, head_dim=8, rope=jax_ssm.Rope(8), use_bias=True, rngs=nnx.Rngs(0)
     ),

@@ -43,6 +43,6 @@ def _as_rows(**arrays: Array) -> Arrays:
 
 
 def _parts(x: jax.ShapeDtypeStruct, most_rows: int) -> int:
-    """How many blocks share the rows of one `b` and group. Each takes `most_rows` if that fills the card."""
+    """How many thread groups share the rows of one `b` and group. Each takes `most_rows` if that fills the card."""
     b, rows, groups, _ = x.shape
     return min(max(-(-_ENOUGH_BLOCKS // (b * groups)), -(-rows // most_rows)), rows)

@@ -1,0 +1,214 @@
+"""What the decoding steps of Mamba-2 and Gated DeltaNet share.
+
+Each is a mixer, which convolves three parts and then advances a matrix state, between two calls of `project`. The parts
+are a head's "x" and two that its group shares. The names of the projections' operands start with "in_" and "out_".
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jax_ssm._core.call import Arrays, Implementation, Op, Types
+from jax_ssm._core.checks import Arguments
+from jax_ssm._core.dtypes import widest
+from jax_ssm._core.extension import call_handler
+from jax_ssm._core.sequences.cuda import kernel_operands
+from jax_ssm._core.sequences.options import Recurrence, Sequences, check_sequences
+from jax_ssm._ops import matrix_state
+from jax_ssm._ops.conv import xla as conv
+from jax_ssm._ops.project import cuda as project
+from jax_ssm._ops.project.api import Norm, check_settings
+from jax_ssm._ops.project.products import spans_devices
+from jax_ssm._ops.project.xla import Settings
+
+MAX_TOKENS = 16  # past this, the chunked kernels are faster
+
+_MAX_WIDTH = 8
+_STATES = ("state", "conv_state")
+
+Stepped = tuple[Array, Array, Array]  # y, and the states of the convolution and of the recurrence
+
+
+class Matrices(NamedTuple):
+    """The weights of one call of `project`."""
+
+    kernels: Sequence[Array]
+    biases: Sequence[Array | None]
+    norm: Norm | None
+
+
+def obstacle(sizes: Mapping[str, int]) -> str | None:
+    if sizes["k"] > _MAX_WIDTH:
+        return f"k is {sizes['k']}, past the kernel's limit of {_MAX_WIDTH}"
+    return matrix_state.obstacle(sizes)
+
+
+def check_convolution(
+    check: Arguments, parts: str, kernels: Sequence[ArrayLike], biases: Sequence[ArrayLike] | None
+) -> Arrays:
+    """The weights under their names as operands. `parts` has a letter for the name of each part."""
+    weights = {}
+    for name, values, role, taps in (("conv_kernels", kernels, "kernel", "k"), ("conv_biases", biases, "bias", "")):
+        if values is None:
+            continue
+        if len(values) != len(parts):
+            check.fail(f"{name} has {len(values)} arrays. Pass three: for {parts[0]}, {parts[1]} and {parts[2]}.")
+        for part, letters, value in zip(parts, ("hp", "gn", "gn"), values, strict=True):
+            weights[f"{part}_{role}"] = check.floating(f"{part}_{role}", value, taps + letters)
+    return weights
+
+
+def run_mixer(
+    op: Op,
+    check: Arguments,
+    arrays: Arrays,
+    attributes: Mapping[str, Any],
+    *,
+    conv_state: ArrayLike,
+    ssm_state: ArrayLike,
+    implementation: Implementation,
+    **sequence_options: Any,
+) -> Stepped:
+    """Binds a mixer. `check` has seen `arrays`, which start with "x"."""
+    check.nonempty("x", "hp")
+    check.nonempty("x_kernel", "k")
+    sequences = check_sequences(check, "hpn", state=check.floating("ssm_state", ssm_state), **sequence_options)
+    recurrence = Recurrence(
+        op,
+        {name: (value, check.letters[name]) for name, value in arrays.items()},
+        y="bthp",
+        state=(arrays["x"].dtype, "hpn"),
+        implementation=implementation,
+        attributes=attributes,
+        obstacle=obstacle(check.sizes),
+    )
+    return _run(recurrence, sequences, _check_window(check, conv_state))
+
+
+def run_layer(
+    op: Op,
+    check: Arguments,
+    arrays: Arrays,
+    attributes: Mapping[str, Any],
+    inward: Matrices,
+    outward: Matrices,
+    columns: str,
+    *,
+    residual: Array | None,
+    conv_state: Array,
+    ssm_state: Array,
+    implementation: Implementation,
+    **sequence_options: Any,
+) -> Stepped | None:
+    """Binds a mixer with its projections, unless the call is not one for all three kernels.
+
+    `columns` has a letter for the width of each matrix of `inward`: "e" is `h * p`, and "f" is `g * n`.
+    """
+    check.sizes |= {"e": check.sizes["h"] * check.sizes["p"], "f": check.sizes["g"] * check.sizes["n"]}
+    sequences = check_sequences(check, "hpn", state=ssm_state, **sequence_options)
+    window = _check_window(check, conv_state)
+    given = {"out_residual": (residual, "btd")}
+    for prefix, (kernels, biases, norm), rows, widths in (("in_", inward, "d", columns), ("out_", outward, "e", "d")):
+        given[f"{prefix}scale"] = (None if norm is None else jnp.asarray(norm.scale), rows)
+        for i, (kernel, bias, column) in enumerate(zip(kernels, biases, widths, strict=True)):
+            given |= {f"{prefix}kernel{i}": (kernel, rows + column), f"{prefix}bias{i}": (bias, column)}
+    arrays = arrays | {name: check.floating(name, *each) for name, each in given.items() if each[0] is not None}
+
+    dtype = outward.kernels[0].dtype
+    first, last = (check_settings(check, each.norm, dtype) for each in (inward, outward))
+    apart = implementation == "xla" or obstacle(check.sizes) or spans_devices([*arrays.values(), window])
+    if apart or not serves(arrays, first, last):
+        return None
+    recurrence = Recurrence(
+        op,
+        {name: (value, check.letters[name]) for name, value in arrays.items()},
+        y="btd",
+        y_dtype=widest(dtype, arrays.get("out_residual")),
+        state=(dtype, "hpn"),
+        implementation=implementation,
+        split="b",
+        attributes={"inward": first, "outward": last, **attributes},
+    )
+    return _run(recurrence, sequences, window)
+
+
+def named(prefix: str, arguments: Mapping[str, Any]) -> Arrays:
+    return {name.removeprefix(prefix): x for name, x in arguments.items() if name.startswith(prefix)}
+
+
+def of_mixer(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that belong to neither projection."""
+    return {name: value for name, value in arguments.items() if not name.startswith(("in_", "out_"))}
+
+
+def convolve(parts: str, conv_state: Array, **arguments: Any) -> tuple[list[Array], Array, dict[str, Any]]:
+    """In `jax.numpy`, the parts after the convolution, with a copy of its group's for each head, and the new state.
+
+    `arguments` are the parts, their weights and the sequence options. Those options are the third result.
+    """
+    (b, t, h, p), (g, n) = arguments["x"].shape, arguments[parts[1]].shape[2:]
+    d = h * (p + 2 * n)
+
+    def joined(suffix: str) -> Array:
+        own, *shared = (arguments.pop(part + suffix) for part in parts)
+        each = [own, *(x.repeat(h // g, axis=-2) for x in shared)]
+        return jnp.concatenate([x.astype(widest(*each)) for x in each], axis=-1).reshape(*own.shape[:-2], d)
+
+    x, weight, bias = joined(""), joined("_kernel"), joined("_bias") if "x_bias" in arguments else None
+    window = conv_state.reshape(*conv_state.shape[:-2], d)
+    results = conv.forward(x=x, weight=weight, bias=bias, silu=True, start=0, state=window, **arguments)
+    outputs = jnp.split(results["y"].reshape(b, t, h, p + 2 * n), [p, p + n], axis=-1)
+    return outputs, results["state"].reshape(conv_state.shape), arguments
+
+
+def serves(operands: Arrays, inward: Settings, outward: Settings) -> bool:
+    """Whether the kernel of the projections is made for both."""
+    x = operands["x"]
+    mixed: Any = jax.ShapeDtypeStruct((*x.shape[:2], len(operands["out_kernel0"])), inward.dtype)
+    first, last = named("in_", operands) | {"x": x}, named("out_", operands) | {"x": mixed}
+    return project.serves(first, inward) and project.serves(last, outward)
+
+
+def call_mixer(handler: str, operands: Arrays, *, reverse: bool, **attributes: Any) -> Arrays:
+    y = jax.ShapeDtypeStruct(operands["x"].shape, operands["x"].dtype)
+    return _call(handler, operands, {"y": y}, reverse=reverse, **attributes)
+
+
+def call_layer(
+    handler: str,
+    wanted: Types,
+    operands: Arrays,
+    shapes: Mapping[str, tuple[int, ...]],
+    *,
+    inward: Settings,
+    outward: Settings,
+    **attributes: Any,
+) -> Arrays:
+    """`shapes` are those of what `inward` gives. They and the mixer's output are scratch."""
+    x = operands["x"]
+    operands = {"in_x" if name == "x" else name: value for name, value in operands.items()}
+    results = {name: jax.ShapeDtypeStruct(s, inward.dtype) for name, s in {**shapes, "mixed": shapes["x"]}.items()}
+    results["y"] = wanted.get("y", jax.ShapeDtypeStruct(x.shape, x.dtype))
+    attributes |= project.attributes(inward, "in_") | project.attributes(outward, "out_")
+    return _call(handler, operands, results, **attributes)
+
+
+def _call(handler: str, operands: Arrays, results: Types, *, reverse: bool, **attributes: Any) -> Arrays:
+    """The kernel always writes both states, since it updates them where they lie."""
+    states = {name: jax.ShapeDtypeStruct(operands[name].shape, operands[name].dtype) for name in _STATES}
+    operands = kernel_operands(operands, reverse)
+    return call_handler(handler, operands, {**results, **states}, in_place=_STATES, reverse=reverse, **attributes)
+
+
+def _check_window(check: Arguments, conv_state: ArrayLike) -> Array:
+    check.sizes |= {"j": check.sizes["k"] - 1, "w": check.sizes["p"] + 2 * check.sizes["n"]}
+    return check.floating("conv_state", conv_state, check.letters["state"][0] + "jhw")
+
+
+def _run(recurrence: Recurrence, sequences: Sequences, window: Array) -> Stepped:
+    results = recurrence.with_states(sequences, {"conv_state": (window, "jhw")})
+    return results["y"], results["conv_state"], results["state"]
