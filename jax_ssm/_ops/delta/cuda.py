@@ -1,26 +1,20 @@
 """Chooses between the kernels in `ffi/delta`, and gives them operands of the dtypes that they take."""
 
-import importlib
 from typing import Any
 
 import jax.numpy as jnp
 
 from jax_ssm._core.call import Arrays, Types
+from jax_ssm._ops.delta import chunked, step
 from jax_ssm._ops.matrix_state import has_few_tokens, in_one_dtype
 
 _FACTORS = ("x", "q", "k", "d_y")
 
 
 def forward(wanted: Types, **arguments: Any) -> Arrays:
-    kernels = _module("step" if has_few_tokens(arguments) else "chunked")
+    kernels = step if has_few_tokens(arguments) else chunked
     return kernels.forward(wanted, **in_one_dtype(arguments, _FACTORS))
 
 
 def backward(wanted: Types, **arguments: Any) -> Arrays:
-    return _module("chunked").backward(
-        wanted, **in_one_dtype({"d_y": jnp.zeros_like(arguments["x"])} | arguments, _FACTORS)
-    )
-
-
-def _module(name: str) -> Any:
-    return importlib.import_module(f"jax_ssm._ops.delta.{name}")
+    return chunked.backward(wanted, **in_one_dtype({"d_y": jnp.zeros_like(arguments["x"])} | arguments, _FACTORS))
