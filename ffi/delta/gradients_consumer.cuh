@@ -6,12 +6,6 @@
 
 namespace jax_ssm::delta {
 
-// A float is the product of these two. The first scales a 16-bit number without rounding it.
-__device__ __forceinline__ float power_of_two(float x) { return __uint_as_float(__float_as_uint(x) & 0x7f800000u); }
-__device__ __forceinline__ float significand(float x) {
-  return __uint_as_float((__float_as_uint(x) & 0x007fffffu) | __float_as_uint(1.f));
-}
-
 template <typename T, typename Mma, int kSlices>
 class GradientConsumer {
  public:
@@ -48,6 +42,7 @@ class GradientConsumer {
       const int row = own_row(i);
       reciprocal_norm[i] = side == 0 ? factors.query_scale[row] * pass.inverse_scale : factors.key_scale[row];
     }
+    if constexpr (kKeeps) sync_consumers();  // no warp still reads the previous job's vectors
     WarpTile<float> scores = {};
     for_each_slice([&](int s) {
       const StateStage<T>& stage = wait_for_states();
@@ -56,8 +51,8 @@ class GradientConsumer {
       Mma::template multiply<kAsStored>(scores, stage.tiles[side], stage.tiles[1], true);
       Mma::commit();
       if constexpr (kKeeps) {
-        store_warp_tile<kAsStored>(load_warp_tile<kAsStored>(stage.tiles[side], warp_tile_row()), kept(s),
-                                   warp_tile_row());
+        const WarpTile<T> own = load_warp_tile<kAsStored>(stage.tiles[side], warp_tile_row());
+        store_warp_tile<kAsStored>(own, kept(s).tiles[side], warp_tile_row());
       }
       Mma::wait(scores);
       release_states();
@@ -135,60 +130,49 @@ class GradientConsumer {
   }
 
   // Adds the gradients that pass through the scores, and returns the lane's part of each vector's dot product with its
-  // gradient. Both sides have finished reading the token stage, and its tiles now hold the operands.
-  //
-  // In float16 a reciprocal norm could take the scores' gradient out of range, and normalized vectors would be rounded.
-  // So the vectors take a norm's power of two, and the gradient takes the rest.
+  // gradient. Both sides have finished reading the token stage, so its tiles can take the transposes of dP and dA.
   __device__ __forceinline__ float2 add_within(Accumulators& sums, const WarpTile<float>& d_scores) {
-    TokenStage<T>& stage = tokens();
-    Tile<T>&own_tile = stage.cotangents[side], &key_tile = stage.cotangents[1], &by_query = stage.residuals;
-    WarpTile<T> by_key;
+    Tile<T>&for_queries = tokens().residuals, &upper_triangle = tokens().cotangents[1];
+    WarpTile<T> for_keys;
     for_each_pair([&](int j, int i) {
       const float2 value = d_scores.pair(j, i);
-      const float rest = significand(reciprocal_norm[i]);
-      by_key.pair(j, i) = pack<T>({value.x * rest, value.y * rest});
+      for_keys.pair(j, i) = pack<T>({value.x * reciprocal_norm[i], value.y * reciprocal_norm[i]});
     });
-    store_warp_tile<kTransposed>(by_key, side == 0 ? by_query : key_tile, warp_tile_row());
+    store_warp_tile<kTransposed>(for_keys, side == 0 ? for_queries : upper_triangle, warp_tile_row());
+    Mma::publish();
     sync_consumers();
 
-    // A key is on both sides of A, so side 1 adds its gradient's transpose. The two triangles do not overlap.
-    by_key = {};
-    if (side == 1) by_key = load_warp_tile<kAsStored>(key_tile, warp_tile_row());
+    // A key is on both sides of A, so side 1 adds the transpose. The two triangles do not overlap.
+    for_keys = {};
+    if (side == 1) for_keys = load_warp_tile<kAsStored>(upper_triangle, warp_tile_row());
     for_each_pair([&](int j, int i) {
       const float2 keys = at_columns(header().factors.key_scale, j);
-      const float2 lower = d_scores.pair(j, i), upper = unpack<T>(by_key.pair(j, i));
-      by_key.pair(j, i) = pack<T>({lower.x * significand(keys.x) + upper.x, lower.y * significand(keys.y) + upper.y});
+      const float2 lower = d_scores.pair(j, i), upper = unpack<T>(for_keys.pair(j, i));
+      for_keys.pair(j, i) = pack<T>({lower.x * keys.x + upper.x, lower.y * keys.y + upper.y});
     });
-    __syncwarp();
 
-    float dots[2] = {};
+    float2 dots[2] = {};
     for_each_slice([&](int s) {
-      WarpTile<T> own = vectors(s), scaled;
-      for_each_pair([&](int j, int i) {
-        const float2 vector = unpack<T>(own.pair(j, i));
-        const float power = power_of_two(reciprocal_norm[i]);
-        scaled.pair(j, i) = pack<T>({vector.x * power, vector.y * power});
-      });
-      store_warp_tile<kAsStored>(scaled, own_tile, warp_tile_row());
-      Mma::publish();
-      sync_consumers();
-      Mma::begin(sums[s], by_key);
-      Mma::template multiply<kTransposed>(sums[s], by_key, key_tile, true);
+      const StateStage<T>& stage = wait_for_vectors(s);
+      if constexpr (!kKeeps) Mma::publish();
+      Mma::begin(sums[s], for_keys);
+      Mma::template multiply<kTransposed>(sums[s], for_keys, stage.tiles[1], true);
       Mma::commit();
-      Mma::wait(sums[s], by_key);
+      Mma::wait(sums[s], for_keys);
       if (side == 1) {
         Mma::begin(sums[s]);
-        Mma::template multiply<kTransposed>(sums[s], by_query, stage.cotangents[0], true);
+        Mma::template multiply<kTransposed>(sums[s], for_queries, stage.tiles[0], true);
         Mma::commit();
         Mma::wait(sums[s]);
       }
-      sync_consumers();
+      const WarpTile<T> own = load_warp_tile<kAsStored>(stage.tiles[side], warp_tile_row());
+      release_vectors();
       for_each_pair([&](int j, int i) {
         const float2 vector = unpack<T>(own.pair(j, i)), sum = sums[s].pair(j, i);
-        dots[i] += vector.x * sum.x + vector.y * sum.y;
+        dots[i] = {dots[i].x + vector.x * sum.x, dots[i].y + vector.y * sum.y};
       });
     });
-    return {dots[0], dots[1]};
+    return {dots[0].x + dots[0].y, dots[1].x + dots[1].y};
   }
 
   // Takes the gradient through the normalization. A warp stores it by way of its own rows of a tile, in whole rows.
@@ -210,6 +194,7 @@ class GradientConsumer {
         own.pair(j, i) = pack<T>(
             {reciprocal_norm[i] * (sum.x - along[i] * vector.x), reciprocal_norm[i] * (sum.y - along[i] * vector.y)});
       });
+      __syncwarp();
       store_warp_tile<kAsStored>(own, tile, warp_tile_row());
       __syncwarp();
       const int column = s * kTile + moved_column();
@@ -219,7 +204,6 @@ class GradientConsumer {
         if (rows.indices[r] < 0 || column >= extents.n) continue;
         store_whole(octet, rows.find(r, results + column, extents.groups * extents.n * sizeof(T)));
       }
-      __syncwarp();
     });
   }
 
@@ -242,15 +226,20 @@ class GradientConsumer {
     return product;
   }
 
-  // Slice `s` of this warp's vectors. Unless they are kept, each call takes an item from the pipeline.
+  // Slice `s` of q and k. Unless they are kept, each call takes an item from the pipeline.
+  __device__ __forceinline__ const StateStage<T>& wait_for_vectors(int s) const {
+    return kKeeps ? kept(s) : wait_for_states();
+  }
+
+  __device__ __forceinline__ void release_vectors() {
+    if constexpr (!kKeeps) release_states();
+  }
+
+  // The same, for this warp's own rows.
   __device__ __forceinline__ WarpTile<T> vectors(int s) {
-    if constexpr (kKeeps) {
-      return load_warp_tile<kAsStored>(kept(s), warp_tile_row());
-    } else {
-      const WarpTile<T> own = load_warp_tile<kAsStored>(wait_for_states().tiles[side], warp_tile_row());
-      release_states();
-      return own;
-    }
+    const WarpTile<T> own = load_warp_tile<kAsStored>(wait_for_vectors(s).tiles[side], warp_tile_row());
+    release_vectors();
+    return own;
   }
 
   __device__ __forceinline__ void wait_for_tokens() const {
@@ -281,7 +270,7 @@ class GradientConsumer {
   __device__ __forceinline__ GradientControl& control() const { return memory.control(); }
   __device__ __forceinline__ const TokenHeader& header() const { return control().headers[token_item.stage]; }
   __device__ __forceinline__ TokenStage<T>& tokens() const { return memory.tokens(token_item.stage); }
-  __device__ __forceinline__ Tile<T>& kept(int s) const { return memory.states(pass.state_stages + s).tiles[side]; }
+  __device__ __forceinline__ StateStage<T>& kept(int s) const { return memory.states(pass.state_stages + s); }
 
   const GradientPass& pass;
   const int side;
