@@ -6,8 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ssm
-from tests.support.accuracy import normal
+from tests.support.accuracy import LIMITS, normal
 from tests.support.recurrent import Subject
+
+# The delta rule amplifies rounding more than a scan does. docs/accuracy.md derives these limits.
+_LIMITS = LIMITS | {"bfloat16": (7.6e-3, 1.1e-2, 1.9e-2), "float16": (9.5e-4, 1.4e-3, 2.4e-3)}
 
 
 def _with_x_for_v(f):
@@ -33,7 +36,7 @@ def subject(h=4, p=16, g=2, n=16, *, normalize=True, gated=True):
             operands["log_decay"] = -(rng.uniform(0, 2, (b, t, h)) * np.geomspace(0.003, 0.5, h)).astype(np.float32)
         return operands
 
-    return Subject(OP, REFERENCE, tokens, lambda rng: {}, {"normalize": normalize}, (h, p, n))
+    return Subject(OP, REFERENCE, tokens, lambda rng: {}, {"normalize": normalize}, (h, p, n), limits=_LIMITS)
 
 
 SUBJECT = subject()

@@ -159,7 +159,7 @@ def test_a_decay_that_wipes_the_state_is_a_reset(implementation, t, dtype):
     got = SUBJECT.check(operands, implementation=implementation)
     ids = np.int32(np.arange(t) >= np.c_[wiped])
     want = SUBJECT.reference(**operands, **SUBJECT.options, segment_ids=ids)
-    assert_close(got, want, 1e-5 if dtype == "float32" else 5e-3)
+    assert_close(got, want, SUBJECT.limits[dtype][0])
 
 
 @pytest.mark.parametrize(("t", "dtype"), [(6, "float32"), (150, "float32"), (150, "bfloat16")])

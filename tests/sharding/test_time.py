@@ -1,5 +1,6 @@
 """Context parallelism: a call whose time is split equals the whole call, and only states and ids cross devices."""
 
+import dataclasses
 import functools
 import math
 
@@ -10,7 +11,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from tests.delta.subject import subject as delta_subject
-from tests.support.accuracy import assert_close, assert_matches
+from tests.support.accuracy import assert_close
 from tests.support.meshes import collectives, cpu_mesh, place, training
 
 # Four shards of three tokens. Segments end on borders, span shards, and skip shards that are all padding.
@@ -65,7 +66,7 @@ def split_on_one_device(op, shards):
 
 
 def check(subject, op, operands, implementation=None, **options):
-    return assert_matches(op, subject.reference, operands, implementation=implementation, **subject.options, **options)
+    return dataclasses.replace(subject, op=op).check(operands, implementation=implementation, **options)
 
 
 @pytest.mark.parametrize(("layout", "reverse"), [("lengths", True), ("segment_ids", False)])

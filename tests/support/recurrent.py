@@ -2,12 +2,12 @@
 
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from tests.support.accuracy import assert_matches, normal
+from tests.support.accuracy import LIMITS, assert_matches, normal
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Subject:
     options: dict  # static
     state_shape: tuple  # of one sequence
     state_dtype: str | None = "float32"  # None: as x
+    limits: dict = field(default_factory=LIMITS.copy, compare=False)
 
     def operands(self, b, t, dtype="float32", *, states=None, real=None, seed=0):
         """Random operands, with a state of `states` rows if that is given, and NaN wherever `real` is false."""
@@ -40,7 +41,7 @@ class Subject:
         return self.op(**operands, **self.options, **options)
 
     def check(self, operands, **options):
-        return assert_matches(self.op, self.reference, operands, **self.options, **options)
+        return assert_matches(self.op, self.reference, operands, limits=self.limits, **self.options, **options)
 
 
 def subjects():
