@@ -27,6 +27,7 @@ _TITLES = {
     "softmax": "Softmax",
     "gated_norm": "Gated norm",
     "mixer": "Fused decoding step",
+    "delta_mixer": "Fused decoding step of Gated DeltaNet",
     "project": "Decoding projections",
     "context": "Context parallelism",
 }

@@ -34,7 +34,7 @@ _CONVOLVED = ("v", "k", "q")  # in the order of the state's last axis
 
 
 class GatedDeltaNet(RecurrentLayer):
-    """The Gated DeltaNet layer (Yang, Kautz and Hatamizadeh, 2024), as in Qwen3.5 and OLMo Hybrid.
+    """The Gated DeltaNet layer (Yang, Kautz and Hatamizadeh, 2025), as in Qwen3.5 and OLMo Hybrid.
 
         q, k, v, z, a, b = in_proj(input)
         q, k, v          = silu(conv(q, k, v))
@@ -168,8 +168,17 @@ class GatedDeltaNet(RecurrentLayer):
         implementation = self.settings.implementation
         (v, k, q), conv = self._windows.convolve(self._convolutions(), parts, conv, batch)
         log_decay, beta = gates(a, b, self.A_log[...], self.dt_bias[...], self.negative_eigenvalues)
-        options = batch.sequence_options() | {"implementation": implementation}
-        y, ssm = gated_delta_rule(q, k, v, log_decay, beta, normalize=True, state=ssm, **options)
+        y, ssm = gated_delta_rule(
+            q,
+            k,
+            v,
+            log_decay,
+            beta,
+            normalize=True,
+            state=ssm,
+            implementation=implementation,
+            **batch.sequence_options(),
+        )
         y = gated_norm(
             y, z, self._norm_scale(), epsilon=self.norm.epsilon, norm_before_gate=True, implementation=implementation
         )

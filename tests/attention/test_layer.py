@@ -104,14 +104,14 @@ def test_a_cache_with_room_for_the_window_never_runs_out(capacity, implementatio
     assert_close(*in_parts(layer, x), 1e-5)
 
 
-@pytest.mark.parametrize(("qk_norm", "output_gate"), [("head", "feature"), ("all", "head")])
-def test_the_norm_and_the_gate(qk_norm, output_gate):
-    options = {"qk_norm": qk_norm, "epsilon": 0.5, "output_gate": output_gate}
+@pytest.mark.parametrize(("qk_norm", "output_gate", "centered"), [("head", "feature", True), ("all", "head", False)])
+def test_the_norm_and_the_gate(qk_norm, output_gate, centered):
+    options = {"qk_norm": qk_norm, "epsilon": 0.5, "zero_centered_norm": centered, "output_gate": output_gate}
     layer, x = randomized(lambda: build(**options, use_bias=False)), inputs(2, 6)
     q, k, v, gate = (x @ np.asarray(layer.in_proj[name].kernel[...]) for name in ("q", "k", "v", "gate"))
 
     def normalized(y, name):
-        scale = np.asarray(layer.norm[name].scale[...])
+        scale = centered + np.asarray(layer.norm[name].scale[...])
         assert len(scale) == (16 if qk_norm == "head" else y.shape[-1])
         y = y.reshape(2, 6, -1, len(scale))
         return (y / np.sqrt((y * y).mean(-1, keepdims=True) + 0.5) * scale).reshape(2, 6, -1, 16)

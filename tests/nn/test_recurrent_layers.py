@@ -9,6 +9,8 @@ import pytest
 from flax import nnx
 
 from jax_ssm import nn, reference
+from jax_ssm.nn._batch import Batch
+from jax_ssm.nn._part import Block, Memory
 from tests.support.accuracy import assert_close, in_float64, normal, with_gradients
 from tests.support.layers import randomized
 
@@ -141,6 +143,24 @@ def test_packed_sequences_in_a_pool(kind, t, implementation):
     y, after = extend(layer, x.reshape(1, 2 * t, -1), pool, offsets=np.array([0, t, 2 * t]), slots=slots)
     assert_close(y.reshape(x.shape), want, 1e-5)
     assert_close(after, jax.tree.map(lambda rows, new: np.concatenate([new[:1], rows[1:]]), pool, final), 1e-5)
+
+
+def test_every_projection_of_gated_delta_net_can_be_replaced(implementation):
+    layer, x = make("GatedDeltaNet", implementation=implementation), tokens(2, 3)
+    want = extend(layer, x, layer.init_state(2))
+    for name, projection in list(layer.in_proj.items()):
+        layer.in_proj[name] = nnx.Sequential(projection)
+    layer.out_proj = nnx.Sequential(layer.out_proj, jnp.negative)
+    y, state = extend(layer, x, layer.init_state(2))
+    assert_close((-y, state), want, 1e-5)
+
+
+def test_decoding_requests_of_gated_delta_net_take_the_fused_kernel(cuda_calls):
+    layer, rows = make("GatedDeltaNet"), np.arange(3, dtype=np.int32)
+    batch = Batch(offsets=np.array([0, 1, 2, 30], np.int32), slots=(rows, rows), num_decoding=2)
+    calls = cuda_calls(layer.forward, tokens(1, 30), Memory(layer.init_state(3)), batch, Block())
+    [fused] = [call for call in calls if "@jax_ssm_delta_step_mixer" in call]
+    assert ": (tensor<2x1x4x8xf32>" in fused
 
 
 @each_layer
