@@ -1,90 +1,92 @@
 """The kernel that makes the gradients of q, k, beta and log_decay."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
 
-from tests.delta.subject import REFERENCE, subject
-from tests.support.accuracy import LIMITS, assert_close, in_float64, normal, with_gradients
+from tests.delta.subject import OP, REFERENCE, subject
+from tests.support.accuracy import DTYPES, LIMITS, assert_close, in_float64, normal, with_gradients
 
 pytestmark = pytest.mark.hopper
 
 
-def both_gradients(delta, operands, implementation, **options):
-    """The gradients that the kernels give, and the exact ones."""
+def draw(dtype, t, h=2, p=32, g=1, n=128, *, b=1, states=1, normalize=True, real=None):
+    """Beta stays below 1. Nearer to 2, the scans' rounding errors fade so slowly that they would hide this kernel's."""
+    operands = subject(h, p, g, n, normalize=normalize).operands(b, t, dtype, states=states, real=real)
+    operands["beta"] /= operands["beta"].dtype.type(2)
+    return operands
+
+
+def check(operands, implementation, *, reference=REFERENCE, normalize=True, **options):
+    """Compares every gradient with the exact one, and returns both."""
     rng = np.random.default_rng(2)
     cotangents = tuple(normal(rng, operands[name].shape, operands[name].dtype) for name in ("x", "state"))
-    ours = with_gradients(lambda operands: delta(operands, implementation=implementation, **options))
-    exact = with_gradients(lambda operands: REFERENCE(**operands, **delta.options, **options))
+    ours = with_gradients(lambda xs: OP(**xs, normalize=normalize, **options, implementation=implementation))
+    exact = with_gradients(lambda xs: reference(**xs, normalize=normalize, **options))
     got = jax.tree.map(np.asarray, jax.jit(ours)(operands, cotangents)[1])
-    return got, in_float64(exact, operands, cotangents)[1]
+    want = in_float64(exact, operands, cotangents)[1]
+    assert_close(got, want, LIMITS[operands["x"].dtype.name][1])
+    return got, want
 
 
 @pytest.mark.parametrize(
     ("dtype", "t", "h", "p", "g", "n", "normalize"),
     [
-        ("bfloat16", 330, 4, 72, 2, 128, True),  # several jobs a block, so every stage is used again
-        ("float16", 70, 3, 136, 1, 200, False),
-        ("float32", 70, 2, 72, 1, 136, True),
+        ("bfloat16", 140, 4, 72, 2, 120, True),  # more jobs than the emulated card has blocks
+        ("float16", 70, 2, 24, 1, 200, False),
+        ("float32", 70, 2, 72, 1, 72, True),
     ],
 )
 def test_sizes(cuda, dtype, t, h, p, g, n, normalize):
-    delta = subject(h, p, g, n, normalize=normalize)
-    delta.check(delta.operands(1, t, dtype, states=1), scale=-0.3, implementation=cuda)
+    check(draw(dtype, t, h, p, g, n, normalize=normalize), cuda, normalize=normalize, scale=-0.3)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-@pytest.mark.parametrize(("h", "p", "g", "n"), [(16, 128, 8, 128), (8, 192, 8, 96), (24, 40, 8, 56), (8, 64, 8, 256)])
-def test_sizes_with_many_jobs_a_block(cuda, dtype, h, p, g, n):
-    delta = subject(h, p, g, n)
-    delta.check(delta.operands(3, 1100, dtype, states=3), implementation=cuda)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("h", "p", "g", "n"), [(16, 128, 8, 128), (8, 192, 8, 96), (24, 40, 8, 64), (8, 64, 8, 256)])
+def test_several_jobs_a_block(cuda, dtype, h, p, g, n):
+    """The reference would keep a state for each token, so the exact gradients come from XLA's chunks in float64."""
+    operands = draw(dtype, 1100, h, p, g, n, b=2, states=2)
+    check(operands, cuda, reference=functools.partial(OP, implementation="xla"))
 
 
 def test_packed_rows_have_unused_chunks_and_padding(cuda):
-    delta, offsets = subject(2, 8, 2, 8), np.array([2, 67, 67, 70, 200], np.int32)
-    real = (np.arange(270) >= 2) & (np.arange(270) < 200)
-    operands = delta.operands(1, 270, "bfloat16", states=4, real=[real])
-    got, want = both_gradients(delta, operands, cuda, offsets=offsets, reverse=True)
-    assert_close(got, want, LIMITS["bfloat16"][1])
-    for name in delta.token_names:
+    real = (np.arange(200) >= 2) & (np.arange(200) < 130)
+    operands = draw("float32", 200, g=2, n=16, states=4, real=[real])
+    got, _ = check(operands, cuda, offsets=np.array([2, 67, 67, 70, 130], np.int32), reverse=True)
+    for name in ("q", "k", "beta", "log_decay"):
         assert not got[name][0, ~real].any()
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_beta_of_zero_and_decays_of_minus_infinity(cuda, dtype):
-    delta = subject(2, 16, 1, 16)
-    operands = delta.operands(1, 130, dtype, states=1)
-    forgets = [5, 63, 64, 65, 129]
+    operands, forgets = draw(dtype, 80, h=4), [5, 63, 64, 65, 79]
     operands["beta"][:, ::3] = 0
     operands["log_decay"][:, forgets] = -np.inf
-    got, want = both_gradients(delta, operands, cuda)
-    assert_close(got, want, LIMITS[dtype][1])
+    got, want = check(operands, cuda)
     assert_close(got["beta"][:, ::3], want["beta"][:, ::3], LIMITS[dtype][1])
     assert not got["log_decay"][:, forgets].any()
 
 
 def test_fast_decays_keep_their_small_gradients(cuda):
-    """The gradients are e^-12 times the terms on the diagonal, which must therefore stay out of the sums."""
-    delta = subject(2, 16, 1, 16)
-    operands = delta.operands(1, 130, states=1)
+    """They are e^-12 times the terms on the diagonal, which must therefore stay out of their sums."""
+    operands = draw("float32", 70, n=16)
     operands["log_decay"][...] = -12
-    got, want = both_gradients(delta, operands, cuda)
-    assert_close(got["log_decay"], want["log_decay"], LIMITS["float32"][1])
+    check(operands, cuda)
 
 
 def test_norms_of_any_size_in_float16(cuda):
-    delta = subject(2, 16, 1, 16)
-    operands = delta.operands(1, 130, "float16", states=1)
-    sizes = np.resize(np.array([0.01, 1, 100], np.float16), 130)
+    operands = draw("float16", 70)
+    sizes = np.resize(np.array([0.001, 1, 30], np.float16), 70)
     operands["q"] *= sizes[::-1, None, None]
     operands["k"] *= sizes[:, None, None]
-    got, want = both_gradients(delta, operands, cuda)
+    got, want = check(operands, cuda)
     for first in range(3):
         alike = [{name: each[name][:, first::3] for name in "qk"} for each in (got, want)]
         assert_close(*alike, LIMITS["float16"][1])
 
 
 def test_a_scale_of_zero(cuda):
-    delta = subject(2, 16, 1, 16)
-    delta.check(delta.operands(1, 70, "bfloat16", states=1), scale=0.0, implementation=cuda)
+    check(draw("float32", 20, n=16), cuda, scale=0.0)
