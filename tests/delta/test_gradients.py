@@ -22,12 +22,14 @@ def draw(dtype, t, h=2, p=32, g=1, n=128, *, b=1, states=1, normalize=True, real
 def check(operands, implementation, *, reference=REFERENCE, normalize=True, **options):
     """Compares every gradient with the exact one, and returns both."""
     rng = np.random.default_rng(2)
-    cotangents = tuple(normal(rng, operands[name].shape, operands[name].dtype) for name in ("x", "state"))
+    x, state = operands["x"], operands["state"]
+    # A larger cotangent of the state would let the last chunk's few sums decide the error of d_log_decay.
+    cotangents = normal(rng, x.shape, x.dtype), normal(rng, state.shape, scale=state.shape[-1] ** -0.5)
     ours = with_gradients(lambda xs: OP(**xs, normalize=normalize, **options, implementation=implementation))
     exact = with_gradients(lambda xs: reference(**xs, normalize=normalize, **options))
     got = jax.tree.map(np.asarray, jax.jit(ours)(operands, cotangents)[1])
     want = in_float64(exact, operands, cotangents)[1]
-    assert_close(got, want, LIMITS[operands["x"].dtype.name][1])
+    assert_close(got, want, LIMITS[x.dtype.name][1])
     return got, want
 
 
