@@ -19,19 +19,18 @@ struct ChunkStep {
   const Weights& weights = head.weights;
 
   __device__ __forceinline__ void to_outputs() const {
-    // Read from the state with the keys and the queries, and meanwhile decay it.
+    // Read from the state with the keys and the queries.
     WarpTile<T> rounded[kSlices];
     WarpTile<float> residuals, outputs;
     start_reading<false>(residuals, rounded);
 #pragma unroll
     for (int s = 0; s < kSlices; ++s) Mma::multiply<kAsStored>(outputs, rounded[s], stage.queries[s], s > 0);
     Mma::commit();
-    decay();
     Mma::wait<1>(residuals);
-
     weigh_and_add(residuals, weights.read, load_inputs());
+    Mma::wait(outputs);  // the rounded state must leave its registers to the next operand
+
     start_solving<kTransposed>(residuals);
-    Mma::wait<1>(outputs);
     outputs = weighted<float>(outputs, weights.query);
     Mma::wait(residuals);
 
@@ -51,7 +50,6 @@ struct ChunkStep {
     WarpTile<float> residuals;
     start_reading<true>(residuals, rounded);
     const WarpTile<T> inputs = load_inputs();
-    decay();
     Mma::wait(residuals);
 
     weigh_and_add(residuals, weights.read, inputs);
@@ -64,12 +62,11 @@ struct ChunkStep {
   }
 
   __device__ __forceinline__ void to_gradients() const {
-    // Read from the state. It is then free to decay, and to take what the queries give it.
+    // Read from the state. It is then free to take what the queries give it.
     WarpTile<T> rounded[kSlices];
     WarpTile<float> d_updates;
     start_reading<true>(d_updates, rounded);
     WarpTile<T> inputs = load_inputs();
-    decay();
     start_writing(weighted<T>(inputs, weights.query), stage.queries);
     Mma::wait<1>(d_updates);
 
@@ -86,7 +83,7 @@ struct ChunkStep {
     Mma::wait(state);
   }
 
-  // Starts read = state * transpose(keys). A slice is rounded, and stored, while the one before it is multiplied.
+  // Starts read = state * transpose(keys), and meanwhile stores the rounded state and decays the true one.
   template <bool kCheckpoints>
   __device__ __forceinline__ void start_reading(WarpTile<float>& read, WarpTile<T> (&rounded)[kSlices]) const {
 #pragma unroll
@@ -95,7 +92,10 @@ struct ChunkStep {
       if (kCheckpoints) stage_checkpoint(rounded[s], staging);
       Mma::begin(rounded[s]);
       Mma::multiply<kAsStored>(read, rounded[s], stage.keys[s], s > 0);
-      if (s == kSlices - 1) Mma::commit();
+      if (s == kSlices - 1) {
+        Mma::commit();
+        each_element(state, [kept = weights.kept](float& value) { value *= kept; });
+      }
       if (kCheckpoints && checkpoint) store_checkpoint(staging, checkpoint[s]);
     }
   }
@@ -120,10 +120,6 @@ struct ChunkStep {
     Mma::commit();
   }
 
-  __device__ __forceinline__ void decay() const {
-    each_element(state, [kept = weights.kept](float& value) { value *= kept; });
-  }
-
   // A warp's outputs take the place of its own inputs, so it waits for no other warp.
   __device__ __forceinline__ WarpTile<T> load_inputs() const {
     return load_warp_tile<kTransposed>(tokens, warp_tile_row());
@@ -134,31 +130,24 @@ struct ChunkStep {
   }
 };
 
-template <typename T, int kSlices>
+template <typename T, int kSlices, Yield kYield>
 __device__ __forceinline__ void consume_chunks(const StagedPass& pass, const ScanWork& work, int consumer) {
   auto& memory = ScanMemory<T, kSlices>::get();
   const HeadSlice slice(work.problem.extents, work.first_head_slice + consumer);
   const int head = slice.head - BlockSlices(work).first.head;
   WarpTile<float> state[kSlices];
   slice.load_state(state, work);
-
-  const auto each_chunk = [&](auto advance) {
-    PipelineState current;
+  PipelineState current;
 #pragma unroll 1
-    for (int k = 0; k < work.chunks; ++k, current.advance(pass.stages)) {
-      ScanStage<T, kSlices>& stage = memory.stage(pass, current);
-      memory.pipeline.consumer_wait(current);
-      advance(ChunkStep<T, kSlices>{state, stage, stage.head(head), stage.tokens[consumer], memory.staging[consumer],
-                                    slice.checkpoint<T>(work, k)});
-      memory.pipeline.consumer_release(current);
-    }
-  };
-  if (work.scan.yield == Yield::kOutputs) {
-    each_chunk([](const auto& step) { step.to_outputs(); });
-  } else if (work.scan.yield == Yield::kResiduals) {
-    each_chunk([](const auto& step) { step.to_residuals(); });
-  } else {
-    each_chunk([](const auto& step) { step.to_gradients(); });
+  for (int k = 0; k < work.chunks; ++k, current.advance(pass.stages)) {
+    ScanStage<T, kSlices>& stage = memory.stage(pass, current);
+    const ChunkStep<T, kSlices> step = {
+        state, stage, stage.head(head), stage.tokens[consumer], memory.staging[consumer], slice.checkpoint<T>(work, k)};
+    memory.pipeline.consumer_wait(current);
+    if constexpr (kYield == Yield::kOutputs) step.to_outputs();
+    if constexpr (kYield == Yield::kResiduals) step.to_residuals();
+    if constexpr (kYield == Yield::kGradients) step.to_gradients();
+    memory.pipeline.consumer_release(current);
   }
   slice.store_state(state, work);
 }

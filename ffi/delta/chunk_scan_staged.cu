@@ -108,15 +108,23 @@ __global__ void __launch_bounds__((2 + kScanConsumers) * kWarpgroup, 1)
     if (threadIdx.x < kMaxScanStages) memory.loaded[threadIdx.x].init(kWarpgroup);
     __syncthreads();
     if (const int role = warpgroup_id(); role == 0) {
-      Wgmma::keep_registers<56>();
+      Wgmma::keep_registers<48>();
       produce_chunks<T, kSlices>(pass, work);
     } else if (role == 1) {
-      Wgmma::keep_registers<72>();
+      Wgmma::keep_registers<64>();
       work.scan.reads_queries() ? score_chunks<T, kSlices, true>(pass, work)
                                 : score_chunks<T, kSlices, false>(pass, work);
     } else {
-      Wgmma::take_registers<192>();
-      if (role - 2 < work.head_slices) consume_chunks<T, kSlices>(pass, work, role - 2);
+      Wgmma::take_registers<200>();
+      if (role - 2 >= work.head_slices) return;
+      switch (work.scan.yield) {
+        case Yield::kOutputs:
+          return consume_chunks<T, kSlices, Yield::kOutputs>(pass, work, role - 2);
+        case Yield::kResiduals:
+          return consume_chunks<T, kSlices, Yield::kResiduals>(pass, work, role - 2);
+        case Yield::kGradients:
+          return consume_chunks<T, kSlices, Yield::kGradients>(pass, work, role - 2);
+      }
     }
   }
 }

@@ -67,7 +67,7 @@ class TileStream {
   }
 
   const ScanWork& work;
-  const HeadSlice& slice;
+  const HeadSlice slice;
   StreamMemory<T>& memory;
   const TileMover<T> mover{work};
   int k = 0, item = 0;  // the next to fetch
@@ -79,7 +79,8 @@ class TileStream {
 template <typename T, int kSlices, typename Mma>
 class StreamedScan {
  public:
-  __device__ __forceinline__ explicit StreamedScan(const ScanWork& work) : work(work) {}
+  __device__ __forceinline__ StreamedScan(const ScanWork& work, WarpTile<float> (&state)[kSlices])
+      : work(work), state(state) {}
 
   __device__ __forceinline__ void run() {
     const TileMover<T> mover(work);
@@ -93,6 +94,9 @@ class StreamedScan {
   }
 
  private:
+  // Where products take many instructions, unrolling the slices would only lengthen the build.
+  static constexpr bool kUnrolls = sizeof(T) == 2 && (kSlices == 2 || std::is_same_v<Mma, Wgmma>);
+
   // Advances the state over the k-th chunk, and leaves the outputs in the spare tile.
   __device__ __forceinline__ void advance(int k) {
     const Factors& factors = reinterpret_cast<const Factors&>(stream.next());
@@ -168,7 +172,7 @@ class StreamedScan {
   // Calls f(s, state[s]) for each slice of `n`. A loop cannot index registers, so the slices take turns in state[0].
   template <typename F>
   __device__ __forceinline__ void each_slice(F f) {
-#pragma unroll(sizeof(T) == 2 ? kSlices : 1)
+#pragma unroll(kUnrolls ? kSlices : 1)
     for (int s = 0; s < kSlices; ++s) {
       WarpTile<float> part = state[0];
       if (s < work.problem.extents.n_slices()) f(s, part);
@@ -186,11 +190,11 @@ class StreamedScan {
   }
 
   const ScanWork& work;
+  WarpTile<float> (&state)[kSlices];
   const HeadSlice slice{work.problem.extents, uint32_t(work.first_head_slice)};
   StreamMemory<T>& memory = *reinterpret_cast<StreamMemory<T>*>(shared_memory());
   Weights& weights = memory.weights;
   TileStream<T, Mma> stream{work, slice, memory};
-  WarpTile<float> state[kSlices];
 };
 
 // Grid: a block for each scan, sequence and head slice.
@@ -200,7 +204,8 @@ template <typename T, int kSlices, typename Mma>
 __global__ void __launch_bounds__(kWarpgroup) delta_streamed_chunk_scan(const __grid_constant__ ScanParams params) {
   if constexpr (Mma::kAvailable) {
     const ScanWork work(params, 1);
-    StreamedScan<T, kSlices, Mma>(work).run();
+    WarpTile<float> state[kSlices];
+    StreamedScan<T, kSlices, Mma>(work, state).run();
   }
 }
 

@@ -91,6 +91,18 @@ __device__ __forceinline__ Fragment<T> load_fragment(const Tile<T>& tile, int ro
   }
 }
 
+// The same fragment as load_fragment<kAsStored>, in the order of registers that mma() wants of its right operand.
+template <typename T>
+__device__ __forceinline__ Fragment<T> load_right_fragment(const Tile<T>& tile, int row, int column) {
+  if constexpr (sizeof(T) == 2) {
+    uint32_t m[4];
+    ptx::load_matrices<kAsStored>(m, tile.elements + matrix_row_offset<kTransposed, T>(column, row));
+    return {{{m[0], m[2]}, {m[1], m[3]}}};
+  } else {
+    return load_fragment<kAsStored>(tile, row, column);
+  }
+}
+
 template <Layout kLayout, typename T>
 __device__ __forceinline__ void store_fragment(const Fragment<T>& fragment, Tile<T>& tile, int row, int column) {
   if constexpr (sizeof(T) == 2) {
