@@ -51,6 +51,8 @@ nav:
       - testing.md
       - kernels/shared.md
       - kernels/ssd.md
+      - kernels/delta.md
+      - kernels/delta_gradients.md
       - kernels/scan.md
       - kernels/conv.md
       - kernels/decode.md
