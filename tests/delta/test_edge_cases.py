@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jax_ssm
 from tests.delta.subject import OP, SUBJECT, subject
 from tests.support.accuracy import assert_close, normal
 from tests.support.meshes import training
@@ -235,3 +236,9 @@ def test_more_elements_than_32_bits_can_count(cuda, h, gradient):
     np.testing.assert_allclose(y, 2, rtol=4e-3)
     if gradient:
         np.testing.assert_allclose(np.float32(d_v[0, -2]) * h * p, 0.25, rtol=1e-2)
+
+
+def test_a_cpu_needs_no_lapack_whose_solve_hangs_when_every_thread_runs_one():
+    q, gates = np.ones((1, 70, 2, 4), np.float32), np.ones((1, 70, 2), np.float32)
+    gradient = jax.grad(lambda k: jax_ssm.gated_delta_rule(q, k, q, -gates, gates, implementation="xla")[0].sum())
+    assert "lapack" not in jax.jit(gradient).trace(q).lower(lowering_platforms=("cpu",)).as_text()

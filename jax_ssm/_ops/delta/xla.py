@@ -8,6 +8,7 @@ import functools
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jax_ssm._core.call import Arrays
@@ -86,11 +87,26 @@ def _chunk(
     # Where keys repeat and beta is near 2, an error in the system grows with every token. So it gets full precision.
     overlaps = jnp.einsum("bign,bjgn->bgij", k, k, precision=lax.Precision.HIGHEST)[:, :, None]
     alone = beta * (values - carried * einsum("bign,bgrpn->bgrip", k, state))
-    updates = lax.linalg.triangular_solve(
-        beta * overlaps * within, alone, left_side=True, lower=True, unit_diagonal=True
-    )
+    solve = functools.partial(lax.linalg.triangular_solve, left_side=True, lower=True, unit_diagonal=True)
+    updates = lax.platform_dependent(beta * overlaps * within, alone, cpu=_solve_by_products, default=solve)
 
     scores = einsum("bign,bjgn->bgij", q, k)[:, :, None] * within
     y = einsum("bgrij,bgrjp->bgrip", scores, updates) + carried * einsum("bign,bgrpn->bgrip", q, state)
     state = state * carried[..., -1:, :] + einsum("bgrjp,bjgn->bgrpn", updates * within[..., -1, :, None], k)
     return state, jnp.moveaxis(y, 3, 1)
+
+
+def _solve_by_products(system: Array, right: Array) -> Array:
+    """Solves a unit lower triangular system, by inverting diagonal blocks that double in size.
+
+    On a CPU, JAX's own solve waits for the pool of threads that it runs in. When every thread does so, as with several
+    virtual devices, the program hangs.
+    """
+    product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+    size = system.shape[-1]
+    i, j = np.indices((size, size)).reshape(2, *(1,) * (system.ndim - 2), size, size)
+    inverse = jnp.where(i == j, 1, jnp.where((i > j) & (i // 2 == j // 2), -system, 0))
+    for level in range(1, (size - 1).bit_length()):
+        corners = jnp.where((i > j) & ((i ^ j) >> level == 1), system, 0)
+        inverse -= product(inverse, product(corners, inverse))
+    return product(inverse, right)
