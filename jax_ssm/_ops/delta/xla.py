@@ -7,6 +7,7 @@ tokens' updates. That is linear in `u`, so a chunk's updates come from one solve
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -18,6 +19,8 @@ from jax_ssm._ops.matrix_state import chunk_decays
 
 _CHUNK = 64
 _EPSILON = 1e-6
+
+_exact_product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 def forward(
@@ -87,8 +90,7 @@ def _chunk(
     # Where keys repeat and beta is near 2, an error in the system grows with every token. So it gets full precision.
     overlaps = jnp.einsum("bign,bjgn->bgij", k, k, precision=lax.Precision.HIGHEST)[:, :, None]
     alone = beta * (values - carried * einsum("bign,bgrpn->bgrip", k, state))
-    solve = functools.partial(lax.linalg.triangular_solve, left_side=True, lower=True, unit_diagonal=True)
-    updates = lax.platform_dependent(beta * overlaps * within, alone, cpu=_solve_by_products, default=solve)
+    updates = _exact_product(_inverse(beta * overlaps * within), alone)
 
     scores = einsum("bign,bjgn->bgij", q, k)[:, :, None] * within
     y = einsum("bgrij,bgrjp->bgrip", scores, updates) + carried * einsum("bign,bgrpn->bgrip", q, state)
@@ -96,17 +98,25 @@ def _chunk(
     return state, jnp.moveaxis(y, 3, 1)
 
 
-def _solve_by_products(system: Array, right: Array) -> Array:
-    """Solves a unit lower triangular system, by inverting diagonal blocks that double in size.
+@jax.custom_jvp
+def _inverse(a: Array) -> Array:
+    """The inverse of the identity plus what lies below the diagonal of `a`. Each round doubles the inverted blocks.
 
-    On a CPU, JAX's own solve waits for the pool of threads that it runs in. When every thread does so, as with several
-    virtual devices, the program hangs.
+    JAX's own triangular solve can hang on a CPU, because it waits for the pool of threads that it runs in.
     """
-    product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
-    size = system.shape[-1]
-    i, j = np.indices((size, size)).reshape(2, *(1,) * (system.ndim - 2), size, size)
-    inverse = jnp.where(i == j, 1, jnp.where((i > j) & (i // 2 == j // 2), -system, 0))
-    for level in range(1, (size - 1).bit_length()):
-        corners = jnp.where((i > j) & ((i ^ j) >> level == 1), system, 0)
-        inverse -= product(inverse, product(corners, inverse))
-    return product(inverse, right)
+    size = a.shape[-1]
+    i = np.arange(size)
+    # An element joins two blocks in the round that is the bit length of (row xor column).
+    rounds = lax.broadcast_to_rank(np.tril(np.frexp(i[:, None] ^ i)[1], -1), a.ndim)
+
+    def join(number: Array, blocks: Array) -> Array:
+        return blocks - _exact_product(_exact_product(blocks, jnp.where(rounds == number, a, 0)), blocks)
+
+    pairs = jnp.where(rounds == 1, -a, lax.broadcast_to_rank(jnp.eye(size, dtype=a.dtype), a.ndim))
+    return lax.fori_loop(2, (size - 1).bit_length() + 1, join, pairs)
+
+
+@_inverse.defjvp
+def _inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = _inverse(*primals)
+    return inverse, -_exact_product(_exact_product(inverse, jnp.tril(tangents[0], -1)), inverse)
