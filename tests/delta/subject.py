@@ -11,6 +11,17 @@ from tests.support.recurrent import Subject
 
 # The delta rule amplifies rounding more than a scan does. docs/accuracy.md derives these limits.
 _LIMITS = LIMITS | {"bfloat16": (7.6e-3, 1.1e-2, 1.9e-2), "float16": (9.5e-4, 1.4e-3, 2.4e-3)}
+# These mostly exercise code that all recurrent ops share.
+_GPU_ONLY = (
+    "test_a_scan_over_layers_stacks_their_pools",
+    "test_checkpoint_inside_scan",
+    "test_eager_gradients",
+    "test_empty_axes",
+    "test_lengths",
+    "test_many_offsets",
+    "test_offsets_that_start_past_whole_chunks_and_pieces",
+    "test_vmap_of_grad_and_grad_of_vmap",
+)
 
 
 def _with_x_for_v(f):
@@ -36,7 +47,9 @@ def subject(h=4, p=16, g=2, n=16, *, normalize=True, gated=True):
             operands["log_decay"] = -(rng.uniform(0, 2, (b, t, h)) * np.geomspace(0.003, 0.5, h)).astype(np.float32)
         return operands
 
-    return Subject(OP, REFERENCE, tokens, lambda rng: {}, {"normalize": normalize}, (h, p, n), limits=_LIMITS)
+    return Subject(
+        OP, REFERENCE, tokens, lambda rng: {}, {"normalize": normalize}, (h, p, n), limits=_LIMITS, gpu_only=_GPU_ONLY
+    )
 
 
 SUBJECT = subject()

@@ -65,7 +65,12 @@ class UnitRule:
         np.testing.assert_allclose(np.ravel(got), want, rtol=1e-4 if self.dtype == "float32" else 1e-2)
 
 
-@pytest.fixture(params=[("float32", 1, 1), ("bfloat16", 64, 128)], ids=lambda sizes: sizes[0])
+def on_gpu(*values):
+    """A case that is left to the GPU suite, to keep CI short."""
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=[on_gpu(("float32", 1, 1)), ("bfloat16", 64, 128)], ids=lambda sizes: sizes[0])
 def rule(request, implementation):
     return UnitRule(*request.param, implementation)
 
@@ -85,7 +90,7 @@ def test_a_sequence_that_starts_inside_a_chunk(rule):
     rule.assert_near(states, [math.exp(-1), 8 * math.exp(-3)])
 
 
-@pytest.mark.parametrize("gap", [1, 70])
+@pytest.mark.parametrize("gap", [on_gpu(1), 70])
 def test_padding_at_the_ends_and_in_the_middle_does_not_leak(rule, gap):
     ids = np.array([[-1, -1, 0, 0] + gap * [-1] + [0, -1]])
     operands = rule.operands(6 + gap)
@@ -153,7 +158,7 @@ def test_normalising_a_key_that_repeats_does_not_round_its_length(implementation
     np.testing.assert_allclose(y[0].T, 2 * [100 * [2, 0]], atol=0.03)
 
 
-@pytest.mark.parametrize(("t", "dtype"), [(6, "float32"), (150, "float32"), (150, "bfloat16")])
+@pytest.mark.parametrize(("t", "dtype"), [(6, "float32"), (150, "float32"), on_gpu(150, "bfloat16")])
 def test_a_decay_that_wipes_the_state_is_a_reset(implementation, t, dtype):
     operands, wiped = SUBJECT.operands(2, t, dtype, states=2), [t // 2, t - 2]
     operands["log_decay"][[0, 1], wiped] = [[-np.inf], [-1e4]]
@@ -163,14 +168,14 @@ def test_a_decay_that_wipes_the_state_is_a_reset(implementation, t, dtype):
     assert_close(got, want, SUBJECT.limits[dtype][0])
 
 
-@pytest.mark.parametrize(("t", "dtype"), [(6, "float32"), (150, "float32"), (150, "bfloat16")])
+@pytest.mark.parametrize(("t", "dtype"), [(6, "float32"), (150, "float32"), on_gpu(150, "bfloat16")])
 def test_zero_keys_and_queries(implementation, t, dtype):
     operands = SUBJECT.operands(2, t, dtype, states=2)
     operands["k"][0, ::2] = operands["q"][0, ::3] = operands["k"][1] = 0
     SUBJECT.check(operands, implementation=implementation)
 
 
-@pytest.mark.parametrize(("n", "t"), [(1, 70), (96, 5), (96, 70), (256, 70)])
+@pytest.mark.parametrize(("n", "t"), [on_gpu(1, 70), on_gpu(96, 5), (96, 70), on_gpu(256, 70)])
 def test_sizes_that_are_no_multiple_of_a_tile(implementation, n, t):
     odd = subject(3, 24, 1, n, normalize=n > 1)  # one number, normalised, has a gradient of all but zero
     odd.check(odd.operands(1, t, states=1), implementation=implementation)
@@ -182,25 +187,17 @@ def test_no_decay_no_normalising_and_a_given_scale(implementation, t):
     plain.check(plain.operands(2, t, states=2), scale=-0.7, implementation=implementation)
 
 
-def check_slow_heads(p, n, **options):
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize(("p", "n", "gradients"), [(16, 16, True), (64, 128, False)])
+def test_slow_heads_on_a_long_row(implementation, p, n, gradients):
     """With so small a beta, the last state still holds a part of the first token."""
     slow = subject(2, p, 1, n)
     operands = slow.operands(1, 65536, "bfloat16", states=1)
     operands["log_decay"][:] = -1e-5
     operands["beta"] /= 4096
     operands["state"] /= 64
-    slow.check(operands, **options)
-
-
-def test_slow_heads_on_a_long_row_on_xla():
-    check_slow_heads(4, 16, gradients=False, implementation="xla")
-
-
-@pytest.mark.gpu
-@pytest.mark.hopper
-@pytest.mark.parametrize(("p", "n", "gradients"), [(16, 16, True), (64, 128, False)])
-def test_slow_heads_on_a_long_row(cuda, p, n, gradients):
-    check_slow_heads(p, n, gradients=gradients, implementation=cuda)
+    slow.check(operands, gradients=gradients, implementation=implementation)
 
 
 def test_xla_trains_in_memory_that_is_linear_in_the_length():

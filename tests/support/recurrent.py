@@ -20,6 +20,7 @@ class Subject:
     state_shape: tuple  # of one sequence
     state_dtype: str | None = "float32"  # None: as x
     limits: dict = field(default_factory=LIMITS.copy, compare=False)
+    gpu_only: tuple = ()  # the tests in tests/recurrent that are left to the GPU suite, to keep CI short
 
     def operands(self, b, t, dtype="float32", *, states=None, real=None, seed=0):
         """Random operands, with a state of `states` rows if that is given, and NaN wherever `real` is false."""
