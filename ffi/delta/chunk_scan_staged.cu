@@ -6,9 +6,6 @@
 namespace jax_ssm::delta {
 namespace {
 
-// A block has one consumer if the card then still runs at most this many waves of blocks, and otherwise two.
-constexpr int kWavesOfOneConsumer = 1;
-
 // When the consumers release a stage, stores the outputs that they left in it, and refills it. A thread overwrites only
 // the outputs that it has itself stored.
 template <typename T, int kSlices>
@@ -37,6 +34,7 @@ __device__ __forceinline__ void produce_chunks(const StagedPass& pass, const Sca
         mover.fetch_factors(stage.head(i).factors, record);
         mover.fetch_inverse(stage.head(i).inverse, record);
       }
+      memory.loaded[current.stage].arrive_after_copies();
     }
 #pragma unroll
     for (int consumer = 0; consumer < kScanConsumers; ++consumer) {
@@ -44,13 +42,13 @@ __device__ __forceinline__ void produce_chunks(const StagedPass& pass, const Sca
       if (stores) mover.store_outputs(stage.tokens[consumer], columns[consumer], stored);
       if (fetches) mover.fetch_inputs(stage.tokens[consumer], columns[consumer], fetched);
     }
-    if (fetches) memory.loaded[current.stage].arrive_after_copies();
+    if (fetches) memory.pipeline.producer_commit_after_copies(current);
   }
 }
 
-// Adds the weights and scores of each head to a stage that is loaded, and commits it.
+// Adds the weights and scores of each head to a stage that is loaded, and commits it. Scorers take chunks in turn.
 template <typename T, int kSlices, bool kScores>
-__device__ __forceinline__ void score_chunks(const StagedPass& pass, const ScanWork& work) {
+__device__ __forceinline__ void score_chunks(const StagedPass& pass, const ScanWork& work, int scorer) {
   using Mma = Wgmma;
   auto& memory = ScanMemory<T, kSlices>::get();
   const BlockSlices slices(work);
@@ -58,6 +56,7 @@ __device__ __forceinline__ void score_chunks(const StagedPass& pass, const ScanW
   PipelineState current;
 #pragma unroll 1
   for (int k = 0; k < work.chunks; ++k, current.advance(pass.stages)) {
+    if (pass.consumers == 1 && k % 2 != scorer) continue;
     ScanStage<T, kSlices>& stage = memory.stage(pass, current);
     memory.loaded[current.stage].wait(current.phase);
     Mma::publish();
@@ -95,8 +94,9 @@ __device__ __forceinline__ void score_chunks(const StagedPass& pass, const ScanW
 }
 
 // Grid: a block for each scan, sequence, group, and one or two of the group's head slices.
-// Warps: warpgroup 0 is the producer, which does all copies but those of states. Warpgroup 1 is the scorer. They are
-//   apart because the scorer's fences would wait for the producer's loads. Each further warpgroup is a consumer.
+// Warps: warpgroup 0 is the producer, which does all copies but those of states. Warpgroup 1 is a scorer. They are
+//   apart because the scorer's fences would wait for the producer's loads. Warpgroup 2 is a consumer. Warpgroup 3 is
+//   a second consumer or, since one consumer alone is faster than one scorer, a second scorer.
 // Shared memory: ScanMemory, with as many stages as fit.
 template <typename T, int kSlices>
 __global__ void __launch_bounds__((2 + kScanConsumers) * kWarpgroup, 1)
@@ -104,16 +104,16 @@ __global__ void __launch_bounds__((2 + kScanConsumers) * kWarpgroup, 1)
   if constexpr (Wgmma::kAvailable && kSlices > 0) {
     const ScanWork work(pass.params, pass.consumers);
     auto& memory = ScanMemory<T, kSlices>::get();
-    memory.pipeline.init(kWarpgroup, work.head_slices * kWarpgroup);
+    memory.pipeline.init(2 * kWarpgroup, work.head_slices * kWarpgroup);
     if (threadIdx.x < kMaxScanStages) memory.loaded[threadIdx.x].init(kWarpgroup);
     __syncthreads();
     if (const int role = warpgroup_id(); role == 0) {
       Wgmma::keep_registers<48>();
       produce_chunks<T, kSlices>(pass, work);
-    } else if (role == 1) {
+    } else if (role == 1 || role - 2 == pass.consumers) {
       Wgmma::keep_registers<64>();
-      work.scan.reads_queries() ? score_chunks<T, kSlices, true>(pass, work)
-                                : score_chunks<T, kSlices, false>(pass, work);
+      work.scan.reads_queries() ? score_chunks<T, kSlices, true>(pass, work, role / 2)
+                                : score_chunks<T, kSlices, false>(pass, work, role / 2);
     } else {
       Wgmma::take_registers<200>();
       if (role - 2 >= work.head_slices) return;
@@ -132,14 +132,14 @@ __global__ void __launch_bounds__((2 + kScanConsumers) * kWarpgroup, 1)
 template <typename T, int kSlices>
 void run_staged(const ScanParams& params, const Device& device) {
   const Extents& extents = params.problem.extents;
-  const bool few = ScanWork::blocks(params, 1) <= kWavesOfOneConsumer * device.multiprocessors;
+  const bool few = ScanWork::blocks(params, 1) <= device.multiprocessors;
   const int consumers = few ? 1 : std::min(kScanConsumers, extents.head_slices_per_group());
   const int heads = extents.p_slices() % 2 && extents.heads_per_group() > 1 ? consumers : 1;
   const int fixed_bytes = sizeof(ScanMemory<T, kSlices>);
   const int stage_bytes = sizeof(ScanStage<T, kSlices>) + heads * sizeof(HeadStage<T>);
   const int stages = std::min(kMaxScanStages, (device.shared_bytes - fixed_bytes) / stage_bytes);
   launch(delta_chunk_scan_sm90<T, kSlices>,
-         {ScanWork::blocks(params, consumers), (2 + consumers) * kWarpgroup, fixed_bytes + stages * stage_bytes},
+         {ScanWork::blocks(params, consumers), (2 + kScanConsumers) * kWarpgroup, fixed_bytes + stages * stage_bytes},
          device, {params, consumers, stages, stage_bytes});
 }
 

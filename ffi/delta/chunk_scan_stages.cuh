@@ -30,7 +30,8 @@ struct alignas(1024) ScanStage {
   __device__ __forceinline__ HeadStage<T>& head(int i) { return reinterpret_cast<HeadStage<T>*>(this + 1)[i]; }
 };
 
-// The producer acquires a stage, hands it to the scorer at `loaded`, and the scorer commits it. The stages follow.
+// The producer acquires a stage, and hands all but its inputs to a scorer at `loaded`. Both then commit it. The stages
+// follow.
 template <typename T, int kSlices>
 struct alignas(1024) ScanMemory {
   Tile<T> staging[kScanConsumers];  // for checkpoints
