@@ -17,7 +17,16 @@ using DeviceAtomic = cuda::atomic_ref<int, cuda::thread_scope_device>;
 // Returns the number of blocks that have called it before this one, and leaves that in `shared`, a word of shared
 // memory. The whole block calls it, once.
 __device__ __forceinline__ uint32_t take_block_index(const ChainFlags& chain, uint32_t& shared) {
-  if (threadIdx.x == 0) shared = DeviceAtomic(chain.words[0]).fetch_add(1, cuda::memory_order_relaxed);
+  if (threadIdx.x == 0) {
+    // A card deals its first blocks in rounds, one to each multiprocessor. Letting earlier rounds go first spreads the
+    // blocks that can start at once over all of them. It only saves time, so the wait is bounded.
+    constexpr int kMostPolls = 16;
+    const DeviceAtomic counter(chain.words[0]);
+    const int earlier = chain.round ? blockIdx.x - blockIdx.x % chain.round : 0;
+    for (int i = 0; i < kMostPolls && earlier && counter.load(cuda::memory_order_relaxed) < earlier; ++i)
+      __nanosleep(100);
+    shared = counter.fetch_add(1, cuda::memory_order_relaxed);
+  }
   __syncthreads();
   return shared;
 }

@@ -8,8 +8,9 @@
 namespace jax_ssm {
 
 struct ChainFlags {
-  int* words;    // the counter that hands out block indices, and then the flags; null if no block is chained
-  int64_t size;  // in words: one more than there are flags
+  int* words;     // the counter that hands out block indices, and then the flags; null if no block is chained
+  int64_t size;   // in words: one more than there are flags
+  int round = 0;  // the number of multiprocessors, if blocks should take their indices a round at a time
 
   __host__ __device__ explicit operator bool() const { return words != nullptr; }
 };

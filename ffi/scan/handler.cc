@@ -76,7 +76,7 @@ void serve_forward(const Call& call) {
   ForwardParams params = {.in = in,
                           .plan = plan_of(call, in, y.floats()),
                           .carry = carry_of(call, "state"),
-                          .chain = {chain.as<int>(), chain.size()},
+                          .chain = {chain.as<int>(), chain.size(), call.device.multiprocessors},
                           .checkpoints = checkpoints_of(checkpoints),
                           .y = y.floats(),
                           .sums = call.result("sums").as<float>()};
@@ -97,7 +97,7 @@ void serve_backward(const Call& call) {
   BackwardParams params = {.in = in,
                            .plan = plan_of(call, in, d_y, d_x.floats(), d_dt.floats(), d_z.floats()),
                            .carry = carry_of(call, "d_state"),
-                           .chain = {chain.as<int>(), chain.size()},
+                           .chain = {chain.as<int>(), chain.size(), call.device.multiprocessors},
                            .checkpoints = checkpoints_of(checkpoints),
                            .d_y = d_y,
                            .d_x = d_x.floats(),
