@@ -5,7 +5,7 @@ import copy
 import jax
 import pytest
 
-from jax_ssm import models
+from jax_ssm import gated_delta_rule, models
 from tests.models.families import CONFIGS, random_tokens
 from tests.support.accuracy import assert_close
 
@@ -66,6 +66,25 @@ def test_the_delta_rule_on_the_kernels_with_the_published_heads(family, n, p, cu
         family, tmp_path, {"linear_key_head_dim": n, "linear_value_head_dim": p, "linear_conv_kernel_dim": 4}
     )
     assert_logits(models.load(tmp_path, implementation=cuda), tokens, their_logits(theirs, tokens))
+
+
+def test_a_call_in_the_form_of_flash_linear_attention_ports_as_the_manual_says():
+    torch.manual_seed(0)
+    b, t, g, h, n, p = 2, 70, 2, 4, 6, 5
+    q, k, v, state = (torch.randn(shape) for shape in [(b, t, g, n), (b, t, g, n), (b, t, h, p), (b, h, n, p)])
+    log_decay, beta = -0.1 * torch.rand(b, t, h), torch.rand(b, t, h)
+    want = transformers.models.qwen3_5.modeling_qwen3_5.torch_chunk_gated_delta_rule(
+        *(x.repeat_interleave(h // g, dim=2) for x in (q, k)),
+        v,
+        g=log_decay,
+        beta=beta,
+        initial_state=state,
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=True,
+    )
+    operands = (x.numpy() for x in (q, k, v, log_decay, beta))
+    y, final = gated_delta_rule(*operands, normalize=True, state=state.numpy().swapaxes(2, 3))
+    assert_close([y, final.swapaxes(2, 3)], [x.numpy() for x in want], 1e-5)
 
 
 @pytest.mark.parametrize("tied", [False, True])
