@@ -155,6 +155,8 @@ def test_errors(model, state, options, message):
         ("qwen3_5_text", {"rope_parameters": {"partial_rotary_factor": 0.2}}, "partial_rotary_factor is 0.2, but"),
         ("qwen3_5_text", {"model_type": "qwen3_5", "text_config": []}, "text_config is .., but must be an object"),
         ("qwen3_5_text", {"model_type": "qwen3_5", "text_config": {}, "quantization_config": {}}, "quantization_"),
+        ("qwen3_5_text", {"linear_num_key_heads": 3}, "linear_num_key_heads is 3, but must divide its linear_num_v"),
+        ("olmo_hybrid", {"linear_num_key_heads": 3}, "linear_num_key_heads is 3, but must divide its linear_num_v"),
         ("olmo_hybrid", {"layer_types": ["sliding_attention"] * 2}, "has 'sliding_attention'"),
         ("lfm3", {"num_hidden_layers": 2}, "layer_types has 3 layers, but its num_hidden_layers is 2"),
         ("lfm3", {"sliding_window": None}, "sliding_window is null"),

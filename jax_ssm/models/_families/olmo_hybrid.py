@@ -49,15 +49,14 @@ def describe(config: Config) -> Architecture:
 
 
 def _delta(config: Config) -> Branch:
-    heads = config.size("num_attention_heads")
-    key_heads = config.size("linear_num_key_heads", heads)
-    key_dim = config.size("linear_key_head_dim", 3 * config.size("hidden_size") // (4 * key_heads))
+    usual = config.size("num_attention_heads")
+    heads = parts.delta_heads(config, usual, usual)
+    key_dim = config.size("linear_key_head_dim", 3 * config.size("hidden_size") // (4 * heads["num_key_heads"]))
     low, high = sorted([config.positive("linear_dt_min", 1e-3), config.positive("linear_dt_max", 1e-1)])
     floor = config.nonnegative("linear_dt_init_floor", 1e-4)
     build = partial(
         nn.GatedDeltaNet,
-        num_heads=config.size("linear_num_value_heads", heads),
-        num_key_heads=key_heads,
+        **heads,
         head_dim=config.size("linear_value_head_dim", 2 * key_dim),
         key_dim=key_dim,
         conv_width=config.size("linear_conv_kernel_dim", 4),

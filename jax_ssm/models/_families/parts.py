@@ -83,6 +83,16 @@ def hybrid_mamba2(config: Config, epsilon: float, depth: int, channels: int | No
     return Branch("mamba", "mamba", build)
 
 
+def delta_heads(config: Config, heads: int, key_heads: int) -> dict[str, Any]:
+    """`num_heads` and `num_key_heads` for `nn.GatedDeltaNet`. `heads` and `key_heads` are the family's defaults."""
+    heads, key_heads = config.size("linear_num_value_heads", heads), config.size("linear_num_key_heads", key_heads)
+    if heads % key_heads:
+        config.check.fail(
+            f"the config's linear_num_key_heads is {key_heads}, but must divide its linear_num_value_heads, {heads}."
+        )
+    return {"num_heads": heads, "num_key_heads": key_heads}
+
+
 def dt_limit(config: Config, key: str) -> tuple[float, float] | None:
     low, high = config.numbers(key, (0.0, math.inf))
     return None if (low, high) == (0, math.inf) else (low, high)

@@ -75,8 +75,7 @@ def _delta(config: Config, epsilon: float) -> Branch:
     config.choice("output_gate_type", *parts.SILU)
     build = partial(
         nn.GatedDeltaNet,
-        num_heads=config.size("linear_num_value_heads", 32),
-        num_key_heads=config.size("linear_num_key_heads", 16),
+        **parts.delta_heads(config, 32, 16),
         head_dim=config.size("linear_value_head_dim", 128),
         key_dim=config.size("linear_key_head_dim", 128),
         conv_width=config.size("linear_conv_kernel_dim", 4),
