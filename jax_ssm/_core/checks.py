@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import jax
@@ -104,6 +105,12 @@ class Arguments:
                 TypeError,
             )
         return self.shaped("segment_ids", ids, *shapes)
+
+    def floating_dtype(self, name: str, value: Any) -> np.dtype:
+        with suppress(TypeError):
+            if jnp.issubdtype(dtype := jnp.dtype(value), jnp.floating):
+                return dtype
+        self.fail(f"{name} is {value!r}. Pass a floating dtype, such as 'float32' or 'bfloat16'.", TypeError)
 
     def flag(self, name: str, value: Any) -> bool:
         return bool(self._static(name, value, (bool, np.bool_), "True or False"))

@@ -30,6 +30,9 @@ class Settings:
 
     def check(self, check: Arguments, *, groups: int = 1, **counts: int) -> None:
         """Refuses what a layer with these `counts`, of heads or features, cannot use."""
+        check.floating_dtype("param_dtype", self.param_dtype)
+        if self.dtype is not None:
+            check.floating_dtype("dtype", self.dtype)
         check_request(check.op, self.implementation, None)
         check_mesh(check, self.mesh_axes, groups, counts)
 

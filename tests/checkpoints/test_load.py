@@ -20,6 +20,12 @@ def edit_config(folder, **changes):
     edit_json(folder / "config.json", **changes)
 
 
+@pytest.mark.parametrize("name", ["dtype", "param_dtype"])
+def test_a_misspelt_dtype_is_refused_before_the_checkpoint_is_opened(name, tmp_path):
+    with pytest.raises(TypeError, match=f"^load: {name} is 'bf16'. Pass a floating dtype"):
+        models.load(tmp_path, **{name: "bf16"})
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows(model, folder, encoding):
     text = json.dumps(model.config | {"_name_or_path": "C:\\модели\\模型"}, indent=2, ensure_ascii=False)

@@ -246,6 +246,8 @@ def test_gated_norm(norm_before_gate, implementation):
         (lambda: make("GatedDeltaNet", key_dim=0), "GatedDeltaNet: key_dim is 0"),
         (lambda: make("GatedDeltaNet", negative_eigenvalues="no"), "GatedDeltaNet: negative_eigenvalues is 'no'"),
         (lambda: make("GatedDeltaNet", epsilon=-1), "GatedDeltaNet: epsilon is -1"),
+        (lambda: make("GatedDeltaNet", dtype="bf16"), "GatedDeltaNet: dtype is 'bf16'. Pass a floating dtype"),
+        (lambda: make("GatedDeltaNet", param_dtype="int8"), "GatedDeltaNet: param_dtype is 'int8'"),
         (lambda: nn.GatedRMSNorm(8, epsilon=float("nan")), "GatedRMSNorm: epsilon is nan"),
         (lambda: nn.GatedRMSNorm(8, num_groups=3), "GatedRMSNorm: num_groups is 3"),
     ],

@@ -62,6 +62,8 @@ def load(
     check = Arguments("load")
     given = {"dtype": dtype, "param_dtype": param_dtype, "mesh_axes": mesh_axes, "implementation": implementation}
     options = {name: value for name, value in given.items() if value is not None} | {"remat": remat}
+    for name in sorted(options.keys() & {"dtype", "param_dtype"}):
+        check.floating_dtype(name, options[name])
 
     with open_folder(check, folder_or_hub_id, revision) as folder:
         if not folder.has(CONFIG):
