@@ -10,10 +10,7 @@ import pytest
 import jax_ssm
 from tests.conv.subject import subject
 from tests.support.accuracy import assert_close, in_float64, normal
-
-
-def ints(values):
-    return np.array(values, np.int32)
+from tests.support.integers import ints
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,7 @@ import pytest
 
 import jax_ssm
 from tests.delta.subject import subject
-
-INT_MAX = 2**31 - 1
-
-
-def ints(values):
-    return np.array(values, np.int32)
+from tests.support.integers import INT_MAX, ints
 
 
 @pytest.mark.parametrize(

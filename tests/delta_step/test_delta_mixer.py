@@ -10,13 +10,9 @@ import pytest
 from jax_ssm import reference
 from jax_ssm._ops.delta_step.api import Weights, delta_mixer_step
 from tests.support.accuracy import assert_matches, normal
+from tests.support.integers import INT_MAX, ints
 
-INT_MAX = 2**31 - 1
 EPSILON = 1e-3
-
-
-def ints(values):
-    return np.array(values, np.int32)
 
 
 @jax.numpy_rank_promotion("allow")

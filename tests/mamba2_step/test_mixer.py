@@ -10,12 +10,7 @@ import pytest
 from jax_ssm import reference
 from jax_ssm._ops.mamba2_step.api import mixer_step
 from tests.support.accuracy import assert_matches, normal
-
-INT_MAX = 2**31 - 1
-
-
-def ints(values):
-    return np.array(values, np.int32)
+from tests.support.integers import INT_MAX, ints
 
 
 def two_ops(x, dt, A_log, B, C, *, conv_kernels, conv_state, ssm_state, conv_biases=None, **options):

@@ -13,10 +13,10 @@ from jax_ssm._ops.project.api import Norm
 from jax_ssm.nn._batch import Batch
 from jax_ssm.nn._part import Block, Memory
 from tests.support.accuracy import DTYPES, LIMITS, assert_close, normal
+from tests.support.integers import INT_MAX, ints
 from tests.support.layers import randomized
 
 WIDTH = 64
-INT_MAX = 2**31 - 1
 # Both sides round the projections, the convolution, the scan and the normalised input, each in its own way.
 ROUNDINGS = 3
 LAYERS = {
@@ -25,10 +25,6 @@ LAYERS = {
 }
 each_layer = pytest.mark.parametrize("kind", LAYERS)
 extend = nn.Mamba2.extend  # which both layers inherit
-
-
-def ints(values):
-    return np.array(values, np.int32)
 
 
 def build(kind, implementation, width=WIDTH, **settings):

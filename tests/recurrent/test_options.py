@@ -3,14 +3,11 @@
 import numpy as np
 import pytest
 
+from tests.support.integers import INT_MAX, ints
+
 # Lengths that reach the kernels for a few tokens and those for many.
 short_and_long = pytest.mark.parametrize("t", [3, 150])
 both_ways = pytest.mark.parametrize("reverse", [False, True], ids=["forwards", "reverse"])
-INT_MAX = 2**31 - 1
-
-
-def ints(values):
-    return np.array(values, np.int32)
 
 
 def segments(t):

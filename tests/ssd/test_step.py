@@ -10,12 +10,7 @@ import pytest
 import jax_ssm
 from tests.ssd.subject import subject
 from tests.support.accuracy import normal
-
-INT_MAX = 2**31 - 1
-
-
-def ints(values):
-    return np.array(values, np.int32)
+from tests.support.integers import INT_MAX, ints
 
 
 @pytest.mark.parametrize(
