@@ -23,6 +23,7 @@ from jax_ssm.models._checkpoint.config import Config, parse_json
 from jax_ssm.models._checkpoint.source import Source
 from jax_ssm.models._layer import Layer, run_layer
 from jax_ssm.models._requests import locate_memory, locate_tokens
+from jax_ssm.models._resize import resize_vocabulary
 from jax_ssm.models._state import LayerState, Pool, State
 from jax_ssm.models._vocabulary import Embedding
 from jax_ssm.nn._batch import Batch, check_batch
@@ -126,6 +127,14 @@ class CausalLM(nnx.Module):
             check.fail(f"hidden has shape {x.shape}, but must be (..., {self.width}).")
         table = self.embed if self.unembed is None else self.unembed
         return table.attend(x.astype(self.dtype)) * self.logit_multiplier
+
+    def resize_vocabulary(self, size: int) -> None:
+        """Gives the embedding, the head and the config `size` tokens, in place. Call it under the model's mesh, if any.
+
+        New rows start at the mean of the old ones. Shrinking keeps the first `size` tokens, and removes the others from
+        the config and the generation config. It warns if that removes an end token.
+        """
+        resize_vocabulary(self, size)
 
     def init_state(self, batch: int, capacity: int) -> State:
         """The fresh state of `batch` rows. Attention gets room for `capacity` tokens a row, or for its window."""

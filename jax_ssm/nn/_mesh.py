@@ -61,12 +61,20 @@ def check_mesh(check: Arguments, mesh_axes: MeshAxes | None, groups: int, counts
         check.fail(f"{ways} tensor shards cut across its {groups} groups of heads. Use a divisor or a multiple.")
 
 
-def parameter(value: Array, mesh_axes: MeshAxes | None, *roles: Role) -> nnx.Param:
+def check_under_mesh(check: Arguments, mesh_axes: MeshAxes | None) -> None:
+    """Checks that a model which was built with `mesh_axes` is being changed under its mesh."""
+    known = jax.sharding.get_abstract_mesh().axis_names
+    for axis in _names(mesh_axes, "fsdp") + _names(mesh_axes, "tensor"):
+        if axis not in known:
+            check.fail(f"the model is sharded on {axis!r}, which the current mesh lacks. Call this under jax.set_mesh.")
+
+
+def parameter(value: Array, mesh_axes: MeshAxes | None, *roles: Role, kind: type[nnx.Param] = nnx.Param) -> nnx.Param:
     """A parameter whose leading axes are split by `roles`."""
     if mesh_axes is None:
-        return nnx.Param(value)
+        return kind(value)
     roles += (None,) * (value.ndim - len(roles))
-    return nnx.Param(value, out_sharding=tuple(role and getattr(mesh_axes, role) for role in roles))
+    return kind(value, out_sharding=tuple(role and getattr(mesh_axes, role) for role in roles))
 
 
 def zeros(shape: tuple[int, ...], dtype: DTypeLike, mesh_axes: MeshAxes | None, *roles: Role) -> Array:

@@ -16,3 +16,13 @@ def randomized(build, seed=0):
         return jax.device_put(rng.normal(mean, deviation, like.shape).astype(like.dtype))
 
     return jax.tree.map_with_path(draw, nnx.eval_shape(build))
+
+
+def randomize_adapters(model):
+    """Gives each adapter an update that shows, and keeps its sharding."""
+    rng = np.random.default_rng(1)
+
+    def draw(like):
+        return jax.device_put(rng.normal(0, 0.3, like.shape).astype(like.dtype), like.sharding)
+
+    nnx.update(model, jax.tree.map(draw, nnx.state(model, nnx.LoRAParam)))

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from jax_ssm._core.checks import Arguments
 
-_MAX_SIZE = 2**24
+MAX_SIZE = 2**24
 _MAX_LAYERS = 2**12
 
 
@@ -52,9 +52,9 @@ class Config:
 
     def size(self, key: str, default: int | None = None) -> int:
         def valid(x: Any) -> bool:
-            return _is_number(x) and 1 <= x <= _MAX_SIZE and x % 1 == 0
+            return _is_number(x) and 1 <= x <= MAX_SIZE and x % 1 == 0
 
-        return int(self.get(key, default, valid, f"an integer from 1 to {_MAX_SIZE}"))
+        return int(self.get(key, default, valid, f"an integer from 1 to {MAX_SIZE}"))
 
     def nullable_size(self, key: str, default: int | None) -> int | None:
         """A size for which null has a meaning of its own. Only an absent key gives the default."""

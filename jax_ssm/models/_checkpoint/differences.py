@@ -12,7 +12,7 @@ DTYPES = ("float16", "bfloat16", "float32", "float64")  # that a checkpoint's te
 
 _ABSENT = object()
 _STORE_IT = "Remove it from the model, and store it separately"
-_MERGE = "Merge the adapter into the weight that it adapts, and put the original module back"
+_MERGE = "Merge the adapter into the weight that it adapts, with merge_lora or by hand"
 
 
 def differences(model: nnx.Module, expected: nnx.Module, derived: nnx.State) -> Iterator[str]:

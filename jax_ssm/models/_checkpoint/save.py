@@ -20,6 +20,7 @@ from jax_ssm.models._checkpoint.index import INDEX, WEIGHTS, WEIGHTS_KEY
 from jax_ssm.models._checkpoint.source import CHAT_TEMPLATES, TOKENIZER
 from jax_ssm.models._checkpoint.tensors import in_pieces, tensors_of
 from jax_ssm.models._checkpoint.unread import unread_tensors
+from jax_ssm.models._lora import adapter_paths
 from jax_ssm.models._model import CausalLM
 from jax_ssm.nn._tensor import Tensor
 
@@ -72,6 +73,11 @@ def save(model: CausalLM, folder: str | os.PathLike[str]) -> None:
 
 def _checked_tensors(check: Arguments, model: CausalLM, plan: Architecture) -> list[Tensor]:
     """The model's tensors, if `load` would make the same model of them."""
+    if paths := adapter_paths(model):
+        check.fail(
+            f"the model has unmerged adapters, such as {paths[0]}, and a checkpoint cannot hold them. "
+            "Merge them first, with jax_ssm.models.merge_lora(model)."
+        )
     expected = abstract_model(model.config)
     if faults := list(differences(model, expected, derived_values(expected, tensors_of(expected, plan)))):
         more = [f"And {len(faults) - _FAULTS_SHOWN} more."] if len(faults) > _FAULTS_SHOWN else []
