@@ -6,6 +6,7 @@ from jax_ssm._ops.attention.api import decode_attention
 from jax_ssm._ops.attention.cache import KVCache
 from jax_ssm._ops.attention.rope import Rope
 from jax_ssm._ops.conv.api import causal_conv1d
+from jax_ssm._ops.cross_entropy.api import linear_cross_entropy
 from jax_ssm._ops.delta.api import gated_delta_rule
 from jax_ssm._ops.flash_attention.api import attention
 from jax_ssm._ops.scale_shift.api import scale_shift
@@ -23,6 +24,7 @@ __all__ = [
     "causal_conv1d",
     "decode_attention",
     "gated_delta_rule",
+    "linear_cross_entropy",
     "reference",
     "scale_shift",
     "selective_scan",

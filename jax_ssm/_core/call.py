@@ -33,6 +33,7 @@ class Op:
       xla_backward: As `cuda_backward`, in `jax.numpy` that JAX can differentiate, and without residuals.
       derives_on_xla: Whether `implementation=None` takes forward-mode and higher derivatives from XLA. Otherwise they
         are refused.
+      communicates: Whether the functions use collectives. They then get `plan`: the mesh axes that split each letter.
     """
 
     name: str
@@ -42,6 +43,7 @@ class Op:
     whole_groups: bool = False
     xla_backward: Callable[..., Arrays] | None = None
     derives_on_xla: bool = False
+    communicates: bool = False
 
 
 @dataclass(frozen=True, repr=False)

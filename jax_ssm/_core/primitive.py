@@ -211,9 +211,12 @@ def _lower(for_gpu: bool, ctx: Any, *values: Any, call: Call, devices: Any) -> A
     kernels = call.kernels if call.kernels and backend.use_kernels(call, for_gpu) and not empty else None
 
     def local(signature: Signature, xs: Sequence[Array]) -> Sequence[Array]:
+        own = call
+        if call.op.communicates:
+            own = replace(call, attributes=(*call.attributes, ("plan", signature.plan)))
         if kernels is None:
-            return unmap.vectorized(call.on_xla, signature, xs)
-        return unmap.folded(lambda wanted, xs: kernels(wanted, **xs, **dict(call.attributes)), signature, xs)
+            return unmap.vectorized(own.on_xla, signature, xs)
+        return unmap.folded(lambda wanted, xs: kernels(wanted, **xs, **dict(own.attributes)), signature, xs)
 
     whole = sharding.distributed(local, call, ctx.avals_in, on_auto_axes=devices is not None)
     # Abstract evaluation has settled what varies. Forgetting it here spares the implementations from knowing of it.

@@ -136,7 +136,7 @@ def _partitioned(local: Local, call: Call, mesh: AbstractMesh) -> Callable[..., 
 
 def _shard(local: Local, call: Call, plan: Plan, *operands: Array) -> tuple[Array, ...]:
     """One device's share of the work. With fewer groups than head shards it is given every group."""
-    signature, xs = call.signature, list(operands)
+    signature, xs = replace(call.signature, plan=tuple(plan.items())), list(operands)
 
     def replicas(port: Port) -> tuple[str, ...]:
         kept = {axis for c in port.letters for axis in plan.get(c, ())}

@@ -45,6 +45,7 @@ class Signature:
     split: str
     fixed: tuple[tuple[str, int], ...] = ()
     runs: tuple[tuple[str, int], ...] = ()  # how many consecutive items of a split letter stay on one device
+    plan: tuple[tuple[str, tuple[str, ...]], ...] = ()  # of one device's share: the mesh axes that split each letter
 
     @property
     def mapped(self) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +16,8 @@ from jax_ssm.nn._batch import Batch
 from jax_ssm.nn._norm import RMSNorm
 from jax_ssm.nn._part import Block, Capacity, Part
 from jax_ssm.nn._projection import Settings
+
+Policy = Callable[..., Any]  # of `jax.checkpoint`
 
 
 class _Branch(NamedTuple):
@@ -120,10 +122,10 @@ def uses_pages(layers: Iterable[Layer]) -> bool:
 
 
 def run_layer(
-    layer: Layer, x: Array, state: LayerState | None, batch: Batch, *, remat: bool
+    layer: Layer, x: Array, state: LayerState | None, batch: Batch, *, remat: bool | Policy
 ) -> tuple[Array, LayerState | None]:
     """Calls `layer` under its own `jit`, so that layers that are alike are traced once. XLA inlines the calls."""
-    run: Callable[..., Any] = _recomputed if remat else _traced_once
+    run: Callable[..., Any] = _recomputed(remat) if remat else _traced_once
     if batch.num_decoding and batch.slots is None and uses_slots([layer]):
         run = _with_rows_as_slots
     x, state, updates = run(layer, x, state, batch)
@@ -146,7 +148,9 @@ def _traced_once(
     return x, state, {index: value for index, value in enumerate(after) if value is not before[index]}
 
 
-_recomputed = jax.checkpoint(_traced_once)
+@lru_cache(maxsize=16)
+def _recomputed(remat: bool | Policy) -> Callable[..., Any]:
+    return jax.checkpoint(_traced_once, policy=remat if callable(remat) else None)
 
 
 @jax.custom_jvp

@@ -1,6 +1,7 @@
 """The one model that serves every family."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -9,23 +10,25 @@ from typing import Any, Literal, TypeVar
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 
 from jax_ssm._core.call import Implementation
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._core.sequences.options import Slots
 from jax_ssm._core.sharding import gathered
+from jax_ssm._ops.cross_entropy.api import check_weights, linear_cross_entropy, mean
 from jax_ssm.models import _families
 from jax_ssm.models._checkpoint.config import Config, parse_json
 from jax_ssm.models._checkpoint.source import Source
-from jax_ssm.models._layer import Layer, run_layer
+from jax_ssm.models._layer import Layer, Policy, run_layer
 from jax_ssm.models._requests import locate_memory, locate_tokens
 from jax_ssm.models._resize import resize_vocabulary
 from jax_ssm.models._state import LayerState, Pool, State
-from jax_ssm.models._vocabulary import Embedding
+from jax_ssm.models._successors import from_predecessor, from_successor
+from jax_ssm.models._vocabulary import Embedding, cross_entropy
 from jax_ssm.nn._batch import Batch, check_batch
 from jax_ssm.nn._mesh import MeshAxes, zeros
 from jax_ssm.nn._norm import RMSNorm
@@ -43,7 +46,8 @@ class CausalLM(nnx.Module):
       dtype: To compute in; by default `param_dtype`. The residual stream is never narrower than float32.
       param_dtype: Of the parameters, though `A_log`, `dt_bias` and `D` are never narrower than float32.
       mesh_axes: How to shard the parameters. Build the model under `jax.set_mesh`.
-      remat: Whether the backward pass recomputes each layer, to keep only the layers' inputs.
+      remat: Whether the backward pass recomputes each layer, to keep only the layers' inputs. A policy of
+        `jax.checkpoint` also keeps what it chooses.
       implementation: As for the ops.
       rngs: For the initialisation.
 
@@ -62,7 +66,7 @@ class CausalLM(nnx.Module):
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         mesh_axes: MeshAxes | None = None,
-        remat: bool = False,
+        remat: bool | Policy = False,
         implementation: Implementation = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -77,7 +81,9 @@ class CausalLM(nnx.Module):
         self.dtype = held if dtype is None else _floating_dtype(check, "dtype", dtype)
         self.settings = settings = Settings(self.dtype, held, mesh_axes, implementation)
         settings.check(check)
-        self.remat = check.flag("remat", remat)
+        if not (callable(remat) or isinstance(remat, bool | np.bool_)):
+            check.fail(f"remat is {remat!r}. Pass True, False or a policy from jax.checkpoint_policies.", TypeError)
+        self.remat = remat if callable(remat) else bool(remat)
         self.vocabulary, self.width = plan.vocabulary, plan.width
         self.embedding_multiplier, self.logit_multiplier = plan.embedding_multiplier, plan.logit_multiplier
 
@@ -107,17 +113,79 @@ class CausalLM(nnx.Module):
 
     def hidden(
         self,
-        tokens: Int[ArrayLike, "b t"],
+        tokens: Int[ArrayLike, "b t"] | None,
         *,
+        embeddings: Float[ArrayLike, "b t width"] | None = None,
         lengths: Int[ArrayLike, " b"] | None = None,
         segment_ids: Int[ArrayLike, "b t"] | None = None,
         time_axis_name: str | None = None,
     ) -> Float[Array, "b t width"]:
-        """The call up to its final norm. Give the result to `head` in pieces, and the logits are never all held."""
+        """The call up to its final norm. Give the result to `head` in pieces, and the logits are never all held.
+
+        `embeddings` take the place of the table's rows, before any multiplier. `tokens` may then be None.
+        """
         check = Arguments("CausalLM")
+        if tokens is None and embeddings is None:
+            check.fail("tokens is None. Pass tokens, or embeddings.", TypeError)
+        ids = None if tokens is None else check.indices("tokens", tokens, "bt")
+        return self._read(check, ids, embeddings, lengths, segment_ids, time_axis_name)[0]
+
+    def log_probs(
+        self,
+        tokens: Int[ArrayLike, "b t"],
+        *,
+        temperature: float = 1.0,
+        embeddings: Float[ArrayLike, "b t width"] | None = None,
+        lengths: Int[ArrayLike, " b"] | None = None,
+        segment_ids: Int[ArrayLike, "b t"] | None = None,
+        time_axis_name: str | None = None,
+    ) -> Float[Array, "b t"]:
+        """The float32 log-probability of each token, given the real tokens before it in its segment.
+
+        It is 0 for a segment's first token and for padding. `temperature` is static and divides the logits. The other
+        options are those of `hidden`.
+        """
+        check = Arguments("CausalLM.log_probs")
         ids = check.indices("tokens", tokens, "bt")
-        batch = check_batch(check, lengths=lengths, segment_ids=segment_ids, time_axis_name=time_axis_name)
-        return run_layers(self, ids, None, batch)[0]
+        if not 0 < (temperature := check.real("temperature", temperature)) < math.inf:
+            check.fail(f"temperature is {temperature}, but must be positive and finite. For the model's own, pass 1.")
+        hidden, batch = self._read(check, ids, embeddings, lengths, segment_ids, time_axis_name)
+        losses = self._cross_entropy(hidden, self._labels(ids, batch), None, temperature)
+        return from_predecessor(-losses, batch, 0)
+
+    def loss(
+        self,
+        tokens: Int[ArrayLike, "b t"],
+        *,
+        weights: Shaped[ArrayLike, "b t"] | None = None,
+        balance: float = 0.0,
+        embeddings: Float[ArrayLike, "b t width"] | None = None,
+        lengths: Int[ArrayLike, " b"] | None = None,
+        segment_ids: Int[ArrayLike, "b t"] | None = None,
+        time_axis_name: str | None = None,
+    ) -> Float[Array, ""]:
+        """The float32 mean of `-log_probs` over the tokens that have a predecessor, or 0 if their total weight is 0.
+
+        Args:
+          tokens: Whole sequences. The model shifts them to make its labels.
+          weights: The weight of each token where it is predicted, such as a mask of the assistant's tokens.
+          balance: Static. Multiplies the load-balancing loss of the routers, in a model that has any.
+          embeddings: As for `hidden`. `tokens` are still the labels.
+          lengths: The real tokens of each row, which come first.
+          segment_ids: The documents of packed rows, and negative for padding. No token is predicted from another's.
+          time_axis_name: Inside `shard_map`, the axis that splits time. Each shard gets the loss of the whole rows.
+        """
+        check = Arguments("CausalLM.loss")
+        ids = check.indices("tokens", tokens, "bt")
+        wide = at_least_float32(self.dtype)
+        given = None if weights is None else check_weights(check, weights, wide, "bt")
+        if not 0 <= (balance := check.real("balance", balance)) < math.inf:
+            check.fail(f"balance is {balance}, but must be finite and not negative.")
+        hidden, batch = self._read(check, ids, embeddings, lengths, segment_ids, time_axis_name)
+        labels = self._labels(ids, batch)
+        factors = (labels >= 0).astype(wide) if given is None else from_successor(given, batch, 0)
+        sums = self._cross_entropy(hidden, labels, factors), factors.sum()
+        return mean(*(sums if time_axis_name is None else lax.psum(sums, time_axis_name)))
 
     def head(self, hidden: Float[ArrayLike, "*rows width"]) -> Float[Array, "*rows vocabulary"]:
         """Float32 logits from the result of `hidden`."""
@@ -135,6 +203,44 @@ class CausalLM(nnx.Module):
         the config and the generation config. It warns if that removes an end token.
         """
         resize_vocabulary(self, size)
+
+    def _read(
+        self,
+        check: Arguments,
+        tokens: Array | None,
+        embeddings: ArrayLike | None,
+        lengths: ArrayLike | None,
+        segment_ids: ArrayLike | None,
+        time_axis_name: str | None,
+    ) -> tuple[Array, Batch]:
+        """Checks the options of `hidden`, and runs the layers."""
+        check.names["d"], check.sizes["d"] = "width", self.width
+        x = check.optional("embeddings", embeddings, "btd")
+        batch = check_batch(check, lengths=lengths, segment_ids=segment_ids, time_axis_name=time_axis_name)
+        if x is not None:
+            return _run_embedded(self, batch.zero_padding(x), None, batch)[0], batch
+        assert tokens is not None
+        return run_layers(self, tokens, None, batch)[0], batch
+
+    def _labels(self, tokens: Array, batch: Batch) -> Array:
+        """Each token's successor, or -1. A negative token is outside the vocabulary, and must not pass for ignored."""
+        return from_successor(jnp.where(tokens < 0, jnp.iinfo(jnp.int32).max, tokens), batch, -1)
+
+    def _cross_entropy(self, hidden: Array, labels: Array, weights: Array | None, temperature: float = 1.0) -> Array:
+        """The weighted sum of the losses. Without `weights`, each of them."""
+        table = self.embed if self.unembed is None else self.unembed
+        if type(table) is not Embedding or type(self).head is not CausalLM.head:  # only a call gives these logits
+            losses = cross_entropy(self.head(hidden) / temperature, labels)
+            return losses if weights is None else (weights * losses).sum()
+        return linear_cross_entropy(
+            hidden,
+            table.embedding[...],
+            labels,
+            weights=weights,
+            scale=self.logit_multiplier / temperature,
+            reduction="none" if weights is None else "sum",
+            implementation=self.settings.implementation,
+        )
 
     def init_state(self, batch: int, capacity: int) -> State:
         """The fresh state of `batch` rows. Attention gets room for `capacity` tokens a row, or for its window."""
@@ -221,11 +327,16 @@ def run_layers(
 ) -> tuple[Array, tuple[Any, ...]]:
     """The hidden features after the final norm, and each layer's new state."""
     real = batch.real_tokens(tokens.shape[1])
-    x = model.embed(tokens if real is None else jnp.where(real, tokens, 0))
+    return _run_embedded(model, model.embed(tokens if real is None else jnp.where(real, tokens, 0)), states, batch)
+
+
+def _run_embedded(
+    model: CausalLM, x: Array, states: tuple[LayerState, ...] | None, batch: Batch
+) -> tuple[Array, tuple[Any, ...]]:
     x = x.astype(at_least_float32(model.dtype)) * model.embedding_multiplier
     finals = []
     for layer, state in zip(model.layers, states or [None] * len(model.layers), strict=True):
-        x, final = run_layer(layer, x, state, batch, remat=model.remat and states is None)
+        x, final = run_layer(layer, x, state, batch, remat=states is None and model.remat)
         finals.append(final)
     return batch.zero_padding(model.norm(x).astype(model.dtype)), tuple(finals)
 

@@ -1,5 +1,6 @@
 """The two ends of a model: from tokens to features, and from features to logits."""
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -38,3 +39,11 @@ class Embedding(nnx.Module):
             preferred_element_type=at_least_float32(x.dtype),
             out_sharding=explicit_sharding(x, self.mesh_axes, *[...] * (x.ndim - 1), None),
         )
+
+
+def cross_entropy(logits: Array, labels: Array) -> Array:
+    """Each row's loss from whole logits, with the labels of `linear_cross_entropy`."""
+    classes = logits.shape[-1]
+    log_probs = jax.nn.log_softmax(logits.astype(at_least_float32(logits.dtype)))
+    losses = -jnp.where(jax.nn.one_hot(labels, classes, dtype=bool), log_probs, 0).sum(axis=-1)
+    return jnp.where(labels >= classes, jnp.nan, losses)

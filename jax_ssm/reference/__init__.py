@@ -2,6 +2,7 @@
 
 from jax_ssm.reference._attention import decode_attention
 from jax_ssm.reference._conv import causal_conv1d
+from jax_ssm.reference._cross_entropy import linear_cross_entropy
 from jax_ssm.reference._delta import gated_delta_rule
 from jax_ssm.reference._flash_attention import attention
 from jax_ssm.reference._scale_shift import scale_shift
@@ -15,6 +16,7 @@ __all__ = [
     "causal_conv1d",
     "decode_attention",
     "gated_delta_rule",
+    "linear_cross_entropy",
     "scale_shift",
     "selective_scan",
     "softmax",

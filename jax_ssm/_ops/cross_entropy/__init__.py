@@ -1,0 +1,1 @@
+"""The cross-entropy of a linear head, a block of logits at a time."""
