@@ -36,6 +36,7 @@ nav:
       - layers.md
       - models.md
       - generating.md
+      - finetuning.md
       - checkpoints.md
       - serving.md
       - sharding.md

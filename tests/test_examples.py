@@ -1,16 +1,19 @@
 """Runs the examples that need one process."""
 
+import json
 import re
 import runpy
 import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 from jax_ssm import _command, models
-from jax_ssm._command import generate
+from jax_ssm._command import generate, text
 from jax_ssm._core import backend
+from jax_ssm._core.checks import Arguments
 
 ROOT = Path(__file__).parents[1]
 CHECKPOINT = ROOT / "tests" / "stored" / "checkpoint"
@@ -63,6 +66,31 @@ def test_finetune_and_then_generate(run, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(generate, "_keep_compiled_programs", lambda: None)
     _command.main(["generate", str(tmp_path / "tuned"), "abc"])
     assert capsys.readouterr().out == "defgh\n"
+
+
+@jax.numpy_dtype_promotion("standard")
+def test_finetune_adapters_on_chats_with_a_new_token(run, tmp_path, monkeypatch, capsys):
+    tokenizer = text.open_tokenizer(Arguments("test"), str(CHECKPOINT), None)
+    tokenizer.add_tokens(["<turn>"], special_tokens=True)
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.content + ('<turn>', eos_token)[loop.index0 % 2] }}{% endfor %}"
+    )
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    chats = [
+        [{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in (("a", "yes"), ("b", "no"))
+    ]
+    (tmp_path / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    files = "--chat", tmp_path / "chats.jsonl", "--tokenizer", tmp_path / "tokenizer"
+    options = "--steps", 60, "--batch", 1, "--length", 32, "--learning-rate", 0.02, "--lora"
+    assert "the assistant's 9 of 15 tokens" in run("finetune.py", CHECKPOINT, tmp_path / "tuned", *files, *options)
+
+    before, after = models.load(CHECKPOINT), models.load(tmp_path / "tuned")
+    assert after.vocabulary == 41
+    np.testing.assert_array_equal(after.norm.scale[...], before.norm.scale[...])
+    monkeypatch.setattr(generate, "_keep_compiled_programs", lambda: None)
+    for question, answer in chats:
+        _command.main(["generate", str(tmp_path / "tuned"), question["content"], "--chat"])
+        assert capsys.readouterr().out.strip() == answer["content"]
 
 
 def test_finetune_names_a_bad_text(run, capsys, tmp_path):

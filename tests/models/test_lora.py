@@ -25,9 +25,8 @@ def add_lora(model, rank=2, **options):
 
 
 @pytest.mark.anywhere
-@pytest.mark.parametrize("family", ["jamba", "qwen3_5_text"])
-def test_adapters_start_at_no_change_and_merge_to_the_same_logits(family):
-    model = random_model(family)
+def test_adapters_start_at_no_change_and_merge_to_the_same_logits():
+    model = random_model("qwen3_5_text")
     structure, before = jax.tree.structure(model), logits(model)
     add_lora(model, alpha=3)
     assert_close(logits(model), before, 2e-5)

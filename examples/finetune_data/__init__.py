@@ -1,0 +1,1 @@
+"""How `finetune.py` turns files into batches."""
