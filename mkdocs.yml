@@ -31,10 +31,12 @@ nav:
       - sequences.md
       - ops/attention.md
       - ops/decode_attention.md
+      - ops/linear_cross_entropy.md
       - ops/softmax.md
   - Layers and models:
       - layers.md
       - models.md
+      - training.md
       - generating.md
       - finetuning.md
       - checkpoints.md

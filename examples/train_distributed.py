@@ -10,7 +10,6 @@ import argparse
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
@@ -61,26 +60,17 @@ def build(width: int, layers: int, dtype: str) -> tuple[CausalLM, nnx.Optimizer]
     return model, nnx.Optimizer(model, optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3)), wrt=nnx.Param)
 
 
-def batch_at(step: int, text: np.ndarray, rows: int, length: int) -> tuple[Array, Array]:
-    """Tokens and their successors. Each process reads only its own devices' parts."""
+def batch_at(step: int, text: np.ndarray, rows: int, length: int) -> Array:
+    """Rows of tokens. Each process reads only its own devices' parts."""
     places = np.random.default_rng(step).integers(text.size - length, size=(rows, 1)) + np.arange(length)
     sharding = NamedSharding(jax.sharding.get_mesh(), PartitionSpec("data", "time"))
-
-    def read(places: np.ndarray) -> Array:
-        return jax.make_array_from_callback(places.shape, sharding, lambda part: text[places[part]].astype(np.int32))
-
-    return read(places), read(places + 1)
+    return jax.make_array_from_callback(places.shape, sharding, lambda part: text[places[part]].astype(np.int32))
 
 
 @nnx.jit(donate_argnums=(0, 1))
-def train_step(model: CausalLM, optimizer: nnx.Optimizer, tokens: Array, successors: Array) -> Array:
-    def loss_of(model: CausalLM) -> Array:
-        # The mesh is Explicit and the tokens are sharded on time, so every layer splits time without being asked.
-        log_probabilities = jax.nn.log_softmax(model(tokens))
-        right = successors[..., None] == jnp.arange(256)[None, None]
-        return -jnp.where(right, log_probabilities, 0).sum(axis=-1).mean()
-
-    loss, gradients = nnx.value_and_grad(loss_of)(model)
+def train_step(model: CausalLM, optimizer: nnx.Optimizer, tokens: Array) -> Array:
+    # The mesh is Explicit and the tokens are sharded on time, so every layer splits time without being asked.
+    loss, gradients = nnx.value_and_grad(lambda model: model.loss(tokens))(model)
     optimizer.update(model, gradients)
     return loss
 
@@ -98,7 +88,7 @@ def train(arguments: argparse.Namespace, manager: ocp.CheckpointManager) -> None
     if done:
         nnx.update(both, manager.restore(done, args=ocp.args.StandardRestore(nnx.state(both))))
     for step in range(done + 1, arguments.steps + 1):
-        loss = float(train_step(model, optimizer, *batch_at(step, text, arguments.batch, arguments.length)))
+        loss = float(train_step(model, optimizer, batch_at(step, text, arguments.batch, arguments.length)))
         if jax.process_index() == 0:
             print(f"step {step}: loss {loss:.6f}", flush=True)
         if step % arguments.save_every == 0 or step == arguments.steps:

@@ -22,8 +22,9 @@ def report() -> str:
         "kernels": _kernels(),
         **dict.fromkeys(_OPS, f"XLA, because {obstacle}" if obstacle else "the CUDA kernels"),
         "scale_shift": "XLA, which fuses it into its neighbours",
+        "linear_cross_entropy": "XLA, in blocks of rows",
     }
-    return "\n".join(f"{name:18}{value}" for name, value in lines.items())
+    return "\n".join(f"{name:22}{value}" for name, value in lines.items())
 
 
 def _version(package: str) -> str:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
@@ -139,7 +140,8 @@ def _jvp(xs: Sequence[Array], tangents: Sequence[Any], *, call: Call, devices: A
 
     saved = call.residuals if moving else ()
     ys = _bind(_with_ports(call, results=results + saved), xs)
-    ys, residuals = ys[: len(results)], ys[len(results) :]
+    # A policy that keeps an op's result must be able to keep these too, or the op would still run again.
+    ys, residuals = ys[: len(results)], [checkpoint_name(y, call.op.name) for y in ys[len(results) :]]
     moved = tuple(filter(_is_floating, results)) if moving else ()
     found: dict[Port, Array] = {}
     if moved:

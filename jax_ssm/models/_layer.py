@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from jax_ssm.models._architecture import Stage
 from jax_ssm.models._state import LayerState
@@ -88,8 +89,8 @@ class Layer(nnx.Module):
         return needed == {name for name, value in (state.by_slot | state.by_page).items() if value is not None}
 
     def __call__(self, x: Array, state: LayerState | None, batch: Batch) -> tuple[Array, LayerState | None]:
-        for stage in self.stages:
-            x, state = self._run_stage(stage, x, state, batch)
+        for i, stage in enumerate(self.stages):
+            x, state = self._run_stage(stage, checkpoint_name(x, "residual") if i else x, state, batch)
         return x, state
 
     def _run_stage(
@@ -150,7 +151,9 @@ def _traced_once(
 
 @lru_cache(maxsize=16)
 def _recomputed(remat: bool | Policy) -> Callable[..., Any]:
-    return jax.checkpoint(_traced_once, policy=remat if callable(remat) else None)
+    # What follows from the batch alone, such as the order of packed tokens, is small. XLA computes it only once.
+    hidden_from_cse = (True, True, True, False)
+    return jax.checkpoint(_traced_once, policy=remat if callable(remat) else None, prevent_cse=hidden_from_cse)
 
 
 @jax.custom_jvp

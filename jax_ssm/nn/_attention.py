@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Bool, Float, Int
 
@@ -257,10 +258,12 @@ class Attention(Part):
         self, x: Array, cache: KVCache | None, batch: Batch, block: Block, beams: ArrayLike | None
     ) -> tuple[Array, KVCache | None]:
         names = [name for name in ("q", "k", "v", "gate") if name in self.in_proj]
-        q, k, v, *gates = self.settings.project(x, *(self.in_proj[name] for name in names), norm=block.norm)
+        q, k, v, *gates = self.settings.project(
+            x, *(self.in_proj[name] for name in names), norm=block.norm, name="in_proj"
+        )
         q, k, v = self._normalized_heads("q", q), self._normalized_heads("k", k), _split_last(v, self.num_kv_heads)
         if cache is None:
-            out = self._attend_whole(q, k, v, batch)
+            out = checkpoint_name(self._attend_whole(q, k, v, batch), "attention")
         else:
             self._check_causal()
             out, cache = decode_attention(

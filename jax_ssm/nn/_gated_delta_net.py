@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from jax_ssm._core.call import Implementation
@@ -133,7 +134,7 @@ class GatedDeltaNet(RecurrentLayer):
         state = memory and memory.by_slot
         if state is not None and is_step(x, batch) and (output := self._fused_step(x, state, batch, block)):
             return output
-        parts = self.settings.project(x, *(self.in_proj[name] for name in _PROJECTED), norm=block.norm)
+        parts = self.settings.project(x, *(self.in_proj[name] for name in _PROJECTED), norm=block.norm, name="in_proj")
         y, state = batch.run_recurrence(self._mix, state, *parts)
         [y] = self.settings.project(lax.collapse(y, 2, 4), self.out_proj, residual=block.residual)
         return Output(y, memory and Memory(state))
@@ -179,10 +180,11 @@ class GatedDeltaNet(RecurrentLayer):
             implementation=implementation,
             **batch.sequence_options(),
         )
+        y = checkpoint_name(y, "gated_delta_rule")
         y = gated_norm(
             y, z, self._norm_scale(), epsilon=self.norm.epsilon, norm_before_gate=True, implementation=implementation
         )
-        return y, None if conv is None else MambaState(conv, ssm)
+        return checkpoint_name(y, "gated_norm"), None if conv is None else MambaState(conv, ssm)
 
     def _fused_step(self, x: Array, state: MambaState, batch: Batch, block: Block) -> Output | None:
         """A few tokens of a few rows, with the projections in the same custom call. None if that cannot serve."""

@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from jax_ssm._core.call import Implementation
@@ -119,13 +120,14 @@ class Mamba(RecurrentLayer):
     def forward(self, x: Array, memory: Memory | None, batch: Batch, block: Block) -> Output:
         conv, ssm = memory.by_slot if memory else (None, None)
         project = self.settings.project
-        x, z = project(x, self.in_proj["x"], self.in_proj["z"], norm=block.norm)
+        x, z = project(x, self.in_proj["x"], self.in_proj["z"], norm=block.norm, name="in_proj")
         x, conv = batch.run_recurrence(self._convolve, conv, x)
+        x = checkpoint_name(x, "causal_conv1d")
         dt, B, C = jnp.split(project(x, self.x_proj)[0], [self.dt_rank, self.dt_rank + self.state_size], axis=-1)
         if self.norm is not None:
             dt, B, C = self.norm["dt"](dt), self.norm["B"](B), self.norm["C"](C)
         y, ssm = batch.run_recurrence(self._scan, ssm, x, project(dt, self.dt_proj)[0], B, C, z)
-        [y] = project(y, self.out_proj, residual=block.residual)
+        [y] = project(checkpoint_name(y, "selective_scan"), self.out_proj, residual=block.residual)
         return Output(y, memory and Memory(MambaState(conv, ssm)))
 
     def tensors(self) -> Iterator[Tensor]:

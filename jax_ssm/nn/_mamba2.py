@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from jax_ssm._core.call import Implementation
@@ -200,7 +201,7 @@ class Mamba2(RecurrentLayer):
             implementation=self.settings.implementation,
             **batch.sequence_options(),
         )
-        return y, None if conv is None else MambaState(conv, ssm)
+        return checkpoint_name(y, "ssd"), None if conv is None else MambaState(conv, ssm)
 
     def _step(self, parts: Sequence[Array], dt: Array, state: MambaState, batch: Batch) -> tuple[Array, MambaState]:
         """A few tokens, in one launch."""
@@ -235,14 +236,14 @@ class Mamba2(RecurrentLayer):
 
     def _project_in(self, x: Array, block: Block) -> list[Array]:
         """`z`, `x`, `B`, `C` and `dt`."""
-        parts = self.settings.project(x, *(self.in_proj[name] for name in _PROJECTED), norm=block.norm)
+        parts = self.settings.project(x, *(self.in_proj[name] for name in _PROJECTED), norm=block.norm, name="in_proj")
         return [y if scale == 1 else y * scale for y, scale in zip(parts, self.multipliers, strict=True)]
 
     def _project_out(self, y: Array, z: Array, block: Block, *, fuse_norm: bool) -> Array:
         y, project = y.reshape(z.shape), partial(self.settings.project, residual=block.residual)
         if self.norm is None or (fuse_norm and self._norm_is_fusable()):
             return project(y, self.out_proj, gate=z, norm=self._norm())[0]
-        return project(self.norm(y, z), self.out_proj)[0]
+        return project(checkpoint_name(self.norm(y, z), "gated_norm"), self.out_proj)[0]
 
     def _norm_is_fusable(self) -> bool:
         """Whether `out_proj` can apply the gated norm."""

@@ -44,10 +44,10 @@ class MLP(Part):
     def forward(self, x: Array, memory: Memory | None, batch: Batch, block: Block) -> Output:
         project = self.settings.project
         if "gate" in self.in_proj:
-            gate, up = project(x, self.in_proj["gate"], self.in_proj["up"], norm=block.norm)
+            gate, up = project(x, self.in_proj["gate"], self.in_proj["up"], norm=block.norm, name="mlp")
             [y] = project(up, self.out_proj, gate=gate * self.gate_multiplier, residual=block.residual)
         else:
-            [up] = project(x, self.in_proj["up"], norm=block.norm)
+            [up] = project(x, self.in_proj["up"], norm=block.norm, name="mlp")
             [y] = project(jax.nn.relu(up) ** 2, self.out_proj, residual=block.residual)
         return Output(y)
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from jax_ssm._core.backend import check_request
@@ -55,19 +56,23 @@ class Settings:
         gate: Array | None = None,
         norm: Norm | None = None,
         residual: Array | None = None,
+        name: str | None = None,
     ) -> list[Array]:
         """`residual + projection(norm(x · silu(gate)))` for each projection. A few rows take one launch.
 
         A layer calls its projections only through this, since a user may have replaced one with another module.
+        `name` is that of the results, for a policy of `jax.checkpoint`.
         """
         dtype, modules = self.dtype_for(x), list[Any](projections)
         x = x if norm else x.astype(dtype)
         if not are_fusable(modules):
             x = gate_and_normalize(x, gate, *(norm or ()), dtype=dtype)
-            return [plus(module(x).astype(dtype), residual) for module in modules]
-        kernels, biases = weights_of(modules, dtype)
-        ys = project(x, kernels, biases, gate=gate, norm=norm, residual=residual, implementation=self.implementation)
-        return [place(y, self.mesh_axes, *[...] * (y.ndim - 1), p.outputs) for y, p in zip(ys, modules, strict=True)]
+            ys = [plus(module(x).astype(dtype), residual) for module in modules]
+        else:
+            weights = weights_of(modules, dtype)
+            ys = project(x, *weights, gate=gate, norm=norm, residual=residual, implementation=self.implementation)
+            ys = [place(y, self.mesh_axes, *[...] * (y.ndim - 1), p.outputs) for y, p in zip(ys, modules, strict=True)]
+        return ys if name is None else [checkpoint_name(y, name) for y in ys]
 
 
 class Projection(nnx.Module):

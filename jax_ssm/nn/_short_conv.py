@@ -5,6 +5,7 @@ from typing import Any
 
 from flax import nnx
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from jax_ssm._core.checks import Arguments
 from jax_ssm._ops.conv.api import causal_conv1d
@@ -46,9 +47,9 @@ class ShortConv(Part):
         return Memory(zeros(shape, settings.state_dtype, settings.mesh_axes, None, None, "tensor"))
 
     def forward(self, x: Array, memory: Memory | None, batch: Batch, block: Block) -> Output:
-        B, C, x = self.settings.project(x, *(self.in_proj[name] for name in "BCx"), norm=block.norm)
+        B, C, x = self.settings.project(x, *(self.in_proj[name] for name in "BCx"), norm=block.norm, name="in_proj")
         y, window = batch.run_recurrence(self._convolve, memory and memory.by_slot, B * x)
-        [y] = self.settings.project(C * y, self.out_proj, residual=block.residual)
+        [y] = self.settings.project(C * checkpoint_name(y, "causal_conv1d"), self.out_proj, residual=block.residual)
         return Output(y, memory and Memory(window))
 
     def tensors(self) -> Iterator[Tensor]:

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
 from jax_ssm._ops.conv.api import causal_conv1d
 from jax_ssm.nn._batch import Batch
@@ -51,7 +52,8 @@ class Windows:
             *(causal_conv1d(*each, state=window, **options) for each, window in zip(operands, windows, strict=True)),
             strict=True,
         )
-        return self.by_head(outputs), None if state is None else self._write(state, _join(*self.by_head(finals)), batch)
+        named = [checkpoint_name(y, "causal_conv1d") for y in outputs]
+        return self.by_head(named), None if state is None else self._write(state, _join(*self.by_head(finals)), batch)
 
     def by_head(self, parts: Sequence[Array]) -> list[Array]:
         """Splits the last axis of the first part into heads, and those of the others into groups."""

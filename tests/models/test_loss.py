@@ -69,7 +69,7 @@ def test_lengths_and_tokens_outside_the_vocabulary(model):
     tokens = random_tokens(2, 4)
     log_probs, loss = scores(tokens, np.array([4, 2]))
     np.testing.assert_array_equal(log_probs < 0, [[0, 1, 1, 1], [0, 1, 0, 0]])
-    assert loss == pytest.approx(-log_probs.sum() / 4)
+    assert float(loss) == pytest.approx(-float(log_probs.sum()) / 4)
     assert scores(tokens, np.array([1, 0]))[1] == 0
     for token in (-1, VOCABULARY):
         tokens[0, 3] = token

@@ -3,7 +3,9 @@
 import copy
 
 import jax
+import numpy as np
 import pytest
+from flax import nnx
 
 from jax_ssm import gated_delta_rule, models
 from tests.models.families import CONFIGS, random_tokens
@@ -56,6 +58,27 @@ def test_logits_in_one_call_and_token_by_token_and_after_saving(family, tmp_path
     torch.testing.assert_close(reloaded.state_dict(), theirs.state_dict(), rtol=0, atol=0)
     assert_close(their_logits(reloaded, tokens), want, 1e-5)  # their sums depend on the weights' alignment
     assert_close(jax.tree.leaves(models.load(tmp_path / "ours")), jax.tree.leaves(model), 0)
+
+
+IN_CI = ("mamba2", "granitemoehybrid")
+
+
+@pytest.mark.parametrize("family", [pytest.param(f, marks=() if f in IN_CI else pytest.mark.gpu) for f in CONFIGS])
+def test_the_loss_and_its_gradients(family, tmp_path):
+    tokens, lengths, answers = random_tokens(2, 19), np.array([19, 11]), random_tokens(2, 19, seed=1) % 4 > 0
+    theirs = write(family, tmp_path / "weights").requires_grad_(True)
+    theirs.get_input_embeddings().padding_idx = None  # or PyTorch drops the gradient of that token, even if it is real
+    labels = np.where(answers & (np.arange(19) < lengths[:, None]), tokens, -100)
+    want = theirs(torch.tensor(tokens).long(), labels=torch.tensor(labels).long(), use_cache=False).loss
+    want.backward()
+    for weight in theirs.parameters():  # a checkpoint of the gradients puts them in our layout
+        weight.data = weight.grad
+    theirs.save_pretrained(tmp_path / "gradients")
+
+    loss = jax.jit(nnx.value_and_grad(lambda model: model.loss(tokens, lengths=lengths, weights=answers)))
+    got, gradients = loss(models.load(tmp_path / "weights", implementation="xla"))
+    assert_close(got, want.item(), 1e-5)
+    assert_close(gradients, nnx.state(models.load(tmp_path / "gradients"), nnx.Param), 1e-4)
 
 
 @pytest.mark.gpu

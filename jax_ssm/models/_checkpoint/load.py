@@ -28,6 +28,7 @@ from jax_ssm.models._checkpoint.source import COMPANIONS, CONFIG, Source
 from jax_ssm.models._checkpoint.tensors import HEAD, tensors_of
 from jax_ssm.models._checkpoint.weights import Stored, find_weights, open_weights
 from jax_ssm.models._families.original import modernize
+from jax_ssm.models._layer import Policy
 from jax_ssm.models._model import CausalLM
 from jax_ssm.nn import MeshAxes
 from jax_ssm.nn._tensor import Tensor
@@ -42,7 +43,7 @@ def load(
     dtype: DTypeLike | None = None,
     param_dtype: DTypeLike | None = None,
     mesh_axes: MeshAxes | None = None,
-    remat: bool = False,
+    remat: bool | Policy = False,
     implementation: Implementation = None,
 ) -> CausalLM:
     """Opens a checkpoint in the form of `transformers`, or of the Mamba authors' code.
@@ -56,7 +57,8 @@ def load(
       dtype: To compute in; by default `param_dtype`.
       param_dtype: To hold the weights in; by default as in the checkpoint.
       mesh_axes: How to shard the weights. Call this under `jax.set_mesh`.
-      remat: Whether the backward pass recomputes each layer, to keep only the layers' inputs.
+      remat: Whether the backward pass recomputes each layer, to keep only the layers' inputs. A policy of
+        `jax.checkpoint` also keeps what it chooses.
       implementation: As for the ops.
     """
     check = Arguments("load")
