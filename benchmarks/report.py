@@ -24,6 +24,8 @@ _TITLES = {
     "attention": "Cached attention",
     "layer": "A whole Mamba-2 layer",
     "model": "Whole models",
+    "train": "Whole training steps",
+    "loss": "Cross-entropy of a linear head",
     "softmax": "Softmax",
     "gated_norm": "Gated norm",
     "mixer": "Fused decoding step",
@@ -65,6 +67,8 @@ def tables(results: Results) -> str:
         header += ["our tokens/s"] * any("tokens_per_second" in row["times"][OURS] for row in rows.values())
         lines = [_cells(name, row, peers) for name, row in rows.items()]
         parts += [f"### {_TITLES.get(family, family)}", _markdown(header, lines, text_columns=1)]
+        if profiled := {name: row["times"][OURS] for name, row in rows.items() if "kinds" in row["times"][OURS]}:
+            parts.append(_profiles(profiled))
     entries = [entry for row in _measured(results).values() for entry in row["times"].items()]
     if versions := {(who, entry["version"]) for who, entry in entries if who != OURS}:
         listed = ", ".join(f"{who} ({version})" for who, version in sorted(versions))
@@ -118,12 +122,25 @@ def _times(row: dict[str, Any]) -> dict[str, float]:
     return {who: entry["us"] for who, entry in row["times"].items() if "us" in entry}
 
 
+def _profiles(figures: Rows) -> str:
+    kinds = list(dict.fromkeys(kind for each in figures.values() for kind in each["kinds"]))
+    lines = [
+        [_case(name), f"{each['compile_s']:.0f}", *(_figure(each["kinds"].get(kind, 0)) for kind in kinds)]
+        for name, each in figures.items()
+    ]
+    return _markdown(["our kernels by kind", "tracing and compiling, s", *kinds], lines, text_columns=1)
+
+
+def _case(name: str) -> str:
+    return name.partition("/")[2].replace(",", ", ").replace("/", ": ")
+
+
 def _cells(name: str, row: dict[str, Any], others: list[str]) -> list[str]:
     times = _times(row)
     shown = {who: f"**{_figure(us)}**" if us == min(times.values()) else _figure(us) for who, us in times.items()}
     ours = times.pop(OURS)
     return [
-        name.partition("/")[2].replace(",", ", ").replace("/", ": "),
+        _case(name),
         *(shown.get(who, "") for who in (OURS, *others)),
         _figure(row["floor_us"]),
         f"{min(times.values()) / ours:.2f}" if times else "",

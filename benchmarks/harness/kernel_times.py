@@ -4,7 +4,19 @@ import collections
 import ctypes
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+
+# The first pattern that a kernel's name starts with gives its kind.
+_KINDS = {
+    "SSD": r"ssd_",
+    "delta rule": r"delta_",
+    "attention": r"flash_attention_",
+    "convolution": r"conv_",
+    "gated norm": r"gated_norm_",
+    "matrix products": r"nvjet|cutlass|sm\d+_xmma|splitK|.*gemm",
+    "XLA's fusions": r"wrapped_|triton_|.*fusion",
+    "other": r"",
+}
 
 
 def kernel_times(run: Callable[[], object]) -> dict[str, float]:
@@ -22,6 +34,14 @@ def kernel_times(run: Callable[[], object]) -> dict[str, float]:
     for name, milliseconds in launches:
         times[short_name(name)] += 1e3 * milliseconds
     return dict(times)
+
+
+def by_kind(times: Mapping[str, float]) -> dict[str, float]:
+    """Sums the result of `kernel_times` for each kind of kernel, with the largest sum first."""
+    sums: dict[str, float] = collections.defaultdict(float)
+    for name, us in times.items():
+        sums[next(kind for kind, pattern in _KINDS.items() if re.match(pattern, name))] += us
+    return {kind: round(sums[kind], 2) for kind in sorted(sums, key=lambda kind: -sums[kind])}
 
 
 @functools.cache

@@ -29,6 +29,7 @@ class Row:
       tokens: How many a call reads, for a row that is also reported in tokens per second.
       steps: How often a call does the work. All figures are for doing it once.
       unread_bytes: The part of the inputs that the work has no need to read.
+      profiled: Whether to record the time to trace and compile a call, and its kernels' time by kind.
     """
 
     name: str
@@ -41,6 +42,7 @@ class Row:
     tokens: int = 0
     steps: int = 1
     unread_bytes: int = 0
+    profiled: bool = False
 
     def fewest_bytes(self, implementation: str) -> int:
         if self.bytes is not None:

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.metadata
 import os
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +13,7 @@ import jax
 from jax.stages import Compiled
 
 from benchmarks.harness.ceilings import Ceilings
+from benchmarks.harness.kernel_times import by_kind
 from benchmarks.harness.results import Results
 from benchmarks.harness.row import Row
 from benchmarks.harness.timing import compile_row, measure
@@ -32,22 +34,33 @@ def time_all(jobs: Sequence[Job], out: Path, repeats: int) -> int:
     print(f"{card}: copy {ceilings.terabytes_per_second:.2f} TB/s, matmul {ceilings.teraflops:.0f} TFLOP/s", flush=True)
 
     failures, at_once = 0, os.cpu_count() or 1
-    for first in range(0, len(jobs), at_once):
-        batch = jobs[first : first + at_once]
+    shared = [job for job in jobs if not job[0].profiled]
+    alone = [[job] for job in jobs if job[0].profiled]  # so that nothing slows their compilation
+    for batch in [shared[first : first + at_once] for first in range(0, len(shared), at_once)] + alone:
         # XLA tunes on the GPU while it compiles, so a whole batch is compiled before any of it is timed.
         with ThreadPoolExecutor(at_once) as pool:
-            compiled = [pool.submit(compile_row, *job) for job in batch]
+            compiled = [pool.submit(_compile, *job) for job in batch]
         for job, each in zip(batch, compiled, strict=True):
             failures += not _time_one(job, each, repeats, ceilings, results.row(job[0].name))
             results.write(out)
     return failures
 
 
-def _time_one(job: Job, compiled: Future[Compiled], repeats: int, ceilings: Ceilings, record: dict[str, Any]) -> bool:
+def _compile(row: Row, implementation: str) -> tuple[Compiled, float]:
+    """Also returns the seconds that it took, without the tracing of the inputs."""
+    inputs = jax.eval_shape(row.inputs)
+    started = time.perf_counter()
+    return compile_row(row, implementation, inputs), time.perf_counter() - started
+
+
+def _time_one(
+    job: Job, compiled: Future[tuple[Compiled, float]], repeats: int, ceilings: Ceilings, record: dict[str, Any]
+) -> bool:
     row, implementation = job
     label, version = f"{row.name:52} {implementation:6}", f"JAX {importlib.metadata.version('jax')}"
     try:
-        figures = measure(row, compiled.result(), repeats)
+        program, seconds = compiled.result()
+        figures = measure(row, program, repeats)
         floor = ceilings.floor_us(row.fewest_bytes(implementation), row.operations)
     except Exception as error:
         message = f"{type(error).__name__}: {error}"[:500]
@@ -57,6 +70,8 @@ def _time_one(job: Job, compiled: Future[Compiled], repeats: int, ceilings: Ceil
     record["floor_us"] = round(floor, 2)
     if row.tokens:
         figures["tokens_per_second"] = round(1e6 * row.tokens / figures["us"])
+    if row.profiled:
+        figures |= {"compile_s": round(seconds, 1), "kinds": by_kind(figures["kernels"])}
     record["times"][implementation] = figures | {"version": version}
     print(
         f"{label} {figures['us']:9.1f} us {figures['us'] / floor:6.2f}x floor {floor:7.1f}",
@@ -64,6 +79,9 @@ def _time_one(job: Job, compiled: Future[Compiled], repeats: int, ceilings: Ceil
         *([f"  {figures['tokens_per_second']} tokens/s"] if row.tokens else []),
         flush=True,
     )
+    if row.profiled:
+        kinds = (f"{kind} {us / 1e3:.1f} ms" for kind, us in figures["kinds"].items())
+        print(f"    traced and compiled in {seconds:.1f} s", *kinds, sep="; ", flush=True)
     if implementation == "cuda":
         for name, us in sorted(figures["kernels"].items(), key=lambda kernel: -kernel[1])[:_KERNELS_SHOWN]:
             print(f"    {us:9.1f} {name}", flush=True)

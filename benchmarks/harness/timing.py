@@ -12,7 +12,7 @@ from jax.stages import Compiled
 
 from benchmarks.harness.data import normal
 from benchmarks.harness.kernel_times import kernel_times
-from benchmarks.harness.row import Row
+from benchmarks.harness.row import Inputs, Row
 
 _MOST_TURNS = 50  # for measuring wall time
 
@@ -21,10 +21,10 @@ def on_gpu() -> bool:
     return jax.default_backend() == "gpu"
 
 
-def compile_row(row: Row, implementation: str) -> Compiled:
+def compile_row(row: Row, implementation: str, shapes: Inputs | None = None) -> Compiled:
     """Needs no memory for the inputs, so many rows can be compiled at once."""
     jitted = jax.jit(lambda inputs, donated: row.calls[implementation](**inputs, **donated), donate_argnums=1)
-    return jitted.lower(*_split(row, jax.eval_shape(row.inputs))).compile()
+    return jitted.lower(*_split(row, shapes or jax.eval_shape(row.inputs))).compile()
 
 
 class Runner:

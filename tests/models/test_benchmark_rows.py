@@ -4,8 +4,10 @@ import dataclasses
 import functools
 
 import jax
+import pytest
 
-from benchmarks import layer, model
+from benchmarks import layer, loss, model, train
+from benchmarks.harness.kernel_times import by_kind
 from benchmarks.harness.results import Results
 from benchmarks.harness.sweep import time_all
 from tests.models.families import CONFIGS
@@ -39,3 +41,32 @@ def test_prefill_and_the_layer_give_their_shapes():
     rows = model.model_rows("tiny", CONFIGS["bamba"], 1, 2, 4)[0], layer.layer_rows(2, 20, 32)[0]
     prefill, forward = (jax.eval_shape(row.calls["cuda"], **jax.eval_shape(row.inputs)) for row in rows)
     assert (prefill[0].shape, forward.shape) == ((2, 40), (2, 20, 32))
+
+
+def test_a_training_step_is_recorded_with_its_compile_time(tmp_path):
+    row = on_xla(train.train_row("tiny", CONFIGS["llama"] | {"num_hidden_layers": 1}, 1, 2, 4, ("mlp",)))
+    jax.config.update("jax_numpy_dtype_promotion", "standard")  # for Adam, on the thread that compiles too
+    try:
+        assert time_all([(row, "xla")], tmp_path, 1) == 0
+    finally:
+        jax.config.update("jax_numpy_dtype_promotion", "strict")
+    assert Results.read(tmp_path).rows["train/tiny,2,4,mlp/training"]["times"]["xla"]["compile_s"] > 0
+
+
+def test_kernels_by_kind():
+    times = {
+        "nvjet_sm90_tst": 3.0,
+        "gemm_fusion_dot_1": 2.0,
+        "loop_add_fusion": 4.0,
+        "ssd_decays<float>": 1.0,
+        "x": 0.5,
+    }
+    assert by_kind(times) == {"matrix products": 5, "XLA's fusions": 4, "SSD": 1, "other": 0.5}
+
+
+def test_both_losses_of_the_benchmark_agree():
+    row = loss.loss_rows(8, 16, 32)[0]
+    inputs = row.inputs()
+    with jax.numpy_dtype_promotion("standard"):
+        ours, plain = (jax.jit(call)(**inputs) for call in row.calls.values())
+    assert float(ours) == pytest.approx(float(plain), 1e-5)
