@@ -109,7 +109,8 @@ class Projection(nnx.Module):
     def gathered(self, dtype: DTypeLike) -> Array:
         """The kernel, whole along FSDP's axes. Stating its stored layout first gives its gradient that layout too."""
         axes = self.settings.mesh_axes
-        return place(place(self.kernel[...].astype(dtype), axes, *self.roles), axes, self.inputs, self.outputs)
+        kernel = place(place(self.kernel[...].astype(dtype), axes, *self.roles), axes, self.inputs, self.outputs)
+        return checkpoint_name(kernel, "kernel")
 
     def __call__(self, x: Array) -> Array:
         dtype, settings = self.settings.dtype_for(x), self.settings

@@ -14,7 +14,7 @@ from tests.support.accuracy import assert_close
 
 TOKENS = random_tokens(2, 64)
 NAMES = {
-    "mamba": ("in_proj", "causal_conv1d", "selective_scan"),
+    "mamba": ("in_proj", "causal_conv1d", "selective_scan", "kernel"),
     "bamba": ("in_proj", "causal_conv1d", "ssd", "gated_norm", "attention", "residual", "mlp"),
     "qwen3_5_text": ("in_proj", "causal_conv1d", "gated_delta_rule", "gated_norm", "attention"),
 }
