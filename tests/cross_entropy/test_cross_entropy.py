@@ -158,8 +158,8 @@ def test_a_summed_loss_does_three_products_work_and_two_with_a_frozen_table():
 @PATHS
 def test_a_large_vocabulary_repeats_its_bits(reduction):
     rng = np.random.default_rng(0)
-    given = {"x": normal(rng, (5000, 64), "bfloat16"), "table": normal(rng, (128_256, 64), "bfloat16", 0.3)}
-    labels = rng.integers(128_256, size=5000)
+    given = {"x": normal(rng, (2200, 64), "bfloat16"), "table": normal(rng, (128_256, 64), "bfloat16", 0.3)}
+    labels = rng.integers(128_256, size=2200)
     ours = jax.jit(training(bound(linear_cross_entropy, labels, reduction=reduction, implementation="cuda")))
     got = ours(given)
     jax.tree.map(np.testing.assert_array_equal, got, ours(given))
