@@ -143,7 +143,14 @@ def test_sharded_rows_and_vocabulary(mode, reduction):
     assert max(size for _, size in found) == VOCABULARY // 2 * WIDTH  # a shard of the table's gradient
 
 
-@pytest.mark.anywhere
+def test_a_second_derivative_across_shards_of_the_vocabulary():
+    mesh, transform = cpu_mesh("explicit", model=2), TRANSFORMS["reverse over reverse"]
+    with jax.set_mesh(mesh):
+        given = place(mesh, operands(), {"x": P(), "table": P("model"), "weights": P()})
+        got = jax.jit(transform(bound(linear_cross_entropy)))(given)
+    assert_close(got, in_float64(transform(bound(reference.linear_cross_entropy)), operands()), 1e-4)
+
+
 def test_a_summed_loss_does_three_products_work_and_two_with_a_frozen_table():
     def products(argnums):
         shapes = [jax.ShapeDtypeStruct(shape, np.float32) for shape in [(256, 1024), (512, 1024)]]
