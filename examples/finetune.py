@@ -22,6 +22,7 @@ from finetune_data.files import BadData, read_text, read_transcripts
 from jax_ssm import models
 from jax_ssm._command.text import open_tokenizer  # so that training sees the tokens that `generate` will
 from jax_ssm._core.checks import Arguments
+from jax_ssm.models._checkpoint.save import checked_target
 
 
 def train(model: models.CausalLM, trained: Any, batches: Iterator[Batch], steps: int, learning_rate: float) -> None:
@@ -114,6 +115,7 @@ def main() -> None:
         # Small updates need float32 weights. Frozen ones can stay as the checkpoint has them.
         held = None if arguments.lora else jnp.float32
         model = models.load(arguments.model, param_dtype=held, dtype=jnp.bfloat16, remat=True)
+        checked_target(model, arguments.out)  # now, so that no training is lost
     except (BadData, OSError, ValueError) as error:
         parser.error(str(error))
 

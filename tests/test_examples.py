@@ -100,6 +100,15 @@ def test_finetune_names_a_bad_text(run, capsys, tmp_path):
     assert "text.txt is not UTF-8" in capsys.readouterr().err
 
 
+def test_finetune_refuses_its_output_before_it_trains(run, capsys, tmp_path):
+    (tmp_path / "tuned").touch()
+    with pytest.raises(SystemExit):
+        run("finetune.py", CHECKPOINT, tmp_path / "tuned")
+    out, error = capsys.readouterr()
+    assert "is a file" in error
+    assert "step 0" not in out
+
+
 def test_serve(run):
     out = run("serve.py", CHECKPOINT)
     assert "Each request got the tokens that it gets alone." in out

@@ -365,6 +365,6 @@ def _as_json(check: Arguments, value: Any) -> Any:
 
 
 def _floating_dtype(check: Arguments, name: str, dtype: DTypeLike) -> jnp.dtype:
-    if jnp.dtype(dtype).name not in ("float32", "bfloat16", "float16", "float64"):
+    if check.floating_dtype(name, dtype).name not in ("float32", "bfloat16", "float16", "float64"):
         check.fail(f"{name} is {jnp.dtype(dtype).name}. Use float32, bfloat16 or float16.", TypeError)
     return jnp.dtype(dtype)

@@ -44,18 +44,9 @@ def save(model: CausalLM, folder: str | os.PathLike[str]) -> None:
     check = Arguments("save")
     if not isinstance(model, CausalLM):
         check.fail(f"model is a {type(model).__name__}. Pass a CausalLM, and then the folder.", TypeError)
-    target = Path(folder).expanduser()
-    if target.exists() and not target.is_dir():
-        check.fail(f"{target} is a file. Pass a folder.", NotADirectoryError)
-    if hub.is_snapshot(target):
-        check.fail(f"{target} is the hub cache's copy of a published model. Pass a folder of your own.")
     plan = _families.describe(Config(check, model.config))
+    target = checked_target(model, folder)
     tensors = _checked_tensors(check, model, plan)
-    if target.is_dir() and (unread := unread_tensors(check, target, plan.names.unread)):
-        check.fail(
-            f"the checkpoint in {target} holds tensors that load leaves unread, such as {unread[0]}. "
-            "Replacing it would lose them. Save to another folder."
-        )
 
     config = model.config
     dtype = max(tensors, key=lambda tensor: math.prod(tensor.shape)).parts[0].dtype.name
@@ -69,6 +60,22 @@ def save(model: CausalLM, folder: str | os.PathLike[str]) -> None:
         for name in _tokenizer_to_keep(staged, target):
             _write(staged / name, (target / name).read_bytes())
         _write_weights(tensors, staged)
+
+
+def checked_target(model: CausalLM, folder: str | os.PathLike[str]) -> Path:
+    """The folder, if `save` may write the model to it."""
+    check, target = Arguments("save"), Path(folder).expanduser()
+    if target.exists() and not target.is_dir():
+        check.fail(f"{target} is a file. Pass a folder.", NotADirectoryError)
+    if hub.is_snapshot(target):
+        check.fail(f"{target} is the hub cache's copy of a published model. Pass a folder of your own.")
+    prefixes = _families.describe(Config(check, model.config)).names.unread
+    if target.is_dir() and (unread := unread_tensors(check, target, prefixes)):
+        check.fail(
+            f"the checkpoint in {target} holds tensors that load leaves unread, such as {unread[0]}. "
+            "Replacing it would lose them. Save to another folder."
+        )
+    return target
 
 
 def _checked_tensors(check: Arguments, model: CausalLM, plan: Architecture) -> list[Tensor]:
