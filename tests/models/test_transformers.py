@@ -65,6 +65,8 @@ IN_CI = ("mamba2", "granitemoehybrid")
 
 @pytest.mark.parametrize("family", [pytest.param(f, marks=() if f in IN_CI else pytest.mark.gpu) for f in CONFIGS])
 def test_the_loss_and_its_gradients(family, tmp_path):
+    if family in ("bamba", "lfm3"):  # 5.17 lacks LFM3, and its Bamba normalises across groups
+        pytest.importorskip("transformers", minversion="5.27")
     tokens, lengths, answers = random_tokens(2, 19), np.array([19, 11]), random_tokens(2, 19, seed=1) % 4 > 0
     theirs = write(family, tmp_path / "weights").requires_grad_(True)
     theirs.get_input_embeddings().padding_idx = None  # or PyTorch drops the gradient of that token, even if it is real
