@@ -174,8 +174,7 @@ def serves(operands: Arrays, inward: Settings, outward: Settings) -> bool:
 
 
 def call_mixer(handler: str, operands: Arrays, *, reverse: bool, **attributes: Any) -> Arrays:
-    y = jax.ShapeDtypeStruct(operands["x"].shape, operands["x"].dtype)
-    return _call(handler, operands, {"y": y}, reverse=reverse, **attributes)
+    return _call(handler, operands, {"y": matrix_state.like(operands["x"])}, reverse=reverse, **attributes)
 
 
 def call_layer(
@@ -192,14 +191,14 @@ def call_layer(
     x = operands["x"]
     operands = {"in_x" if name == "x" else name: value for name, value in operands.items()}
     results = {name: jax.ShapeDtypeStruct(s, inward.dtype) for name, s in {**shapes, "mixed": shapes["x"]}.items()}
-    results["y"] = wanted.get("y", jax.ShapeDtypeStruct(x.shape, x.dtype))
+    results["y"] = wanted.get("y", matrix_state.like(x))
     attributes |= project.attributes(inward, "in_") | project.attributes(outward, "out_")
     return _call(handler, operands, results, **attributes)
 
 
 def _call(handler: str, operands: Arrays, results: Types, *, reverse: bool, **attributes: Any) -> Arrays:
     """The kernel always writes both states, since it updates them where they lie."""
-    states = {name: jax.ShapeDtypeStruct(operands[name].shape, operands[name].dtype) for name in _STATES}
+    states = {name: matrix_state.like(operands[name]) for name in _STATES}
     operands = kernel_operands(operands, reverse)
     return call_handler(handler, operands, {**results, **states}, in_place=_STATES, reverse=reverse, **attributes)
 

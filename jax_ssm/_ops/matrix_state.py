@@ -3,12 +3,16 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_ssm._core.sequences.cuda import sequences_per_row
+from jax_ssm._core.call import Arrays, Types
+from jax_ssm._core.extension import call_handler
+from jax_ssm._core.sequences.cuda import kernel_operands, sequences_per_row
 
 _MAX_SIZE = 256
+_VECTOR = 8  # the chunked kernels take p and n in multiples of this
 _FEW_TOKENS = 16  # a slot for each token needs the token-by-token kernel, and is allowed up to here
 _FEW_ON_AVERAGE = 2
 _NO_DECAY_BELOW = -1e4  # exp gives 0 here in every dtype, and the sums of a chunk stay finite
@@ -33,6 +37,25 @@ def in_one_dtype(arguments: dict[str, Any], factors: Collection[str]) -> dict[st
     if dtype == jnp.float16 and any(arguments[name].dtype != dtype for name in names):
         dtype = jnp.float32
     return arguments | {name: arguments[name].astype(dtype) for name in names}
+
+
+def padded(operands: Arrays, factors: Collection[str]) -> Arrays:
+    """Pads `p` and `n` of what goes through the tensor cores, for the chunked kernels."""
+    return operands | {
+        name: jnp.pad(operands[name], [(0, 0)] * 3 + [(0, -operands[name].shape[3] % _VECTOR)])
+        for name in operands.keys() & factors
+    }
+
+
+def like(x: Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+
+
+def call_step(handler: str, wanted: Types, operands: Arrays, *, reverse: bool, **attributes: Any) -> Arrays:
+    """Calls a token-by-token kernel, which always writes `y`."""
+    results = {"y": like(operands["x"]), "state": wanted.get("state")}
+    operands = kernel_operands(operands, reverse)
+    return call_handler(handler, operands, results, in_place=("state",), reverse=reverse, **attributes)
 
 
 def chunk_decays(log_decay: Array, fresh: Array | None) -> Array:

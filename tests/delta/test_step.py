@@ -51,16 +51,6 @@ def test_one_token_with_wild_slots(cuda):
     case.check(operands, slots=(read, write), lengths=lengths, gradients=False, implementation=cuda)
 
 
-def test_a_donated_pool_is_not_copied(cuda):
-    case = subject()
-    operands = case.operands(2, 1, states=512)
-    pool = operands.pop("state")
-    step = jax.jit(lambda xs, pool: case(xs, state=pool, slots=ints([7, 3]), implementation=cuda), donate_argnums=1)
-    memory = step.lower(operands, pool).compile().memory_analysis()
-    assert memory.alias_size_in_bytes == pool.nbytes
-    assert memory.temp_size_in_bytes < pool.nbytes // 8
-
-
 def test_a_token_is_one_call(cuda_calls):
     case = subject()
     (call,) = cuda_calls(lambda operands: case(operands), case.operands(2, 1, states=2))

@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 
 from tests.support.accuracy import DTYPES, assert_close, in_float64
+from tests.support.recurrent import subjects
 
 
 def loss_of(f):
@@ -133,6 +134,17 @@ def test_a_donated_pool_is_updated_in_place(subject, implementation, t):
     memory = step.lower(pool, operands, slots).compile().memory_analysis()
     assert memory.alias_size_in_bytes == pool.nbytes
     assert memory.temp_size_in_bytes < pool.nbytes / 2
+
+
+@pytest.mark.parametrize("op", ["ssd", "delta"])
+def test_one_token_does_not_copy_a_donated_pool_of_matrices(op, cuda):
+    case, slots = subjects()[op], np.array([7, 3], np.int32)
+    operands = case.operands(2, 1, states=512)
+    pool = operands.pop("state")
+    step = jax.jit(lambda xs, pool: case(xs, state=pool, slots=slots, implementation=cuda), donate_argnums=1)
+    memory = step.lower(operands, pool).compile().memory_analysis()
+    assert memory.alias_size_in_bytes == pool.nbytes
+    assert memory.temp_size_in_bytes < pool.nbytes // 8
 
 
 def test_unused_results_are_not_written(subject, cuda_calls):

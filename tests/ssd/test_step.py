@@ -73,16 +73,6 @@ def test_a_pool_that_is_only_read_is_unchanged(cuda):
     np.testing.assert_array_equal(on_device["state"], operands["state"])
 
 
-def test_a_donated_pool_is_not_copied(cuda):
-    case = subject()
-    operands = case.operands(2, 1, states=512)
-    pool = operands.pop("state")
-    step = jax.jit(lambda xs, pool: case(xs, state=pool, slots=ints([7, 3]), implementation=cuda), donate_argnums=1)
-    memory = step.lower(operands, pool).compile().memory_analysis()
-    assert memory.alias_size_in_bytes == pool.nbytes
-    assert memory.temp_size_in_bytes < pool.nbytes // 8
-
-
 def test_a_token_is_one_call(cuda_calls):
     case = subject()
     (call,) = cuda_calls(lambda operands: case(operands), case.operands(2, 1, states=2))

@@ -10,12 +10,14 @@ from jax import Array, lax
 from jax_ssm._core.call import Arrays, Types
 from jax_ssm._core.extension import call_handler
 from jax_ssm._core.sequences.cuda import chunks_per_row, kernel_operands, sequences_per_row
+from jax_ssm._ops.delta.xla import EPSILON
+from jax_ssm._ops.matrix_state import like, padded
+
+TENSOR_CORE_OPERANDS = ("x", "q", "k", "d_y")
 
 _CHUNK = 64
-_VECTOR = 8  # the kernels take p and n in multiples of this
 _FACTORS = (6, _CHUNK)
 _INVERSE = (36, 8, 8)
-_EPSILON = 1e-6  # of `normalize`
 _SUMS_OVER_P = frozenset({"d_q", "d_k", "d_beta", "d_log_decay"})
 
 Buffers = dict[str, jax.ShapeDtypeStruct | None]
@@ -24,8 +26,8 @@ Buffers = dict[str, jax.ShapeDtypeStruct | None]
 def forward(wanted: Types, *, scale: float, normalize: bool, reverse: bool, **operands: Array) -> Arrays:
     """`x`, `q` and `k` have one dtype."""
     attributes = _attributes(operands, scale, normalize, reverse)
-    operands, _ = _near_unit_norm(_padded(operands), normalize)
-    buffers = _scratch(operands) | {"y": _like(operands["x"]) if "y" in wanted else None, "state": wanted.get("state")}
+    operands, _ = _near_unit_norm(padded(operands, TENSOR_CORE_OPERANDS), normalize)
+    buffers = _scratch(operands) | {"y": like(operands["x"]) if "y" in wanted else None, "state": wanted.get("state")}
     results = call_handler(
         "delta_forward", kernel_operands(operands, reverse), buffers, in_place=("state",), **attributes
     )
@@ -35,14 +37,14 @@ def forward(wanted: Types, *, scale: float, normalize: bool, reverse: bool, **op
 def backward(wanted: Types, *, scale: float, normalize: bool, reverse: bool, **operands: Array) -> Arrays:
     """`x`, `q`, `k` and `d_y` have one dtype."""
     attributes = _attributes(operands, scale, normalize, reverse)
-    operands, powers = _near_unit_norm(_padded(operands), normalize)
+    operands, powers = _near_unit_norm(padded(operands, TENSOR_CORE_OPERANDS), normalize)
     x, k = operands["x"], operands["k"]
-    buffers = _scratch(operands) | {"d_x": _like(x), "d_state": wanted.get("d_state")}
+    buffers = _scratch(operands) | {"d_x": like(x), "d_state": wanted.get("d_state")}
     if wanted.keys() & _SUMS_OVER_P:
         slices = (math.ceil(x.shape[3] / _CHUNK), math.ceil(k.shape[3] / _CHUNK))
         checkpoints = jax.ShapeDtypeStruct((*_chunk_heads(operands), *slices, _CHUNK, _CHUNK), x.dtype)
-        buffers |= {"states": checkpoints, "d_states": checkpoints, "residuals": _like(x)}
-        buffers |= {"d_q": _like(k), "d_k": _like(k), "d_beta": _like(operands["beta"])}
+        buffers |= {"states": checkpoints, "d_states": checkpoints, "residuals": like(x)}
+        buffers |= {"d_q": like(k), "d_k": like(k), "d_beta": like(operands["beta"])}
         buffers["d_log_decay"] = wanted.get("d_log_decay")
     results = call_handler("delta_backward", kernel_operands(operands, reverse), buffers, **attributes)
     for name, power in powers.items():
@@ -81,20 +83,9 @@ def _near_unit_norm(operands: Arrays, normalize: bool) -> tuple[Arrays, Arrays]:
     operands, powers = dict(operands), {}
     for name in "qk":
         vectors = operands[name].astype(jnp.float32)
-        scales = lax.rsqrt(jnp.sum(vectors * vectors, axis=-1, keepdims=True) + _EPSILON)
+        scales = lax.rsqrt(jnp.sum(vectors * vectors, axis=-1, keepdims=True) + EPSILON)
         usable = jnp.where(scales > 0, scales, 1)  # padding may hold NaN, and its gradients must stay zero
         powers[name] = lax.reduce_precision(usable, exponent_bits=8, mantissa_bits=0)
         operands[name] = (vectors * powers[name]).astype(jnp.float16)
         operands[f"{name}_scales"] = scales / powers[name]
     return operands, powers
-
-
-def _padded(operands: Arrays) -> Arrays:
-    return operands | {
-        name: jnp.pad(operands[name], [(0, 0)] * 3 + [(0, -operands[name].shape[3] % _VECTOR)])
-        for name in operands.keys() & {"x", "q", "k", "d_y"}
-    }
-
-
-def _like(x: Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype)

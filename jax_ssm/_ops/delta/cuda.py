@@ -8,13 +8,12 @@ from jax_ssm._core.call import Arrays, Types
 from jax_ssm._ops.delta import chunked, step
 from jax_ssm._ops.matrix_state import has_few_tokens, in_one_dtype
 
-_FACTORS = ("x", "q", "k", "d_y")
-
 
 def forward(wanted: Types, **arguments: Any) -> Arrays:
     kernels = step if has_few_tokens(arguments) else chunked
-    return kernels.forward(wanted, **in_one_dtype(arguments, _FACTORS))
+    return kernels.forward(wanted, **in_one_dtype(arguments, chunked.TENSOR_CORE_OPERANDS))
 
 
 def backward(wanted: Types, **arguments: Any) -> Arrays:
-    return chunked.backward(wanted, **in_one_dtype({"d_y": jnp.zeros_like(arguments["x"])} | arguments, _FACTORS))
+    arguments = {"d_y": jnp.zeros_like(arguments["x"])} | arguments
+    return chunked.backward(wanted, **in_one_dtype(arguments, chunked.TENSOR_CORE_OPERANDS))

@@ -17,8 +17,9 @@ from jax_ssm._core.dtypes import widest
 from jax_ssm._core.sequences.xla import Chunk, scan_chunks, select
 from jax_ssm._ops.matrix_state import chunk_decays
 
+EPSILON = 1e-6  # of `normalize`
+
 _CHUNK = 64
-_EPSILON = 1e-6
 
 _exact_product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
@@ -53,7 +54,7 @@ def forward(
 
 
 def _normalized(x: Array) -> Array:
-    return x * lax.rsqrt(jnp.square(x).sum(axis=-1, keepdims=True) + _EPSILON)
+    return x * lax.rsqrt(jnp.square(x).sum(axis=-1, keepdims=True) + EPSILON)
 
 
 def _token(

@@ -11,10 +11,12 @@ from jax import Array
 from jax_ssm._core.call import Arrays, Types
 from jax_ssm._core.extension import call_handler
 from jax_ssm._core.sequences.cuda import chunks_per_row, kernel_operands, sequences_per_row
+from jax_ssm._ops.matrix_state import like, padded
 from jax_ssm._ops.step_size import StepSize
 
+TENSOR_CORE_OPERANDS = ("x", "z", "B", "C", "d_y")
+
 _CHUNK = 64
-_VECTOR = 8  # the kernels take p and n in multiples of this
 _MULTIPROCESSORS = 132  # work is divided as for an H100 on every card, since lowering may see none
 _SHORTEST_CHAINED = 16  # in chunks: on shorter rows, chaining blocks costs more than it saves
 _SUMS_OVER_P = frozenset({"d_dt", "d_A", "d_B", "d_C", "d_D", "d_dt_bias"})
@@ -25,9 +27,9 @@ Buffers = dict[str, jax.ShapeDtypeStruct | None]
 def forward(wanted: Types, *, step_size: StepSize, reverse: bool, **operands: Array) -> Arrays:
     """`x`, `z`, `B` and `C` have one dtype."""
     plan = _Plan.of(operands)
-    operands = _padded(operands)
+    operands = padded(operands, TENSOR_CORE_OPERANDS)
     buffers = plan.chunk_scan_scratch() | {
-        "y": _like(operands["x"]) if "y" in wanted else None,
+        "y": like(operands["x"]) if "y" in wanted else None,
         "state": wanted.get("state"),
     }
     results = call_handler(
@@ -43,8 +45,8 @@ def forward(wanted: Types, *, step_size: StepSize, reverse: bool, **operands: Ar
 def backward(wanted: Types, *, step_size: StepSize, reverse: bool, **operands: Array) -> Arrays:
     """`x`, `z`, `B`, `C` and `d_y` have one dtype."""
     plan = _Plan.of(operands)
-    operands = _padded(operands)
-    x = _like(operands["x"])
+    operands = padded(operands, TENSOR_CORE_OPERANDS)
+    x = like(operands["x"])
     buffers = plan.chunk_scan_scratch() | {"d_x": x if "d_x" in wanted else None, "d_state": wanted.get("d_state")}
     if "z" in operands:
         buffers |= {"d_z": x, "d_ungated": x}
@@ -149,26 +151,15 @@ def _gradient_buffers(plan: _Plan, operands: Arrays, skip: bool) -> Buffers:
         "slopes": _floats(*heads, p_slices * parts, 2, _CHUNK),
         "d_B": factor,
         "d_C": factor,
-        "d_dt": _like(operands["dt"]),
+        "d_dt": like(operands["dt"]),
         "d_A": _floats(*A.shape) if A.ndim == 3 else _floats(*heads),
         "d_dt_bias": _floats(*heads),
         "d_D": _floats(*heads, p if operands["D"].ndim == 2 else p_slices) if skip else None,
     }
 
 
-def _padded(operands: Arrays) -> Arrays:
-    return operands | {
-        name: jnp.pad(operands[name], [(0, 0)] * 3 + [(0, -operands[name].shape[3] % _VECTOR)])
-        for name in operands.keys() & {"x", "z", "B", "C", "d_y"}
-    }
-
-
 def _waves(blocks: int) -> int:
     return math.ceil(blocks / _MULTIPROCESSORS)
-
-
-def _like(x: Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype)
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:
