@@ -18,12 +18,6 @@ Broadcast broadcast(const Buffer& buffer) {
   return array;
 }
 
-// A buffer that the kernels move in 16-byte vectors.
-char* vectors(const Buffer& buffer) {
-  if (reinterpret_cast<uintptr_t>(buffer.data) % 16) throw std::invalid_argument("a buffer is not aligned to 16 bytes");
-  return buffer.as<char>();
-}
-
 int product(int a, int b) {
   if (int64_t{a} * b > INT_MAX) throw std::length_error("attention takes under 2^31 cells, tokens or queries a device");
   return a * b;
@@ -33,7 +27,7 @@ Input input(const Call& call, const std::string& name) {
   const Buffer x = call.operand(name);
   if (!x) return {};
   product(product(x.dim(0), x.dim(1)), x.dim(2));
-  return {.data = vectors(x),
+  return {.data = static_cast<char*>(x.vectors()),
           .stored = x.dtype,
           .dtype = static_cast<DType>(call.integer(name + "_dtype")),
           .heads = x.dim(2),
@@ -45,7 +39,7 @@ Input input(const Call& call, const std::string& name) {
 Cache cache(const Call& call) {
   const Buffer keys = call.operand("keys"), table = call.operand("table");
   const auto cells = [&](const char* name) {
-    return vectors(call.operand("k") ? call.result(name) : call.operand(name));
+    return static_cast<char*>((call.operand("k") ? call.result(name) : call.operand(name)).vectors());
   };
   product(keys.dim(0), keys.dim(1));
   const int capacity = product(keys.dim(1), table ? table.dim(1) : 1);
@@ -60,7 +54,8 @@ Cache cache(const Call& call) {
           .ring = call.flag("ring"),
           .table = table.as<int>(),
           .scales = {broadcast(call.operand("key_scale")), broadcast(call.operand("value_scale"))},
-          .fresh = {vectors(call.result("fresh_keys")), vectors(call.result("fresh_values"))}};
+          .fresh = {static_cast<char*>(call.result("fresh_keys").vectors()),
+                    static_cast<char*>(call.result("fresh_values").vectors())}};
 }
 
 Rope rope(const Call& call) {
@@ -108,7 +103,7 @@ void serve(const Call& call) {
            .sinks = call.operand("sinks").floats(),
            .beams = call.operand("beams").as<int>(),
            .beam_width = static_cast<int>(call.integer("beam_width")),
-           .out = vectors(out),
+           .out = static_cast<char*>(out.vectors()),
            .out_dtype = out.dtype,
            .out_scale = broadcast(call.operand("out_scale")),
            .weights = call.result("weights").as<float>(),

@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "common/launch.cuh"
+#include "common/ptx/prefetch.cuh"
 #include "delta/chunk.cuh"
 #include "recurrent/state_slice.cuh"
 
@@ -153,6 +154,25 @@ class TileMover {
     if (byte >= (work.problem.normalize ? offsetof(Factors, query_scale) : sizeof(Factors))) return;
     ptx::copy_async(reinterpret_cast<char*>(&factors) + byte,
                     reinterpret_cast<const char*>(work.problem.factors + record) + byte);
+  }
+
+  // Brings to L2 what fetch_slice(), fetch_inverse() and fetch_factors() will copy, for two slices. A thread takes
+  // whole lines: one for each of its rows, and one of the record.
+  __device__ __forceinline__ void prefetch(const Rows& rows, uint32_t record) const {
+    const Problem& problem = work.problem;
+    const int part = threadIdx.x % 8, within = part % 2 * kTile;
+    if (part < (work.scan.reads_queries() ? 4 : 2) && within < extents.n) {
+      const T* first =
+          static_cast<const T*>(part < 2 ? problem.keys : problem.queries) + (work.group * extents.n + within);
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        if (rows.indices[r] >= 0) ptx::prefetch(rows.find(r, first, extents.groups * extents.n * sizeof(T)));
+      }
+    }
+    const uint32_t byte = threadIdx.x % kWarpgroup * 128;
+    const Inverse<T>* inverse = static_cast<const Inverse<T>*>(problem.inverses) + record;
+    if (byte < sizeof(Inverse<T>)) ptx::prefetch(reinterpret_cast<const char*>(inverse) + byte);
+    if (byte < sizeof(Factors)) ptx::prefetch(reinterpret_cast<const char*>(problem.factors + record) + byte);
   }
 
  private:

@@ -21,6 +21,8 @@ __device__ __forceinline__ void produce_chunks(const StagedPass& pass, const Sca
     ScanStage<T, kSlices>& stage = memory.stage(pass, current);
     const bool fetches = k < work.chunks, stores = k >= pass.stages;
     const Rows fetched = fetches ? work.rows(k) : Rows{}, stored = stores ? work.rows(k - pass.stages) : Rows{};
+    // A lone consumer would wait for the stages to come round, so there the copies must not wait for device memory.
+    if (fetches && pass.consumers == 1) mover.prefetch(fetched, work.record(k, slices.first.head));
     memory.pipeline.producer_acquire(current);
     if (fetches) {
 #pragma unroll

@@ -11,8 +11,8 @@ template <typename T, typename Mma, int kSlices>
 __device__ __forceinline__ void chunk_gradients(const GradientPass& pass) {
   if constexpr (Mma::kAvailable) {
     GradientControl& control = GradientMemory<T>{pass.token_stages, shared_memory()}.control();
-    control.tokens.init(2 * kWarpgroup, kGradientConsumerWarps);
-    control.states.init(kWarpgroup, kGradientConsumerWarps);
+    control.tokens.init(2 * kWarpgroup, kGradientConsumerThreads);
+    control.states.init(kWarpgroup, kGradientConsumerThreads);
     Mma::publish();
     __syncthreads();
     if (const int role = warpgroup_id(); role == 2) {

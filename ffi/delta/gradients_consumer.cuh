@@ -146,7 +146,7 @@ class GradientConsumer {
     for_keys = {};
     if (side == 1) for_keys = load_warp_tile<kAsStored>(upper_triangle, warp_tile_row());
     for_each_pair([&](int j, int i) {
-      const float2 keys = at_columns(header().factors.key_scale, j);
+      const float2 keys = weights_at(header().factors.key_scale, j);
       const float2 lower = d_scores.pair(j, i), upper = unpack<T>(for_keys.pair(j, i));
       for_keys.pair(j, i) = pack<T>({lower.x * keys.x + upper.x, lower.y * keys.y + upper.y});
     });
@@ -248,8 +248,7 @@ class GradientConsumer {
   }
 
   __device__ __forceinline__ void next_tokens() {
-    __syncwarp();
-    if (lane_id() == 0) control().tokens.consumer_release(token_item);
+    control().tokens.consumer_release(token_item);
     token_item.advance(pass.token_stages);
     wait_for_tokens();
   }
@@ -260,8 +259,7 @@ class GradientConsumer {
   }
 
   __device__ __forceinline__ void release_states() {
-    __syncwarp();
-    if (lane_id() == 0) control().states.consumer_release(state_item);
+    control().states.consumer_release(state_item);
     state_item.advance(pass.state_stages);
   }
 

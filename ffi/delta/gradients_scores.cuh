@@ -9,11 +9,6 @@ namespace jax_ssm::delta {
 // The row of a tile that a lane's pairs (j, i) are in.
 __device__ __forceinline__ int own_row(int i) { return warp_tile_row() + fragment_row(i); }
 
-// The entries of an array by position that go with the columns of a lane's pairs (j, i).
-__device__ __forceinline__ float2 at_columns(const float (&array)[kChunk], int j) {
-  return *reinterpret_cast<const float2*>(array + fragment_column(j));
-}
-
 // A lane's parts of a head's HeadTerms, which it sums over the head's slices.
 struct LaneTerms {
   float read[2];
@@ -28,7 +23,7 @@ __device__ __forceinline__ void normalize_scores(WarpTile<float>& scores, const 
                                                  const Factors& factors) {
   const int diagonal = own_row(0) - fragment_column(0);
   for_each_pair([&](int j, int i) {
-    const float2 keys = at_columns(factors.key_scale, j), raw = scores.pair(j, i);
+    const float2 keys = weights_at(factors.key_scale, j), raw = scores.pair(j, i);
     scores.pair(j, i) = {8 * (j - i) < diagonal ? raw.x * reciprocal_norm[i] * keys.x : 0.f,
                          8 * (j - i) + 1 < diagonal ? raw.y * reciprocal_norm[i] * keys.y : 0.f};
   });
@@ -45,8 +40,8 @@ __device__ __forceinline__ void through_decays(const WarpTile<float>& product, c
   float2 columns[8] = {};
 #pragma unroll
   for (int j = 0; j < 8; ++j) {
-    const float2 highs = at_columns(factors.high, j), lows = at_columns(factors.low, j);
-    const float2 betas = at_columns(factors.beta, j);
+    const float2 highs = weights_at(factors.high, j), lows = weights_at(factors.low, j);
+    const float2 betas = weights_at(factors.beta, j);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const auto element = [&](int e, float float2::* part) {

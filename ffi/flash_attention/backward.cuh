@@ -22,10 +22,9 @@ __global__ void __launch_bounds__(C::kThreads, 1) flash_attention_backward(const
   using Mma = typename C::Mma;
   if constexpr (Mma::kAvailable) {
     auto& shared = *reinterpret_cast<BackwardStorage<C>*>(shared_memory());
-    constexpr int kConsumerWarps = C::kConsumers * kWarpgroup / 32;
-    shared.job.init(Loader<C>::kCommits, kConsumerWarps);
-    shared.stream.init(Loader<C>::kCommits, kConsumerWarps);
-    if (threadIdx.x < C::kStages) shared.cleaned[threadIdx.x].init(kCleanerWarps);
+    shared.job.init(Loader<C>::kCommits, C::kConsumers * kWarpgroup);
+    shared.stream.init(Loader<C>::kCommits, C::kConsumers * kWarpgroup);
+    if (threadIdx.x < C::kStages) shared.cleaned[threadIdx.x].init(32 * kCleanerWarps);
     Mma::publish();
     __syncthreads();
     if (const int role = warpgroup_id(); role == 0) {

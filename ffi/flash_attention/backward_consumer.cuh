@@ -33,7 +33,7 @@ class Consumer {
       if constexpr (C::kOwnsQueries) prepare_statistics(task.own);
       if constexpr (C::kOwnedInRegisters) {
         Mma::publish();  // so that TMA overwrites nothing that is still being read
-        release(shared_.job, job);
+        shared_.job.consumer_release(job);
       }
 #pragma unroll
       for (int i = 0; i < C::kSums * kWidth; ++i) sums_[i] = {};
@@ -43,7 +43,7 @@ class Consumer {
       for (int i = task.begin; i < task.end; ++i) step(task.own, i > task.begin);
       Mma::wait(sums_);
       if (kLeavesSumsRunning && task.end > task.begin) release_stages(C::kSums);
-      if constexpr (!C::kOwnedInRegisters) release(shared_.job, job);
+      if constexpr (!C::kOwnedInRegisters) shared_.job.consumer_release(job);
       pass_stages(2 * (task.steps - task.end));
 
       const BackwardParams& call = p_.call;
@@ -212,7 +212,7 @@ class Consumer {
   __device__ __forceinline__ void release_stages(int count) {
 #pragma unroll
     for (int i = 0; i < count; ++i) {
-      release(shared_.stream, {.stage = released_});
+      shared_.stream.consumer_release({.stage = released_});
       released_ = next_stage(released_, C::kStages);
     }
   }
@@ -220,12 +220,6 @@ class Consumer {
   __device__ __forceinline__ void pass_stages(int count) {
 #pragma unroll 1
     for (int i = 0; i < count; ++i) take_stage(), release_stages(1);
-  }
-
-  template <int kStages>
-  __device__ __forceinline__ static void release(Pipeline<kStages>& pipeline, PipelineState state) {
-    __syncwarp();
-    if (lane_id() == 0) pipeline.consumer_release(state);
   }
 
   // Tells the compiler that all lanes have the same values.

@@ -10,8 +10,8 @@ namespace jax_ssm::flash_attention::backward {
 template <typename C>
 class Loader {
  public:
-  // The arrivals that fill a stage: the first lane's, and one for the cp.async copies of each lane.
-  static constexpr int kCommits = C::kHopper ? 1 : 33;
+  // The arrivals that fill a stage: one for each lane's stores, and one for its cp.async copies.
+  static constexpr int kCommits = C::kHopper ? 32 : 64;
 
   __device__ __forceinline__ Loader(const GradientParams& p, BackwardStorage<C>& shared) : p_(p), shared_(shared) {}
 
@@ -116,11 +116,12 @@ class Loader {
   __device__ __forceinline__ static void fill(Pipeline<kStages>& pipeline, PipelineState state, int bytes,
                                               F start_copies) {
     if constexpr (C::kHopper) {
-      if (lane_id() == 0) start_copies(&pipeline.producer_commit_after_bytes(state, bytes));
+      if (lane_id() > 0) return pipeline.producer_commit(state);
+      start_copies(&pipeline.producer_commit_after_bytes(state, bytes));
     } else {
       start_copies(nullptr);
       pipeline.producer_commit_after_copies(state);
-      if (lane_id() == 0) pipeline.producer_commit(state);
+      pipeline.producer_commit(state);
     }
   }
 
@@ -187,8 +188,7 @@ __device__ __forceinline__ void clean(BackwardStorage<C>& shared) {
         C::Mma::publish();
       }
     }
-    __syncwarp();
-    if (lane_id() == 0) shared.cleaned[state.stage].arrive();
+    shared.cleaned[state.stage].arrive();
   }
 }
 
