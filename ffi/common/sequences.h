@@ -30,6 +30,13 @@ struct Sequence {
   // Whether the state is cleared just before a position below `length`. Never true of position 0.
   __device__ bool fresh(int position) const { return order && (order[position] & 1); }
 
+  // The same tokens, for a kernel that never asks fresh(). Unless padding lies between them, they need no `order`.
+  __device__ Sequence without_resets() const {
+    if (!order || length == 0) return *this;
+    const int from = token(0), to = token(length - 1), direction = to < from ? -1 : 1;
+    return (to - from) * direction == length - 1 ? Sequence{length, read, write, from, direction, nullptr} : *this;
+  }
+
   // The starting state of an element when `read` names no row.
   __device__ float blank() const { return read == kMissingRow ? __builtin_nanf("") : 0.f; }
 };

@@ -27,9 +27,9 @@ __device__ __forceinline__ void set_octet(WarpTile<T>& warp_tile, int half, int 
   for (int j = 0; j < 4; ++j) warp_tile.pair(4 * half + j, i) = values.pairs[j];
 }
 
-// Where a row starts in one slice of a chunk's checkpoint.
-__device__ __forceinline__ int64_t checkpoint_offset(const Extents& extents, int chunk, int head, int row, int slice) {
-  return (((int64_t{chunk} * extents.heads + head) * extents.n_slices() + slice) * extents.p + row) * kChunk;
+// Where a row starts in one slice of a span's checkpoint.
+__device__ __forceinline__ int64_t checkpoint_offset(const Extents& extents, int span, int head, int row, int slice) {
+  return (((int64_t{span} * extents.heads + head) * extents.n_slices() + slice) * extents.p + row) * kChunk;
 }
 
 }  // namespace jax_ssm::ssd

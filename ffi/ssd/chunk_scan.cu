@@ -143,7 +143,6 @@ void chunk_scan(const ChunkScanParams& params, const Device& device) {
   if (params.time_splits.states) {
     ChunkScanParams summary = params;
     summary.outputs = summary.checkpoints = nullptr;
-    summary.exact &= params.time_splits.size < 16 * kChunk;  // with longer splits, few chunks start from a joined state
     run(summary, true, device);
     join_time_splits(params, device);
   }

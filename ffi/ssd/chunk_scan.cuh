@@ -131,7 +131,7 @@ struct Work {
     const TimeSplit taken = pass.summarizes ? in_slot(params, number) : in_queue(params, number);
     const int time_split = taken.number;
     index = taken.index;
-    sequence = sequences.at(index);
+    sequence = sequences.at(index).without_resets();
     const bool whole = sequence.length <= size;
     slot = whole ? -1 : first_slot(params, index) + time_split;
     const bool needed = whole ? !pass.summarizes : pass.summarizes || params.outputs || params.checkpoints;
@@ -146,8 +146,16 @@ struct Work {
     number_of_chunk_zero = sequences.first_chunk(index, kChunk);
   }
 
-  // The number that Sequences gives this block's k-th chunk.
-  __device__ __forceinline__ int number(int k) const { return number_of_chunk_zero + start + k * step; }
+  // The place of this block's k-th chunk in its sequence, and the number that Sequences gives it.
+  __device__ __forceinline__ int place(int k) const { return start + k * step; }
+  __device__ __forceinline__ int number(int k) const { return number_of_chunk_zero + place(k); }
+
+  // Whether the scan enters a span with the k-th chunk. Backwards, it may enter the sequence in the middle of one.
+  template <int kSpan>
+  __device__ __forceinline__ bool enters_span(int k) const {
+    const uint32_t border = place(k) + (step < 0);
+    return border % kSpan == 0 || border * kChunk >= sequence.length;
+  }
 
   // Where in a chunk this thread's first row is. Backwards, the rows of the tiles are flipped.
   __device__ __forceinline__ int moved_place() const {
@@ -156,7 +164,7 @@ struct Work {
 
   __device__ __forceinline__ Rows rows(int k, int moved_place) const {
     Rows rows;
-    Chunk{sequence, (start + k * step) * kChunk}.find_tokens(moved_place, 16 * step, rows.indices);
+    Chunk{sequence, place(k) * kChunk}.find_tokens(moved_place, 16 * step, rows.indices);
     return rows;
   }
 };

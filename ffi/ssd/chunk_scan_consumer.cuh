@@ -15,8 +15,8 @@ __device__ __forceinline__ void write_state(WarpTile<float> (&state)[kSlices], c
   Mma::commit();
 }
 
-// The weighted inputs are rounded to 16 bits before they reach the state. This adds the rounding error back, which
-// halves the variance of the error in d_A.
+// The weighted inputs are rounded to 16 bits before they reach the state. This adds the rounding error back. Doing so
+// in the last chunk before each checkpoint halves the variance of the error in d_A.
 template <typename Mma, typename T, int kSlices>
 __device__ __forceinline__ void write_remainders(WarpTile<float> (&state)[kSlices], const WarpTile<T>& inputs,
                                                  const Weights& weights, const Tile<T>* keys) {
@@ -109,6 +109,8 @@ __device__ __forceinline__ void consume(const Pass& pass, const Work& work, int 
 
   const float skip[2] = {head_slice.skip(0), head_slice.skip(1)};
   const int head = keep_in_register(work.one_head ? 0 : consumer);
+  constexpr int kSpan = chunks_per_span(sizeof(T));
+  const int first_span = params.sequences.first_chunk(work.index, kSpan * kChunk);
 
   // The main loop. `place` is the input tile of chunk k.
   PipelineState current;
@@ -123,11 +125,13 @@ __device__ __forceinline__ void consume(const Pass& pass, const Work& work, int 
     if (kOutputs && head_slice.reads_to_store()) head_slice.prefetch_for_store(work.rows(k, moved_place));
 
     WarpTile<T> rounded[kSlices];
+    const bool stores = params.checkpoints && work.enters_span<kSpan>(k);
 #pragma unroll
-    for (int s = 0; s < kSlices; ++s) rounded[s] = round_to<T>(state[s]);
-    if (params.checkpoints) head_slice.store_checkpoint(rounded, work.number(k));
+    for (int s = 0; s < kSlices && (kOutputs || stores); ++s) rounded[s] = round_to<T>(state[s]);
+    if (stores) head_slice.store_checkpoint(rounded, first_span + uint32_t(work.place(k)) / kSpan);
+    const bool exact = params.exact && (pass.summarizes ? k + 1 == work.chunks : work.enters_span<kSpan>(k + 1));
     memory.pipeline().consumer_wait(current);
-    advance<kOutputs, Mma>(state, rounded, input_tiles[place], memory, current.stage, head, skip, params.exact);
+    advance<kOutputs, Mma>(state, rounded, input_tiles[place], memory, current.stage, head, skip, exact);
     memory.pipeline().consumer_release(current);
 
     current.advance(pass.stages);

@@ -65,9 +65,9 @@ struct HeadSlice {
     if (gives) signal_flag({chained_blocks.flags}, warp);
   }
 
-  __device__ __forceinline__ void store_checkpoint(const WarpTile<T> (&state)[kSlices], int chunk) const {
+  __device__ __forceinline__ void store_checkpoint(const WarpTile<T> (&state)[kSlices], int span) const {
     const Extents& extents = pass.params.extents;
-    T* rows = static_cast<T*>(pass.params.checkpoints) + checkpoint_offset(extents, chunk, head, 0, pass.first_slice) +
+    T* rows = static_cast<T*>(pass.params.checkpoints) + checkpoint_offset(extents, span, head, 0, pass.first_slice) +
               in_checkpoint;
 #pragma unroll
     for (int s = 0; s < kSlices; ++s, rows += extents.p * kTile) {

@@ -26,6 +26,9 @@ struct Extents {
 // The slices of the `n` axis that one block takes.
 __host__ __device__ constexpr int slices_at_once(int element_bytes) { return element_bytes == 2 ? 2 : 1; }
 
+// The backward pass stores a checkpoint for each span: some chunks of a sequence, counted from its start.
+__host__ __device__ constexpr int chunks_per_span(int element_bytes) { return element_bytes == 2 ? 2 : 1; }
+
 // One chunk of one head. Positions past the sequence's end neither decay nor add.
 struct alignas(16) Decays {
   float high[kChunk], low[kChunk];  // their sum is the running sum of delta * A / ln 2 from the chunk's start
@@ -36,6 +39,7 @@ struct alignas(16) Decays {
 struct alignas(16) Slopes {
   float log_decay[kChunk];  // of delta * A
   float delta[kChunk];      // of delta as the input's weight
+  float for_partner[8];     // adds to each log_decay of the span's other chunk. It is repeated to fill a sector
 };
 
 struct DecayParams {
@@ -53,6 +57,7 @@ struct DecayGradientParams {
   DecayParams in;
   const Slopes* slopes;  // [chunk, h, parts]
   int parts;
+  bool paired;    // whether a span has two chunks
   void* d_dt;     // as dt
   float* d_rate;  // [chunk, h], or [token, h]
   float* d_bias;  // [chunk, h]
@@ -90,7 +95,7 @@ struct ChunkScanParams {
   ChainedBlocks chained_blocks;
   DType dtype;  // of every void*
   bool backwards;
-  bool exact;            // whether the weighted inputs' rounding errors are added to the state
+  bool exact;            // whether the inputs' rounding errors are added to the state before a checkpoint
   const Decays* decays;  // [chunk, h]
   const void* inputs;    // [token, h, p]
   const void* keys;      // [token, g, n], which write to the state
@@ -99,7 +104,7 @@ struct ChunkScanParams {
   bool skip_per_channel;
   Floats initial, final;  // [m, h, state_p, state_n]
   void* outputs;          // [token, h, p]
-  void* checkpoints;      // [chunk, h, n slice, p, kChunk], the state on entering each chunk, as chunk.cuh orders it
+  void* checkpoints;      // [span, h, n slice, p, kChunk], the state on entering each span, as chunk.cuh orders it
   const void* gate;       // z
   const void* d_gated;    // d_y. Given this, `outputs` gets d_z, and ...
   void* d_ungated;        // ... this the gradient of the output before its gate
@@ -117,7 +122,7 @@ struct GradientParams {
   Floats d_factors[2];         // [token, head split, g, n]
   int head_splits;             // how many blocks divide a group's head slices
   Slopes* slopes;              // [chunk, h, p slice, part of n]
-  float* d_skip;               // [chunk, h, p slice], or [chunk, h, p]
+  float* d_skip;               // [span, its chunk, h, p slice], or [span, its chunk, h, p]
   bool skip_per_channel;
 };
 

@@ -21,6 +21,7 @@ struct LanePositions {
   bool exists;
   uint32_t index;  // in [chunk, h]
   int head, place;
+  int to_partner;        // from `index` to that of the other chunk in a span of two, or 0 if there is none
   int tokens[kPerLane];  // -1 past the end
   uint32_t fresh = 0;    // a bit for each
   float biased[kPerLane], rates[kPerLane];
@@ -34,6 +35,7 @@ struct LanePositions {
 
     const Chunk chunk = Chunk::numbered(params.sequences, index / params.heads);
     chunk.find_tokens(place, 1, tokens);
+    to_partner = chunk.first & kChunk ? -params.heads : chunk.first + kChunk < chunk.sequence.length ? params.heads : 0;
     if (chunk.sequence.order) {
 #pragma unroll
       for (int e = 0; e < kPerLane; ++e)
@@ -110,8 +112,10 @@ __global__ void __launch_bounds__(kThreads) ssd_decay_gradients(const DecayGradi
     float log_decay[kPerLane], weight[kPerLane];
     Vector<float, kPerLane>::load(slopes.log_decay + own.place).to(log_decay);
     Vector<float, kPerLane>::load(slopes.delta + own.place).to(weight);
+    const Slopes& partner = (&slopes)[int64_t{own.to_partner} * params.parts];
+    const float through = params.paired && own.to_partner ? partner.for_partner[0] : 0.f;
 #pragma unroll
-    for (int e = 0; e < kPerLane; ++e) d_log_decay[e] += log_decay[e], d_weight[e] += weight[e];
+    for (int e = 0; e < kPerLane; ++e) d_log_decay[e] += log_decay[e] + through, d_weight[e] += weight[e];
   }
 
   float d_rate = 0.f, d_bias = 0.f;

@@ -1,71 +1,106 @@
 // The gradients of B, C, D and the decays, from the states that the two chunk scans of the backward pass have stored.
 #include "ssd/gradients_across.cuh"
+#include "ssd/gradients_producer.cuh"
 #include "ssd/gradients_within.cuh"
 
 namespace jax_ssm::ssd {
 namespace {
 
-// The caller sums d_skip over all chunks, so a chunk that no sequence uses must write zeros.
-__device__ void clear_d_skip(const GradientParams& params, const GradientWork& work) {
-  if (!params.d_skip || work.part > 0) return;
-  for (int head_slice = work.first_head_slice + threadIdx.x / kTile;
-       head_slice < work.first_head_slice + work.head_slices; head_slice += kGradientThreads / kTile) {
+// The whole block calls this first, and goes on if it returns true. The caller sums d_skip over all chunks, so a chunk
+// that no sequence uses must write zeros.
+template <typename T>
+__device__ __forceinline__ bool start(const GradientPass& pass) {
+  const GradientParams& params = pass.params;
+  const GradientWork work(pass, GradientStage<T>::kSpan);
+  if (work.chunk.unused()) {
     const int row = threadIdx.x % kTile;
-    if (params.skip_per_channel) {
-      if (float* target = d_skip_of_row(params, work.number, head_slice, row)) *target = 0.f;
-    } else if (row == 0) {
-      params.d_skip[int64_t{work.number} * params.extents.heads * params.extents.p_slices() + head_slice] = 0.f;
+    for (int k = threadIdx.x / kTile; k < work.head_slices; k += blockDim.x / kTile) {
+      if (float* target = work.d_skip<T>(params, k, row); target && (params.skip_per_channel || row == 0))
+        *target = 0.f;
     }
+    return false;
   }
-}
-
-template <typename T, typename Mma>
-__device__ __forceinline__ void chunk_gradients(const GradientPass& pass) {
-  if constexpr (Mma::kAvailable) {
-    const GradientWork work(pass);
-    if (work.chunk.unused()) return clear_d_skip(pass.params, work);
-    if (const int role = warpgroup_id(); role == 2) {
-      Mma::template keep_registers<152>();
-      sum_within<T, Mma>(pass, work);
-    } else {
-      Mma::template take_registers<176>();
-      sum_across<T, Mma>(pass, work, role);
-    }
-  }
+  GradientMemory<T>& memory = GradientMemory<T>::get();
+  if (threadIdx.x == 0) memory.work = work;
+  memory.pipeline.init(2 * kWarpgroup, kGradientConsumerThreads);
+  __syncthreads();
+  return true;
 }
 
 // On wgmma, for 16-bit types.
 //
-// Grid: a block for each chunk, group, head split and part of `n`. It loops over its head slices.
-// Warps: warpgroup 0 accumulates d_C and warpgroup 1 d_B, as far as they pass through the states. Warpgroup 2
-//   accumulates the gradient of G = C * transpose(B), which the other two multiply into theirs in the epilogue. There
-//   is no producer: each warpgroup copies a part of each stage.
-// Shared memory: GradientMemory, with up to four stages.
+// Grid: a block for each span, group, head split, part of `n` and chunk of the span. It loops over its head slices.
+//   Partners are a cluster, only so that they run at the same time and find each other's tiles in L2.
+// Warps: warpgroups 0 and 1 are the far and the near side, which accumulate d_C and d_B. Warpgroup 2 accumulates the
+//   gradient of G = C * transpose(B), which those two multiply into theirs in the epilogue. Warpgroup 3 is the
+//   producer.
+// Shared memory: GradientMemory, with three stages.
 template <typename T>
-__global__ void __launch_bounds__(kGradientThreads, 1)
+__global__ void __launch_bounds__(kGradientConsumerThreads + kWarpgroup, 1)
     ssd_chunk_gradients_sm90(const __grid_constant__ GradientPass pass) {
-  chunk_gradients<T, Wgmma>(pass);
+  using Mma = Wgmma;
+  if constexpr (Mma::kAvailable && sizeof(T) == 2) {
+    if (!start<T>(pass)) return;
+    if (const int role = warpgroup_id(); role == 0) {
+      Mma::take_registers<200>();
+      SideConsumer<T, Mma, true>(pass).run();
+    } else if (role == 1) {
+      Mma::take_registers<160>();
+      SideConsumer<T, Mma, false>(pass).run();
+    } else if (role == 2) {
+      Mma::keep_registers<112>();
+      sum_within<T, Mma>(pass, [] {});
+    } else {
+      Mma::keep_registers<40>();
+      GradientProducer<T> producer(pass);
+#pragma unroll 1
+      while (!producer.done()) producer.produce();
+      producer.finish();
+    }
+  }
 }
 
-// The same grid, warps and shared memory on mma.sync, for cards other than Hopper and for float32.
+// On mma.sync, for cards other than Hopper and for float32.
+//
+// Grid: as for ssd_chunk_gradients_sm90, without clusters.
+// Warps: likewise, but warpgroup 2 is also the producer.
+// Shared memory: GradientMemory, with as many stages as fit.
 template <typename T>
-__global__ void __launch_bounds__(kGradientThreads, 1)
+__global__ void __launch_bounds__(kGradientConsumerThreads, 1)
     ssd_chunk_gradients_sm80(const __grid_constant__ GradientPass pass) {
-  chunk_gradients<T, MmaSync>(pass);
+  if (!start<T>(pass)) return;
+  if (const int role = warpgroup_id(); role == 0) {
+    SideConsumer<T, MmaSync, true>(pass).run();
+  } else if (role == 1) {
+    SideConsumer<T, MmaSync, false>(pass).run();
+  } else {
+    GradientProducer<T> producer(pass);
+    int calls = pass.stages;  // before the first item, and then one before each
+    sum_within<T, MmaSync>(pass, [&] {
+#pragma unroll 1
+      for (; calls > 0; --calls) producer.produce();
+      calls = 1;
+    });
+    producer.finish();
+  }
 }
 
 }  // namespace
 
 void compute_gradients(const GradientParams& params, const Device& device) {
   dispatch(params.dtype, [&]<typename T>(T) {
-    GradientMemory<T> memory = {kMaxGradientStages};
-    while (memory.stages > 1 && memory.bytes() > device.shared_bytes) --memory.stages;
-    const GradientPass pass = {params, memory.stages, ceil_div(params.extents.n_slices(), GradientStage<T>::kSlices)};
-    const int64_t chunks = int64_t{params.sequences.rows} * params.sequences.chunks_per_row(kChunk);
-    const Grid grid = {chunks * params.extents.groups * params.head_splits * pass.parts, kGradientThreads,
-                       memory.bytes()};
+    constexpr int kSpan = GradientStage<T>::kSpan;
+    int stages = kMaxGradientStages;
+    while (stages > 1 && GradientMemory<T>::bytes(stages) > device.shared_bytes) --stages;
+    const GradientPass pass = {params, stages, ceil_div(params.extents.n_slices(), GradientStage<T>::kSlices)};
+    const int64_t spans = int64_t{params.sequences.rows} * params.sequences.chunks_per_row(kSpan * kChunk);
+    Grid grid = {spans * params.extents.groups * params.head_splits * pass.parts * kSpan, kGradientConsumerThreads,
+                 GradientMemory<T>::bytes(stages)};
     if constexpr (sizeof(T) == 2) {
-      if (device.hopper) return launch(ssd_chunk_gradients_sm90<T>, grid, device, pass);
+      if (device.hopper) {
+        grid.threads += kWarpgroup, grid.cluster_blocks = kSpan;
+        return launch(ssd_chunk_gradients_sm90<T>, grid, device, pass);
+      }
     }
     launch(ssd_chunk_gradients_sm80<T>, grid, device, pass);
   });

@@ -1,4 +1,8 @@
-// What the warpgroups of the gradient kernel share: their work, their shared memory and their main loop.
+// What the warpgroups of the gradient kernel share: their work and their shared memory.
+//
+// A block has one chunk. The chunks of a span share their checkpoints, so where the chunk has a partner, one of the
+// two states lies beyond that partner. Side 0 is d_y, C and the state, and side 1 is x, B and the state's gradient.
+// The far side is the one whose state is beyond the partner: 0 in a span's later chunk, and 1 in its earlier one.
 #pragma once
 
 #include "common/launch.cuh"
@@ -8,7 +12,7 @@
 
 namespace jax_ssm::ssd {
 
-constexpr int kGradientThreads = 3 * kWarpgroup, kMaxGradientStages = 4;
+constexpr int kGradientConsumerThreads = 3 * kWarpgroup, kMaxGradientStages = 3;
 
 struct GradientPass {
   GradientParams params;
@@ -16,101 +20,146 @@ struct GradientPass {
   int parts;  // of `n`
 };
 
-// One head slice's inputs. Before and after the main loop, a stage's `states` hold C and B. After it, `tokens` hold
-// the gradient of G and its transpose.
-template <typename T>
-struct GradientStage {
-  static constexpr int kSlices = slices_at_once(sizeof(T));
-  Tile<T> tokens[2];
-  Tile<T> states[2][kSlices];
-};
-
-// The terms that add up to one head slice's Slopes, by position. With W[i, j] = (d_y[i] . x[j]) * G[i, j] * decay(j,
-// i):
-struct alignas(8) SlopeTerms {
-  float read[kChunk];        // d_y . (the output that comes from the incoming state)
-  float written[kChunk];     // the gradient of delta through the outgoing state
-  float delta[kChunk];       // a copy that outlives the stage
+// The terms that add up to one head slice's Slopes, by position. W[i, j] = (d_y[i] . x[j]) * G[i, j] * decay(j, i).
+struct alignas(16) SlopeTerms {
+  float across[2][kChunk];   // d_y . (the output from before the chunk), and the gradient of delta through all after it
+  float beyond[kChunk];      // the far side's terms that pass through the whole partner
+  float delta[kChunk];       // a copy that outlives the Decays
   float rows[kChunk];        // the sum of W[i, j] * delta[j] over j < i
   float diagonal[kChunk];    // W[i, i]
   float columns[4][kChunk];  // the sum of W[i, j] over a warp's i > j
-  float passed[8];           // a warp's part of (the state's gradient . what is left of the incoming state)
-  float skip[4];             // a warp's part of the sum of d_y * x
+  float passed[32];          // parts of (the state's gradient . what is left of the incoming state)
+  float skip[32];            // parts of the sum of d_y * x
 };
 
-// The layout of a block's shared memory: the stages, Decays for each stage, and two SlopeTerms that head slices use in
-// turn.
+// The pipeline's items are the factors, then each head slice, and then the factors again.
+//
+//               tokens                                           states
+//   head slice  d_y, x, and the near side's of the partner       the state, and its gradient
+//   factors     the partner's near factor, and a tile for d_G    C and B
 template <typename T>
-struct GradientMemory {
-  int stages;
-  char* base = nullptr;
-
-  int bytes() const { return stages * (sizeof(GradientStage<T>) + sizeof(Decays)) + 2 * sizeof(SlopeTerms); }
-
-  __device__ GradientStage<T>& stage(int i) const { return reinterpret_cast<GradientStage<T>*>(base)[i]; }
-  __device__ Decays& decays(int i) const { return reinterpret_cast<Decays*>(&stage(stages))[i]; }
-  __device__ SlopeTerms& terms(int k) const { return reinterpret_cast<SlopeTerms*>(&decays(stages))[k & 1]; }
+struct alignas(1024) GradientStage {
+  static constexpr int kSlices = slices_at_once(sizeof(T)), kSpan = chunks_per_span(sizeof(T));
+  Tile<T> tokens[1 + kSpan];
+  Tile<T> states[2][kSlices];
+  Decays decays[2];  // of the chunk, and of its partner
+  SlopeTerms terms;
 };
 
 struct GradientWork {
-  int number, group, part, head_split;
+  int span, place;  // the number that Sequences gives the span, and the chunk's place in it
+  int number;       // of the chunk
+  int group, part, head_split;
   int first_head_slice, head_slices;
+  bool paired;  // whether the span has another chunk
   Chunk chunk;
 
-  __device__ __forceinline__ explicit GradientWork(const GradientPass& pass) {
+  __device__ __forceinline__ GradientWork(const GradientPass& pass, int chunks_per_span) {
     const GradientParams& params = pass.params;
+    const Sequences& sequences = params.sequences;
     const int groups = params.extents.groups, per_group = params.extents.head_slices_per_group();
-    part = blockIdx.x % pass.parts;
-    head_split = blockIdx.x / pass.parts % params.head_splits;
-    group = blockIdx.x / pass.parts / params.head_splits % groups;
-    number = blockIdx.x / pass.parts / params.head_splits / groups;
+    const uint32_t job = blockIdx.x / chunks_per_span;
+    place = blockIdx.x % chunks_per_span;
+    part = job % pass.parts;
+    head_split = job / pass.parts % params.head_splits;
+    group = job / pass.parts / params.head_splits % groups;
+    span = job / pass.parts / params.head_splits / groups;
     const int before = int64_t{per_group} * head_split / params.head_splits;
     first_head_slice = group * per_group + before;
     head_slices = int64_t{per_group} * (head_split + 1) / params.head_splits - before;
-    chunk = Chunk::numbered(params.sequences, number);
+
+    const int size = chunks_per_span * kChunk, index = sequences.owner(span, size);
+    const int within = span - sequences.first_chunk(index, size);
+    const Sequence sequence = sequences.at(index);
+    chunk = {sequence, within < 0 ? sequence.length : within * size + place * kChunk};
+    number = sequences.first_chunk(index, kChunk) + chunk.first / kChunk;
+    paired = chunks_per_span > 1 && !partner().unused();
+  }
+
+  __device__ __forceinline__ int far_side() const { return 1 - place; }
+  __device__ __forceinline__ Chunk partner() const { return {chunk.sequence, chunk.first ^ kChunk}; }
+
+  // How many of this block's slices of `n` exist.
+  template <typename T>
+  __device__ __forceinline__ int slices(const Extents& extents) const {
+    constexpr int kSlices = GradientStage<T>::kSlices;
+    return min(kSlices, extents.n_slices() - part * kSlices);
+  }
+
+  // Where the gradient of D goes for the k-th head slice: for one of its rows if D has a value for each channel. Null
+  // if another block writes it, or none.
+  template <typename T>
+  __device__ __forceinline__ float* d_skip(const GradientParams& params, int k, int row) const {
+    const Extents& extents = params.extents;
+    if (!params.d_skip || part > 0) return nullptr;
+    const int64_t first_head = (int64_t{span} * GradientStage<T>::kSpan + place) * extents.heads;
+    const int head_slice = first_head_slice + k;
+    if (!params.skip_per_channel) return params.d_skip + first_head * extents.p_slices() + head_slice;
+    const int head = head_slice / extents.p_slices(), channel = head_slice % extents.p_slices() * kTile + row;
+    return channel < extents.p ? params.d_skip + (first_head + head) * extents.p + channel : nullptr;
   }
 };
 
-// Counts head slices without dividing.
-struct HeadSliceCursor {
-  int head, first_row;
+// A float32 product in shared memory. Each thread reads only the elements that it stored.
+struct ParkedTile {
+  float4 quads[8][kWarpgroup];
 
-  __device__ __forceinline__ HeadSliceCursor(const Extents& extents, int head_slice)
-      : head(head_slice / extents.p_slices()), first_row(head_slice % extents.p_slices() * kTile) {}
+  __device__ __forceinline__ void store(const WarpTile<float>& x) {
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      quads[j][threadIdx.x % kWarpgroup] = {x.pair(j, 0).x, x.pair(j, 0).y, x.pair(j, 1).x, x.pair(j, 1).y};
+    }
+  }
 
-  __device__ __forceinline__ void advance(const Extents& extents) {
-    first_row += kTile;
-    if (first_row >= extents.p) first_row = 0, ++head;
+  // The pairs (j, 0) and (j, 1).
+  __device__ __forceinline__ void load(int j, float2 (&pairs)[2]) const {
+    const float4 quad = quads[j][threadIdx.x % kWarpgroup];
+    pairs[0] = {quad.x, quad.y}, pairs[1] = {quad.z, quad.w};
   }
 };
 
-__device__ __forceinline__ void sync_block() { ptx::barrier(0, kGradientThreads); }
+// A block's shared memory, which holds what the consumers have no registers for. The stages follow it.
+template <typename T>
+struct alignas(1024) GradientMemory {
+  ParkedTile g[GradientStage<T>::kSpan];  // G, and the far factor times the partner's near one
+  float partner_weights[4][kChunk];       // for each far warp
+  Pipeline<kMaxGradientStages> pipeline;
+  GradientWork work;
 
-// The main loop, which every warpgroup runs. fetch(stage) starts this warpgroup's copies for the next head slice, and
-// use(k, stage) runs once all three warpgroups' copies have landed. start() runs before the first use(), while the last
-// stage is still free. Every warp both fills and reads the stages, so one barrier of the block does a Pipeline's work.
-template <typename Mma, typename Fetch, typename Start, typename Use>
-__device__ __forceinline__ void for_each_head_slice(int head_slices, int stages, Fetch fetch, Start start, Use use) {
-  for (int k = 1 - stages, stage = 0, free = 0; k < head_slices; ++k) {
-    if (k == 0) start();
-    if (k >= 0) {
-      wait_copies(stages - 2);
-      Mma::publish();
-      sync_block();
-    }
-    if (k + stages - 1 < head_slices) fetch(free);
-    ptx::commit_copies();
-    free = next_stage(free, stages);
-    if (stages == 1) {
-      ptx::wait_copies<0>();
-      Mma::publish();
-      sync_block();
-    }
-    if (k < 0) continue;
-    use(k, stage);
-    stage = next_stage(stage, stages);
+  static int bytes(int stages) { return sizeof(GradientMemory) + stages * sizeof(GradientStage<T>); }
+
+  __device__ __forceinline__ static GradientMemory& get() {
+    return *reinterpret_cast<GradientMemory*>(keep_in_register(shared_memory()));
   }
-  sync_block();
+
+  __device__ __forceinline__ GradientStage<T>& stage(PipelineState item) {
+    return reinterpret_cast<GradientStage<T>*>(this + 1)[item.stage];
+  }
+};
+
+// Tells the compiler that all lanes have the same value.
+__device__ __forceinline__ int uniform(int x) { return __shfl_sync(~0u, x, 0); }
+
+// Waits for an item, and lets the tensor cores see its copies.
+template <typename Mma, typename T>
+__device__ __forceinline__ GradientStage<T>& await_item(GradientMemory<T>& memory, PipelineState item) {
+  memory.pipeline.consumer_wait(item);
+  Mma::publish();
+  return memory.stage(item);
 }
+
+// Computes a * transpose(b) over this block's slices of `n`.
+template <typename Mma, typename T>
+__device__ __forceinline__ void multiply_factors(ParkedTile& g, const Tile<T>* a, const Tile<T>* b) {
+  WarpTile<float> product;
+  Mma::begin();
+#pragma unroll
+  for (int s = 0; s < GradientStage<T>::kSlices; ++s) Mma::template multiply<kAsStored>(product, a[s], b[s], s > 0);
+  Mma::commit();
+  Mma::wait(product);
+  g.store(product);
+}
+
+__device__ __forceinline__ void sync_consumers() { ptx::barrier(1, kGradientConsumerThreads); }
 
 }  // namespace jax_ssm::ssd

@@ -139,22 +139,23 @@ class _Plan:
 def _gradient_buffers(plan: _Plan, operands: Arrays, skip: bool) -> Buffers:
     x, A, p = operands["x"], operands["A"], operands["x"].shape[3]
     p_slices, n_slices = math.ceil(plan.p / _CHUNK), math.ceil(plan.n / _CHUNK)
-    parts = math.ceil(n_slices / (2 if x.dtype.itemsize == 2 else 1))
+    slices_at_once = span = 2 if x.dtype.itemsize == 2 else 1
+    parts, spans = math.ceil(n_slices / slices_at_once), chunks_per_row(plan.t, operands.get("offsets"), span * _CHUNK)
     head_splits, heads = plan.head_splits(parts), (plan.b, plan.chunks, plan.h)
-    checkpoints = jax.ShapeDtypeStruct((*heads, n_slices, p, _CHUNK), x.dtype)
+    checkpoints = jax.ShapeDtypeStruct((plan.b, spans, plan.h, n_slices, p, _CHUNK), x.dtype)
     factor = jax.ShapeDtypeStruct(
         (plan.b, plan.t, head_splits, *operands["B"].shape[2:]), x.dtype if head_splits == 1 else jnp.float32
     )
     return {
         "states": checkpoints,
         "d_states": checkpoints,
-        "slopes": _floats(*heads, p_slices * parts, 2, _CHUNK),
+        "slopes": _floats(*heads, p_slices * parts, 2 * _CHUNK + 8),
         "d_B": factor,
         "d_C": factor,
         "d_dt": like(operands["dt"]),
         "d_A": _floats(*A.shape) if A.ndim == 3 else _floats(*heads),
         "d_dt_bias": _floats(*heads),
-        "d_D": _floats(*heads, p if operands["D"].ndim == 2 else p_slices) if skip else None,
+        "d_D": _floats(plan.b, spans * span, plan.h, p if operands["D"].ndim == 2 else p_slices) if skip else None,
     }
 
 
