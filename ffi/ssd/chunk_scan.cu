@@ -18,23 +18,23 @@ __global__ void __launch_bounds__((1 + kMaxConsumers) * kWarpgroup, 1)
   const Work work(pass);
   const int role = warpgroup_id(), ahead = max(pass.stages - 2, 0);
   if (work.chunks < 0) return;
-  const auto memory = ChunkScanMemory<T, kSlices>::of(pass);
+  const auto memory = ChunkScanMemory<T, kSlices, kOutputs>{pass.consumers, pass.stages, pass.depth}.placed();
   memory.start(work.head_slices);
   if (role > 0) {
-    if (role <= work.head_slices) consume<T, kSlices, MmaSync, kOutputs>(pass, work, role - 1);
+    if (role <= work.head_slices) consume<MmaSync>(pass, work, memory, role - 1);
   } else if (work.chunks > 0) {
-    Producer<T, kSlices> producer(pass, work);
+    Producer producer(pass, work, memory);
     PipelineState fetched, scored;
     for (int k = -ahead; k < work.chunks; ++k) {
       if (k + ahead < work.chunks) producer.fetch(k + ahead, fetched);
       ptx::commit_copies();
-      fetched.advance(pass.stages);
+      fetched.advance(memory.stages);
       if (k < 0) continue;
       producer.weigh(k, scored.stage);
       wait_copies(ahead);
       sync_warpgroup();
-      score<kOutputs, MmaSync>(work, memory, scored);
-      scored.advance(pass.stages);
+      score<MmaSync>(work, memory, scored);
+      scored.advance(memory.stages);
     }
     producer.finish();
   }
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__((1 + kMaxConsumers) * kWarpgroup, 1)
 // Warps: warpgroup 0 is the producer, which copies keys and queries and computes weights. Warpgroup 1 is the scorer.
 //   They are apart because the scorer's fences would wait for the producer's loads. Warpgroups 2 and 3 are consumers,
 //   each with one head slice's state in its accumulators.
-// Shared memory: ChunkScanMemory, with up to three stages and four input tiles for each consumer.
+// Shared memory: ChunkScanMemory, at its largest.
 template <typename T, int kSlices, bool kOutputs>
 __global__ void __launch_bounds__((2 + kMaxConsumers) * kWarpgroup, 1)
     ssd_chunk_scan_sm90(const __grid_constant__ Pass pass) {
@@ -56,15 +56,15 @@ __global__ void __launch_bounds__((2 + kMaxConsumers) * kWarpgroup, 1)
     const Work work(pass);
     const int role = warpgroup_id();
     if (work.chunks < 0) return;
-    const auto memory = ChunkScanMemory<T, kSlices>::of(pass);
+    const auto memory = ChunkScanMemory<T, kSlices, kOutputs>::largest().placed();
     memory.start(work.head_slices);
     PipelineState current;
     if (role == 0) {
       Mma::keep_registers<56>();
       if (work.chunks == 0) return;
-      Producer<T, kSlices> producer(pass, work);
-#pragma unroll 1
-      for (int k = 0; k < work.chunks; ++k, current.advance(pass.stages)) {
+      Producer producer(pass, work, memory);
+#pragma unroll(kOutputs ? 1 : 2)
+      for (int k = 0; k < work.chunks; ++k, current.advance(memory.stages)) {
         producer.fetch(k, current);
         memory.barriers().loaded[current.stage].arrive_after_copies();
         producer.weigh(k, current.stage);
@@ -76,22 +76,21 @@ __global__ void __launch_bounds__((2 + kMaxConsumers) * kWarpgroup, 1)
     } else if (role == 1) {
       Mma::keep_registers<88>();
 #pragma unroll 1
-      for (int k = 0; k < work.chunks; ++k, current.advance(pass.stages)) {
+      for (int k = 0; k < work.chunks; ++k, current.advance(memory.stages)) {
         memory.barriers().loaded[current.stage].wait(current.phase);
-        score<kOutputs, Mma>(work, memory, current);
+        score<Mma>(work, memory, current);
       }
     } else {
       Mma::take_registers<184>();
-      if (role - 2 < work.head_slices) consume<T, kSlices, Mma, kOutputs>(pass, work, role - 2);
+      if (role - 2 < work.head_slices) consume<Mma>(pass, work, memory, role - 2);
     }
   }
 }
 
 // The deepest pipeline that fits the card's shared memory.
-template <typename T, int kSlices>
-ChunkScanMemory<T, kSlices> plan_memory(int head_slices, const Device& device) {
-  constexpr ChunkScanMemory<T, kSlices> kPlans[] = {
-      {2, kMaxStages, kMaxDepth}, {2, 2, 3}, {2, 2, 2}, {2, 1, 2}, {1, 1, 2}};
+template <typename Memory>
+Memory plan_memory(int head_slices, const Device& device) {
+  constexpr Memory kPlans[] = {Memory::largest(), {2, 2, 3}, {2, 2, 2}, {2, 1, 2}, {1, 1, 2}};
   for (auto plan : kPlans) {
     plan.consumers = std::min(plan.consumers, head_slices);
     if (plan.bytes() <= device.shared_bytes) return plan;
@@ -102,7 +101,8 @@ ChunkScanMemory<T, kSlices> plan_memory(int head_slices, const Device& device) {
 template <typename T, int kSlices, bool kOutputs>
 void run_slices(Pass pass, const Device& device) {
   const ChunkScanParams& params = pass.params;
-  const auto memory = plan_memory<T, kSlices>(params.extents.head_slices_per_group(), device);
+  using Memory = ChunkScanMemory<T, kSlices, kOutputs>;
+  const Memory memory = plan_memory<Memory>(params.extents.head_slices_per_group(), device);
   pass.consumers = memory.consumers, pass.stages = memory.stages, pass.depth = memory.depth;
   const int time_splits =
       pass.summarizes ? params.time_splits.slots_per_row : params.sequences.chunks_per_row(params.time_splits.size);
@@ -112,13 +112,14 @@ void run_slices(Pass pass, const Device& device) {
                       last_wave <= std::min(device.multiprocessors / 2, params.chained_blocks.most);
   pass.jobs = jobs, pass.chained = chains ? last_wave : 0;
   if (pass.chained) clear({params.chained_blocks.flags, 1 + pass.chained * kMaxConsumers * 4}, device);
-  const auto grid = [&](int others) -> Grid {
+  const auto grid = [&](int others, const Memory& memory) -> Grid {
     return {jobs + pass.chained, (others + pass.consumers) * kWarpgroup, memory.bytes()};
   };
   if constexpr (sizeof(T) == 2) {
-    if (device.hopper) return launch(ssd_chunk_scan_sm90<T, kSlices, kOutputs>, grid(2), device, pass);
+    if (device.hopper)
+      return launch(ssd_chunk_scan_sm90<T, kSlices, kOutputs>, grid(2, Memory::largest()), device, pass);
   }
-  launch(ssd_chunk_scan_sm80<T, kSlices, kOutputs>, grid(1), device, pass);
+  launch(ssd_chunk_scan_sm80<T, kSlices, kOutputs>, grid(1, memory), device, pass);
 }
 
 void run(const ChunkScanParams& params, bool summarizes, const Device& device) {
@@ -126,8 +127,12 @@ void run(const ChunkScanParams& params, bool summarizes, const Device& device) {
     constexpr int kMost = slices_at_once(sizeof(T));
     const int slices = params.extents.n_slices();
     for (int first = 0; first < slices; first += kMost) {
-      const Pass pass = {
-          .params = params, .summarizes = summarizes, .first_slice = first, .last = first + kMost >= slices};
+      const bool last = first + kMost >= slices;
+      const Pass pass = {.params = params,
+                         .summarizes = summarizes,
+                         .first_slice = first,
+                         .last = last,
+                         .reads_to_store = first > 0 || (last && params.gate)};
       if (first + kMost <= slices) {
         params.outputs ? run_slices<T, kMost, true>(pass, device) : run_slices<T, kMost, false>(pass, device);
       } else {

@@ -13,14 +13,15 @@
 
 namespace jax_ssm::ssd {
 
-constexpr int kMaxConsumers = 2, kMaxStages = 3, kMaxDepth = 4;
+constexpr int kMaxConsumers = 2, kMaxStages = 6, kMaxDepth = 4;
 
 // One launch of a chunk scan, over some slices of `n`. The outputs of several add up.
 struct Pass {
   ChunkScanParams params;
   bool summarizes;  // whether it starts from zero, to find what each time split adds to the state
   int first_slice;
-  bool last;  // whether it has the last slices, and so applies the gate
+  bool last;            // whether it has the last slices, and so applies the gate
+  bool reads_to_store;  // whether it adds to earlier outputs, or applies a gate
   int consumers;
   int stages;
   int depth;    // how many input tiles each consumer has
@@ -50,20 +51,23 @@ struct Barriers {
 
 // The layout of a block's shared memory, in order:
 //
-//   for each stage      kSlices tiles of keys, kSlices tiles of queries, and a tile of scores for each consumer
+//   for each stage      kSlices tiles of keys; with outputs, as many of queries and a tile of scores for each consumer
 //   for each consumer   `depth` tiles of inputs, each of which the chunk's outputs then overwrite
 //   for each stage      Weights for each consumer
 //   Barriers
-template <typename T, int kSlices>
+template <typename T, int kSlices, bool kOutputs>
 struct ChunkScanMemory {
   int consumers, stages, depth;
   char* base = nullptr;
 
-  __device__ static ChunkScanMemory of(const Pass& pass) {
-    return {pass.consumers, pass.stages, pass.depth, keep_in_register(shared_memory())};
+  // The most that is of use. On Hopper it fits in 16-bit types, so the kernels there know it as a constant.
+  __host__ __device__ static constexpr ChunkScanMemory largest() {
+    return {kMaxConsumers, kOutputs ? 3 : kMaxStages, kMaxDepth};
   }
 
-  __host__ __device__ int tiles_per_stage() const { return 2 * kSlices + consumers; }
+  __device__ ChunkScanMemory placed() const { return {consumers, stages, depth, keep_in_register(shared_memory())}; }
+
+  __host__ __device__ int tiles_per_stage() const { return kOutputs ? 2 * kSlices + consumers : kSlices; }
   __host__ __device__ int tiles() const { return stages * tiles_per_stage() + consumers * depth; }
   int bytes() const { return tiles() * sizeof(Tile<T>) + stages * consumers * sizeof(Weights) + sizeof(Barriers); }
 
@@ -155,6 +159,11 @@ struct Work {
   __device__ __forceinline__ bool enters_span(int k) const {
     const uint32_t border = place(k) + (step < 0);
     return border % kSpan == 0 || border * kChunk >= sequence.length;
+  }
+
+  // Whether the k-th chunk is 64 neighbouring tokens.
+  __device__ __forceinline__ bool whole(int k) const {
+    return !sequence.order && (place(k) + 1) * kChunk <= sequence.length;
   }
 
   // Where in a chunk this thread's first row is. Backwards, the rows of the tiles are flipped.

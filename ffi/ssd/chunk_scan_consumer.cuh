@@ -31,12 +31,12 @@ __device__ __forceinline__ void write_remainders(WarpTile<float> (&state)[kSlice
   Mma::wait(state);
 }
 
-// Advances the state over one chunk. With `kOutputs`, the outputs replace the inputs in `tile`. `head` says
-// whose weights and scores in the stage to use.
-template <bool kOutputs, typename Mma, typename T, int kSlices>
+// Advances the state over one chunk, and leaves the last product running. With `kOutputs`, the outputs replace the
+// inputs in `tile`. `head` says whose weights and scores in the stage to use.
+template <typename Mma, typename T, int kSlices, bool kOutputs>
 __device__ __forceinline__ void advance(WarpTile<float> (&state)[kSlices], WarpTile<T> (&rounded)[kSlices],
-                                        Tile<T>& tile, const ChunkScanMemory<T, kSlices>& memory, int stage, int head,
-                                        const float (&skip)[2], bool exact) {
+                                        Tile<T>& tile, const ChunkScanMemory<T, kSlices, kOutputs>& memory, int stage,
+                                        int head, const float (&skip)[2], bool exact) {
   const Weights& weights = memory.weights(stage, head);
 
   // Read from the incoming state, and meanwhile decay it.
@@ -77,22 +77,24 @@ __device__ __forceinline__ void advance(WarpTile<float> (&state)[kSlices], WarpT
     Mma::template wait<1>(outputs);
     store_warp_tile<kTransposed>(round_to<T>(outputs), tile, warp_tile_row());
   }
-  Mma::wait(state);
 }
 
-template <typename T, int kSlices, typename Mma, bool kOutputs>
-__device__ __forceinline__ void consume(const Pass& pass, const Work& work, int consumer) {
+template <typename Mma, typename T, int kSlices, bool kOutputs>
+__device__ __forceinline__ void consume(const Pass& pass, const Work& work,
+                                        const ChunkScanMemory<T, kSlices, kOutputs>& memory, int consumer) {
   const ChunkScanParams& params = pass.params;
-  const auto memory = ChunkScanMemory<T, kSlices>::of(pass);
   const HeadSlice<T, kSlices> head_slice(pass, work.first_head_slice + consumer);
   Tile<T>* const input_tiles = memory.input_tiles(consumer);
   const int moved_place = work.moved_place();
-  const auto fetch = [&](int k, int place) {
-    if (k < work.chunks) head_slice.fetch_inputs(input_tiles[place], work.rows(k, moved_place));
-    ptx::commit_copies();
-  };
+  const int64_t step = int64_t{16 * work.step * work.sequence.step} * head_slice.stride_bytes();
+  int64_t first = int64_t{work.sequence.first + (work.start * kChunk + moved_place) * work.sequence.step} *
+                      head_slice.stride_bytes() +
+                  head_slice.column * int{sizeof(T)};
 #pragma unroll 1
-  for (int k = 0; k < pass.depth - 1; ++k) fetch(k, k);
+  for (int k = 0; k < memory.depth; ++k) {
+    if (k < work.chunks) head_slice.fetch_inputs(input_tiles[k], work.rows(k, moved_place));
+    ptx::commit_copies();
+  }
 
   // Prologue: load the starting state into the accumulators.
   const bool whole = work.slot < 0;
@@ -112,18 +114,14 @@ __device__ __forceinline__ void consume(const Pass& pass, const Work& work, int 
   constexpr int kSpan = chunks_per_span(sizeof(T));
   const int first_span = params.sequences.first_chunk(work.index, kSpan * kChunk);
 
-  // The main loop. `place` is the input tile of chunk k.
+  // The main loop. `place` is the input tile of chunk k, and `first` its offset if it is whole.
+  wait_copies(memory.depth - 1);
+  sync_warpgroup();
   PipelineState current;
-  for (int k = 0, place = 0;; ++k) {
-    // Past this barrier all four warps have this chunk's inputs, and have staged the last one's outputs.
-    wait_copies(pass.depth - 2);
-    sync_warpgroup();
-    const int previous = (place ? place : pass.depth) - 1;
-    if (kOutputs && k > 0) head_slice.store_outputs(input_tiles[previous], work.rows(k - 1, moved_place));
-    if (k == work.chunks) break;
-    fetch(k + pass.depth - 1, previous);
-    if (kOutputs && head_slice.reads_to_store()) head_slice.prefetch_for_store(work.rows(k, moved_place));
-
+#pragma unroll 1
+  for (int k = 0, place = 0; k < work.chunks; ++k, first += 4 * step) {
+    Tile<T>& tile = input_tiles[place];
+    if (kOutputs && pass.reads_to_store) head_slice.prefetch_for_store(work.rows(k, moved_place));
     WarpTile<T> rounded[kSlices];
     const bool stores = params.checkpoints && work.enters_span<kSpan>(k);
 #pragma unroll
@@ -131,11 +129,25 @@ __device__ __forceinline__ void consume(const Pass& pass, const Work& work, int 
     if (stores) head_slice.store_checkpoint(rounded, first_span + uint32_t(work.place(k)) / kSpan);
     const bool exact = params.exact && (pass.summarizes ? k + 1 == work.chunks : work.enters_span<kSpan>(k + 1));
     memory.pipeline().consumer_wait(current);
-    advance<kOutputs, Mma>(state, rounded, input_tiles[place], memory, current.stage, head, skip, exact);
-    memory.pipeline().consumer_release(current);
+    advance<Mma>(state, rounded, tile, memory, current.stage, head, skip, exact);
 
-    current.advance(pass.stages);
-    place = next_stage(place, pass.depth);
+    // Past this barrier all four warps have staged this chunk's outputs, and have the next one's inputs.
+    wait_copies(memory.depth - 2);
+    sync_warpgroup();
+    if constexpr (kOutputs) {
+      work.whole(k) && !pass.reads_to_store ? head_slice.store_outputs(tile, first, step)
+                                            : head_slice.store_outputs(tile, work.rows(k, moved_place));
+    }
+    if (const int next = k + memory.depth; next < work.chunks) {
+      work.whole(next) ? head_slice.fetch_inputs(tile, first + 4 * memory.depth * step, step)
+                       : head_slice.fetch_inputs(tile, work.rows(next, moved_place));
+    }
+    ptx::commit_copies();
+
+    Mma::wait(state);
+    memory.pipeline().consumer_release(current);
+    current.advance(memory.stages);
+    place = next_stage(place, memory.depth);
   }
 
   // Epilogue: store the final state, or pass it to the second chained block.

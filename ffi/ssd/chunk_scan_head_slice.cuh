@@ -32,6 +32,28 @@ struct HeadSlice {
     rows.fetch(tile.elements + offset, static_cast<const T*>(pass.params.inputs) + column, stride_bytes(), column >= 0);
   }
 
+  // For a whole chunk, whose rows need no tests. `first` is the offset in bytes of this thread's first row, and
+  // `step` that between its rows.
+  __device__ __forceinline__ void fetch_inputs(Tile<T>& tile, int64_t first, int64_t step) const {
+    const char* source = static_cast<const char*>(pass.params.inputs) + first;
+#pragma unroll
+    for (int r = 0; r < 4; ++r, source += step) {
+      copy_octet(tile.elements + offset + 16 * r * kTile, reinterpret_cast<const T*>(source), column >= 0);
+    }
+  }
+
+  // Likewise, unless the pass reads to store.
+  __device__ __forceinline__ void store_outputs(const Tile<T>& tile, int64_t first, int64_t step) const {
+    Vector<T, 8> outputs[4];
+#pragma unroll
+    for (int r = 0; r < 4; ++r) outputs[r] = Vector<T, 8>::load(tile.elements + offset + 16 * r * kTile);
+    char* target = static_cast<char*>(pass.params.outputs) + first;
+#pragma unroll
+    for (int r = 0; r < 4; ++r, target += step) {
+      if (column >= 0) store_whole(outputs[r], reinterpret_cast<T*>(target));
+    }
+  }
+
   // D for one of this lane's two rows of the state. Only the first pass adds it.
   __device__ __forceinline__ float skip(int i) const {
     const ChunkScanParams& params = pass.params;
@@ -82,7 +104,6 @@ struct HeadSlice {
 
   __device__ __forceinline__ bool adds() const { return pass.first_slice > 0; }
   __device__ __forceinline__ bool gates() const { return pass.params.gate && pass.last; }
-  __device__ __forceinline__ bool reads_to_store() const { return adds() || gates(); }
 
   // This thread's columns of its row `r`, in an array like the inputs.
   __device__ __forceinline__ T* find(const void* array, const Rows& rows, int r) const {
@@ -107,15 +128,6 @@ struct HeadSlice {
     if (column < 0) return;
     const auto at = [&](const void* array, int r) { return find(array, rows, r); };
     const auto staged = [&](int r) { return Octet::load(tile.elements + offset + 16 * r * kTile); };
-    if (!reads_to_store()) {
-      const Octet outputs[4] = {staged(0), staged(1), staged(2), staged(3)};
-#pragma unroll
-      for (int r = 0; r < 4; ++r) {
-        if (T* target = at(params.outputs, r); rows.indices[r] >= 0) store_whole(outputs[r], target);
-      }
-      return;
-    }
-
     Octet earlier[4] = {}, gate[4] = {}, d_gated[4] = {};
 #pragma unroll
     for (int r = 0; r < 4; ++r) {

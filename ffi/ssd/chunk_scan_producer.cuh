@@ -30,10 +30,11 @@ struct Position {
 };
 
 // A whole warpgroup calls fetch() and weigh() once for each chunk, in order, and then finish().
-template <typename T, int kSlices>
+template <typename T, int kSlices, bool kOutputs>
 class Producer {
  public:
-  __device__ __forceinline__ Producer(const Pass& pass, const Work& work) : pass(pass), work(work) {}
+  __device__ __forceinline__ Producer(const Pass& pass, const Work& work, ChunkScanMemory<T, kSlices, kOutputs> memory)
+      : pass(pass), work(work), memory(memory) {}
 
   // Waits for the stage, and starts to copy the keys and queries.
   __device__ __forceinline__ void fetch(int k, PipelineState current) const {
@@ -47,15 +48,16 @@ class Producer {
     };
     memory.pipeline().producer_acquire(current);
     fetch_slices(memory.keys(current.stage), params.keys);
-    if (params.outputs) fetch_slices(memory.queries(current.stage), params.queries);
+    if (kOutputs) fetch_slices(memory.queries(current.stage), params.queries);
   }
 
   // A thread makes the weights of one row for one consumer.
   __device__ __forceinline__ void weigh(int k, int stage) {
     if (served < work.head_slices) position.write(memory.weights(stage, served), row, params.backwards);
     kept *= position.kept();
-    position = load_position(min(k + 1, work.chunks - 1));
-    // Without outputs a chunk takes less time than a load from device memory, so prefetch several chunks ahead.
+    // Without outputs a chunk takes less time than a load, so that starts two chunks ahead, and a prefetch before it.
+    const Position loaded = load_position(k + (kOutputs ? 1 : 2));
+    position = kOutputs ? loaded : next_position, next_position = loaded;
     if (k + kAhead < work.chunks && row * kSector < sizeof(Decays)) {
       ptx::prefetch(reinterpret_cast<const char*>(&decays(k + kAhead)) + row * kSector);
     }
@@ -69,28 +71,28 @@ class Producer {
   }
 
  private:
-  static constexpr int kAhead = 4, kSector = 32;
+  static constexpr int kAhead = 6, kSector = 32;
 
   __device__ __forceinline__ const Decays& decays(int k) const {
     return params.decays[uint32_t(work.number(k)) * extents.heads + head];
   }
 
   __device__ __forceinline__ Position load_position(int k) const {
-    return Position::load(decays(k), params.backwards ? kChunk - 1 - row : row);
+    return Position::load(decays(min(k, work.chunks - 1)), params.backwards ? kChunk - 1 - row : row);
   }
 
   const Pass& pass;
   const Work& work;
+  const ChunkScanMemory<T, kSlices, kOutputs> memory;
   const ChunkScanParams& params = pass.params;
   const Extents& extents = params.extents;
-  const ChunkScanMemory<T, kSlices> memory = ChunkScanMemory<T, kSlices>::of(pass);
   const int offset = moved_offset<T>(), moved_place = work.moved_place();
   const int columns_left = keep_in_register(extents.n - pass.first_slice * kTile - moved_column());
   const int column = keep_in_register((work.group + 1) * extents.n - columns_left);
   const int row = threadIdx.x % kChunk, served = threadIdx.x % kWarpgroup / kChunk;
   const int head_slice = work.first_head_slice + min(served, work.head_slices - 1),
             head = keep_in_register(head_slice / extents.p_slices());
-  Position position = load_position(0);
+  Position position = load_position(0), next_position = load_position(1);
   float kept = 1.f;
 };
 

@@ -8,7 +8,7 @@ namespace jax_ssm::ssd {
 
 // Makes the scores of the first `kHeads` consumers. Two heads at once hide each other's latencies.
 template <int kHeads, typename Mma, typename T, int kSlices>
-__device__ __forceinline__ void write_scores(const ChunkScanMemory<T, kSlices>& memory, int stage) {
+__device__ __forceinline__ void write_scores(const ChunkScanMemory<T, kSlices, true>& memory, int stage) {
   WarpTile<float> g;
   Mma::begin();
 #pragma unroll
@@ -39,8 +39,8 @@ __device__ __forceinline__ void write_scores(const ChunkScanMemory<T, kSlices>& 
 }
 
 // Takes a stage that is loaded, and hands it to the consumers.
-template <bool kOutputs, typename Mma, typename T, int kSlices>
-__device__ __forceinline__ void score(const Work& work, const ChunkScanMemory<T, kSlices>& memory,
+template <typename Mma, typename T, int kSlices, bool kOutputs>
+__device__ __forceinline__ void score(const Work& work, const ChunkScanMemory<T, kSlices, kOutputs>& memory,
                                       PipelineState current) {
   const int stage = current.stage;
   Mma::publish();

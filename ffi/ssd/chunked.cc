@@ -82,7 +82,6 @@ void sum_over_channels(const Call& call, const DecayParams& decay, const ChunkSc
   compute_decay_gradients({.in = decay,
                            .slopes = slopes.as<Slopes>(),
                            .parts = slopes.dim(3),
-                           .paired = chunks_per_span(size_of(forward.dtype)) > 1,
                            .d_dt = call.result("d_dt").data,
                            .d_rate = call.result("d_A").as<float>(),
                            .d_bias = call.result("d_dt_bias").as<float>()},

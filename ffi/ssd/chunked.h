@@ -39,7 +39,7 @@ struct alignas(16) Decays {
 struct alignas(16) Slopes {
   float log_decay[kChunk];  // of delta * A
   float delta[kChunk];      // of delta as the input's weight
-  float for_partner[8];     // adds to each log_decay of the span's other chunk. It is repeated to fill a sector
+  float for_partner[8];     // adds to each log_decay of the span's other chunk, if any. It is repeated to fill a sector
 };
 
 struct DecayParams {
@@ -57,7 +57,6 @@ struct DecayGradientParams {
   DecayParams in;
   const Slopes* slopes;  // [chunk, h, parts]
   int parts;
-  bool paired;    // whether a span has two chunks
   void* d_dt;     // as dt
   float* d_rate;  // [chunk, h], or [token, h]
   float* d_bias;  // [chunk, h]

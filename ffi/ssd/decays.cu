@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(kThreads) ssd_decay_gradients(const DecayGradi
     Vector<float, kPerLane>::load(slopes.log_decay + own.place).to(log_decay);
     Vector<float, kPerLane>::load(slopes.delta + own.place).to(weight);
     const Slopes& partner = (&slopes)[int64_t{own.to_partner} * params.parts];
-    const float through = params.paired && own.to_partner ? partner.for_partner[0] : 0.f;
+    const float through = own.to_partner ? partner.for_partner[0] : 0.f;
 #pragma unroll
     for (int e = 0; e < kPerLane; ++e) d_log_decay[e] += log_decay[e] + through, d_weight[e] += weight[e];
   }

@@ -8,21 +8,25 @@ namespace {
 
 // The whole block calls this first, and goes on if it returns true. The caller sums d_skip over all chunks, so a chunk
 // that no sequence uses must write zeros.
-template <typename T>
+template <typename T, typename Mma>
 __device__ __forceinline__ bool start(const GradientPass& pass) {
   const GradientParams& params = pass.params;
   const GradientWork work(pass, GradientStage<T>::kSpan);
   if (work.chunk.unused()) {
     const int row = threadIdx.x % kTile;
-    for (int k = threadIdx.x / kTile; k < work.head_slices; k += blockDim.x / kTile) {
-      if (float* target = work.d_skip<T>(params, k, row); target && (params.skip_per_channel || row == 0))
+    for (int k = threadIdx.x / kTile; work.d_skip && k < work.head_slices; k += blockDim.x / kTile) {
+      if (!params.skip_per_channel) {
+        if (row == 0) work.d_skip[work.first_head_slice + k] = 0.f;
+      } else if (float* target = work.d_skip_of_row(params.extents, k, row)) {
         *target = 0.f;
+      }
     }
     return false;
   }
   GradientMemory<T>& memory = GradientMemory<T>::get();
   if (threadIdx.x == 0) memory.work = work;
-  memory.pipeline.init(2 * kWarpgroup, kGradientConsumerThreads);
+  memory.pipeline.init(GradientProducer<T, Mma>::kCommits, kGradientConsumerThreads);
+  Mma::publish();
   __syncthreads();
   return true;
 }
@@ -40,9 +44,9 @@ __global__ void __launch_bounds__(kGradientConsumerThreads + kWarpgroup, 1)
     ssd_chunk_gradients_sm90(const __grid_constant__ GradientPass pass) {
   using Mma = Wgmma;
   if constexpr (Mma::kAvailable && sizeof(T) == 2) {
-    if (!start<T>(pass)) return;
+    if (!start<T, Mma>(pass)) return;
     if (const int role = warpgroup_id(); role == 0) {
-      Mma::take_registers<200>();
+      Mma::take_registers<192>();
       SideConsumer<T, Mma, true>(pass).run();
     } else if (role == 1) {
       Mma::take_registers<160>();
@@ -51,8 +55,8 @@ __global__ void __launch_bounds__(kGradientConsumerThreads + kWarpgroup, 1)
       Mma::keep_registers<112>();
       sum_within<T, Mma>(pass, [] {});
     } else {
-      Mma::keep_registers<40>();
-      GradientProducer<T> producer(pass);
+      Mma::keep_registers<48>();
+      GradientProducer<T, Mma> producer(pass);
 #pragma unroll 1
       while (!producer.done()) producer.produce();
       producer.finish();
@@ -68,13 +72,13 @@ __global__ void __launch_bounds__(kGradientConsumerThreads + kWarpgroup, 1)
 template <typename T>
 __global__ void __launch_bounds__(kGradientConsumerThreads, 1)
     ssd_chunk_gradients_sm80(const __grid_constant__ GradientPass pass) {
-  if (!start<T>(pass)) return;
+  if (!start<T, MmaSync>(pass)) return;
   if (const int role = warpgroup_id(); role == 0) {
     SideConsumer<T, MmaSync, true>(pass).run();
   } else if (role == 1) {
     SideConsumer<T, MmaSync, false>(pass).run();
   } else {
-    GradientProducer<T> producer(pass);
+    GradientProducer<T, MmaSync> producer(pass);
     int calls = pass.stages;  // before the first item, and then one before each
     sum_within<T, MmaSync>(pass, [&] {
 #pragma unroll 1
@@ -92,12 +96,21 @@ void compute_gradients(const GradientParams& params, const Device& device) {
     constexpr int kSpan = GradientStage<T>::kSpan;
     int stages = kMaxGradientStages;
     while (stages > 1 && GradientMemory<T>::bytes(stages) > device.shared_bytes) --stages;
-    const GradientPass pass = {params, stages, ceil_div(params.extents.n_slices(), GradientStage<T>::kSlices)};
+    GradientPass pass = {params, stages, ceil_div(params.extents.n_slices(), GradientStage<T>::kSlices)};
     const int64_t spans = int64_t{params.sequences.rows} * params.sequences.chunks_per_row(kSpan * kChunk);
     Grid grid = {spans * params.extents.groups * params.head_splits * pass.parts * kSpan, kGradientConsumerThreads,
                  GradientMemory<T>::bytes(stages)};
     if constexpr (sizeof(T) == 2) {
       if (device.hopper) {
+        const Extents& extents = params.extents;
+        const int64_t slice = int64_t{extents.p} * kTile;
+        for (int side = 0; side < 2; ++side) {
+          pass.checkpoints[side] = make_tensor_map(params.checkpoints[side], kTile,
+                                                   {{extents.p, kTile, kTile},
+                                                    {extents.n_slices(), slice, 1},
+                                                    {spans * extents.heads, slice * extents.n_slices(), 1}},
+                                                   device);
+        }
         grid.threads += kWarpgroup, grid.cluster_blocks = kSpan;
         return launch(ssd_chunk_gradients_sm90<T>, grid, device, pass);
       }

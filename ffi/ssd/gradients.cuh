@@ -7,6 +7,7 @@
 
 #include "common/launch.cuh"
 #include "common/math.cuh"
+#include "common/tensor_map.h"
 #include "recurrent/chunk_sums.cuh"
 #include "ssd/chunk.cuh"
 
@@ -17,19 +18,30 @@ constexpr int kGradientConsumerThreads = 3 * kWarpgroup, kMaxGradientStages = 3;
 struct GradientPass {
   GradientParams params;
   int stages;
-  int parts;  // of `n`
+  int parts;                 // of `n`
+  TensorMap checkpoints[2];  // on Hopper
 };
 
 // The terms that add up to one head slice's Slopes, by position. W[i, j] = (d_y[i] . x[j]) * G[i, j] * decay(j, i).
 struct alignas(16) SlopeTerms {
   float across[2][kChunk];   // d_y . (the output from before the chunk), and the gradient of delta through all after it
-  float beyond[kChunk];      // the far side's terms that pass through the whole partner
-  float delta[kChunk];       // a copy that outlives the Decays
+  float delta[kChunk];       // a copy that outlives the ChunkWeights
   float rows[kChunk];        // the sum of W[i, j] * delta[j] over j < i
   float diagonal[kChunk];    // W[i, i]
   float columns[4][kChunk];  // the sum of W[i, j] over a warp's i > j
-  float passed[32];          // parts of (the state's gradient . what is left of the incoming state)
-  float skip[32];            // parts of the sum of d_y * x
+
+  // The parts of three sums, which one warp adds up together.
+  float passed[32];      // of (the state's gradient . what is left of the incoming state)
+  float skip[32];        // of d_y * x
+  float beyond[kChunk];  // of the far side's terms that pass through the whole partner
+};
+
+// One head's decays. One between two chunks is the product of one for each, from its position to their common border.
+struct alignas(16) ChunkWeights {
+  Decays decays;
+  float to_state[2][kChunk];   // between a position and each side's state
+  float to_border[2][kChunk];  // in the chunk, and in its partner. The partner's include delta if it is the earlier
+  float kept;                  // over the whole span
 };
 
 // The pipeline's items are the factors, then each head slice, and then the factors again.
@@ -42,24 +54,25 @@ struct alignas(1024) GradientStage {
   static constexpr int kSlices = slices_at_once(sizeof(T)), kSpan = chunks_per_span(sizeof(T));
   Tile<T> tokens[1 + kSpan];
   Tile<T> states[2][kSlices];
-  Decays decays[2];  // of the chunk, and of its partner
+  ChunkWeights weights;
   SlopeTerms terms;
 };
 
 struct GradientWork {
-  int span, place;  // the number that Sequences gives the span, and the chunk's place in it
-  int number;       // of the chunk
+  int span, number;  // that Sequences gives the span and the chunk
   int group, part, head_split;
   int first_head_slice, head_slices;
   bool paired;  // whether the span has another chunk
   Chunk chunk;
+  Slopes* slopes;  // of the first head slice
+  float* d_skip;   // the chunk's, or null if another block writes it, or none
 
   __device__ __forceinline__ GradientWork(const GradientPass& pass, int chunks_per_span) {
     const GradientParams& params = pass.params;
     const Sequences& sequences = params.sequences;
     const int groups = params.extents.groups, per_group = params.extents.head_slices_per_group();
     const uint32_t job = blockIdx.x / chunks_per_span;
-    place = blockIdx.x % chunks_per_span;
+    const int place = blockIdx.x % chunks_per_span;
     part = job % pass.parts;
     head_split = job / pass.parts % params.head_splits;
     group = job / pass.parts / params.head_splits % groups;
@@ -74,9 +87,20 @@ struct GradientWork {
     chunk = {sequence, within < 0 ? sequence.length : within * size + place * kChunk};
     number = sequences.first_chunk(index, kChunk) + chunk.first / kChunk;
     paired = chunks_per_span > 1 && !partner().unused();
+
+    const Extents& extents = params.extents;
+    slopes =
+        params.slopes + (int64_t{number} * extents.heads * extents.p_slices() + first_head_slice) * pass.parts + part;
+    const int64_t skips = int64_t{extents.heads} * (params.skip_per_channel ? extents.p : extents.p_slices());
+    d_skip = params.d_skip && part == 0 ? params.d_skip + (int64_t{span} * chunks_per_span + place) * skips : nullptr;
   }
 
-  __device__ __forceinline__ int far_side() const { return 1 - place; }
+  // The chunk's place in its span, which is also its near side.
+  template <typename T>
+  __device__ __forceinline__ static int place() {
+    return blockIdx.x % GradientStage<T>::kSpan;
+  }
+
   __device__ __forceinline__ Chunk partner() const { return {chunk.sequence, chunk.first ^ kChunk}; }
 
   // How many of this block's slices of `n` exist.
@@ -86,17 +110,10 @@ struct GradientWork {
     return min(kSlices, extents.n_slices() - part * kSlices);
   }
 
-  // Where the gradient of D goes for the k-th head slice: for one of its rows if D has a value for each channel. Null
-  // if another block writes it, or none.
-  template <typename T>
-  __device__ __forceinline__ float* d_skip(const GradientParams& params, int k, int row) const {
-    const Extents& extents = params.extents;
-    if (!params.d_skip || part > 0) return nullptr;
-    const int64_t first_head = (int64_t{span} * GradientStage<T>::kSpan + place) * extents.heads;
-    const int head_slice = first_head_slice + k;
-    if (!params.skip_per_channel) return params.d_skip + first_head * extents.p_slices() + head_slice;
-    const int head = head_slice / extents.p_slices(), channel = head_slice % extents.p_slices() * kTile + row;
-    return channel < extents.p ? params.d_skip + (first_head + head) * extents.p + channel : nullptr;
+  // Where the gradient of D goes for a row of the k-th head slice, if D has a value for each channel. Null past `p`.
+  __device__ __forceinline__ float* d_skip_of_row(const Extents& extents, int k, int row) const {
+    const int head_slice = first_head_slice + k, channel = head_slice % extents.p_slices() * kTile + row;
+    return channel < extents.p ? d_skip + head_slice / extents.p_slices() * extents.p + channel : nullptr;
   }
 };
 
@@ -122,7 +139,6 @@ struct ParkedTile {
 template <typename T>
 struct alignas(1024) GradientMemory {
   ParkedTile g[GradientStage<T>::kSpan];  // G, and the far factor times the partner's near one
-  float partner_weights[4][kChunk];       // for each far warp
   Pipeline<kMaxGradientStages> pipeline;
   GradientWork work;
 
@@ -139,6 +155,13 @@ struct alignas(1024) GradientMemory {
 
 // Tells the compiler that all lanes have the same value.
 __device__ __forceinline__ int uniform(int x) { return __shfl_sync(~0u, x, 0); }
+
+// Sums parts[i] over the four lanes of row fragment_row(i), where i is the lane's parity.
+__device__ __forceinline__ float row_sum(const float (&parts)[2]) {
+  const bool odd = lane_id() % 2;
+  const float half = (odd ? parts[1] : parts[0]) + __shfl_xor_sync(~0u, odd ? parts[0] : parts[1], 1);
+  return half + __shfl_xor_sync(~0u, half, 2);
+}
 
 // Waits for an item, and lets the tensor cores see its copies.
 template <typename Mma, typename T>

@@ -6,25 +6,6 @@
 
 namespace jax_ssm::ssd {
 
-// The log-decay between a position and one side's border of its chunk: the start for side 0, and the end for side 1.
-struct ToBorder {
-  float high, low;
-  float delta;  // the input's weight, which only side 1 has
-
-  __device__ __forceinline__ ToBorder(const Decays& decays, int place, int side)
-      : high(decays.high[place]), low(decays.low[place]), delta(decays.delta[place]) {
-    const float to_end = decays.high[kChunk - 1] - high, low_to_end = decays.low[kChunk - 1] - low;
-    high = side ? to_end : high, low = side ? low_to_end : low, delta = side ? delta : 1.f;
-  }
-
-  __device__ __forceinline__ float decay() const { return ptx::exp2(high + low); }
-
-  // The same, and on through a whole other chunk.
-  __device__ __forceinline__ float decay_through(const Decays& other) const {
-    return ptx::exp2((high + other.high[kChunk - 1]) + (low + other.low[kChunk - 1]));
-  }
-};
-
 // A warp's rows of a factor, with their columns in the order of a checkpoint's.
 template <typename T>
 __device__ __forceinline__ WarpTile<T> load_permuted(const Tile<T>& tile) {
@@ -58,8 +39,8 @@ class SideConsumer {
       item.advance(pass.stages);
       GradientStage<T>& stage = await_item<Mma>(memory, item);
       if (k == uniform(work.head_slices)) return store(stage), memory.pipeline.consumer_release(item);
-      add_head_slice(stage, stage.decays, stage.terms);
-      if constexpr (!kFar) multiply_sides(stage, stage.decays, stage.terms, k);
+      add_head_slice(stage);
+      if constexpr (!kFar) multiply_sides(stage, k);
     }
   }
 
@@ -75,48 +56,42 @@ class SideConsumer {
     if (reaches_partner()) multiply_factors<Mma>(memory.g[kSpan - 1], stage.states[side], stage.tokens);
   }
 
-  __device__ __forceinline__ void add_head_slice(const GradientStage<T>& stage, const Decays (&decays)[2],
-                                                 SlopeTerms& terms) {
+  __device__ __forceinline__ void add_head_slice(GradientStage<T>& stage) {
+    const ChunkWeights& weights = stage.weights;
     WarpTile<float> product;
-    float scale[2], dots[2] = {};
+    float delta[2], decay[2], scale[2];
+    float2 dots[2] = {};
 #pragma unroll
     for (int s = 0; s < kSlices; ++s) {
       if (s > 0 && s >= slices) break;
       start<kTransposed>(product, stage.tokens[side], stage.states[side][s]);
 #pragma unroll
       for (int i = 0; i < 2 && s == 0; ++i) {
-        const ToBorder own(decays[0], row(i), side);
-        scale[i] = own.delta * (reaches_partner() ? own.decay_through(decays[1]) : own.decay());
+        delta[i] = side ? weights.decays.delta[row(i)] : 1.f, decay[i] = weights.to_state[side][row(i)];
+        scale[i] = delta[i] * decay[i];
       }
-      if (s == 0 && reaches_partner()) weigh_partner(decays[1]);
       Mma::wait(product);
       for_each_pair([&](int j, int i) {
         if constexpr (sizeof(T) == 2) ptx::pin(factor[s].pair(j, i));  // or its unpacked form would fill the registers
         const float2 value = product.pair(j, i), own = unpack<T>(factor[s].pair(j, i));
         float2& total = accumulator[s].pair(j, i);
         total = {fmaf(scale[i], value.x, total.x), fmaf(scale[i], value.y, total.y)};
-        dots[i] += fmaf(own.x, value.x, own.y * value.y);
+        dots[i] = {fmaf(own.x, value.x, dots[i].x), fmaf(own.y, value.y, dots[i].y)};
         ptx::pin(total.x), ptx::pin(total.y);  // or this product would outlive the start of the next
       });
     }
 
-    // From here on a lane has one row: row(0) if it is even, and else row(1).
-    const ToBorder own(decays[0], row(lane_id() % 2), side);
-    float across;
-    if (reaches_partner()) {
-      start<kAsStored>(product, stage.tokens[side], stage.tokens[kSpan]);
-      across = own.decay_through(decays[1]) * row_sum(dots);
-      if (lane_id() % 4 < 2) terms.beyond[row(lane_id() % 2)] = across * own.delta;
-      const float to_border = own.decay(), mine = to_border * own.delta, other = __shfl_xor_sync(~0u, mine, 1);
-      scale[0] = lane_id() % 2 ? other : mine, scale[1] = lane_id() % 2 ? mine : other;
-      Mma::wait(product);
-      across += to_border * add_partner(product, scale);
-    } else {
-      across = own.decay() * row_sum(dots);
-    }
+    if (reaches_partner()) start<kAsStored>(product, stage.tokens[side], stage.tokens[kSpan]);
+    float across[2] = {decay[0] * (dots[0].x + dots[0].y), decay[1] * (dots[1].x + dots[1].y)};
+    const int own_row = row(lane_id() % 2);
+    const float own_delta = lane_id() % 2 ? delta[1] : delta[0];
+    float sum = row_sum(across);
+    if (kFar && lane_id() % 4 < 2) stage.terms.beyond[own_row] = sum * own_delta;
+    if constexpr (kFar) Mma::wait(product);
+    if (reaches_partner()) sum += add_partner(product, weights, delta);
     if (lane_id() % 4 >= 2) return;
-    terms.across[side][row(lane_id() % 2)] = across;
-    if (side == 1) terms.delta[row(lane_id() % 2)] = own.delta;
+    stage.terms.across[side][own_row] = sum;
+    if (side == 1) stage.terms.delta[own_row] = own_delta;
   }
 
   template <Layout kLayout>
@@ -126,65 +101,48 @@ class SideConsumer {
     Mma::commit();
   }
 
-  // Sums parts[i] over the four lanes of row(i), where i is the lane's parity.
-  __device__ __forceinline__ static float row_sum(const float (&parts)[2]) {
-    const bool odd = lane_id() % 2;
-    const float half = (odd ? parts[1] : parts[0]) + __shfl_xor_sync(~0u, odd ? parts[0] : parts[1], 1);
-    return half + __shfl_xor_sync(~0u, half, 2);
-  }
-
-  // A decay between two chunks is the product of one for each, from its position to their common border.
-  __device__ __forceinline__ void weigh_partner(const Decays& partner) const {
-    __syncwarp();
-#pragma unroll
-    for (int place = lane_id(); place < kChunk; place += 32) {
-      const ToBorder theirs(partner, place, 1 - side);
-      memory.partner_weights[warp_tile_row() / 16][place] = theirs.delta * theirs.decay();
-    }
-    __syncwarp();
-  }
-
   // Given the products of this side's tokens with the partner's, adds to d_partner_g and returns a row's sum of W.
-  __device__ __forceinline__ float add_partner(const WarpTile<float>& product, const float (&scale)[2]) {
-    float dots[2] = {};
+  __device__ __forceinline__ float add_partner(const WarpTile<float>& product, const ChunkWeights& weights,
+                                               const float (&delta)[2]) {
+    const float decay[2] = {weights.to_border[0][row(0)], weights.to_border[0][row(1)]};
+    const float scale[2] = {decay[0] * delta[0], decay[1] * delta[1]};
+    float2 dots[2] = {};
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
-      const float2 weights = weights_at(memory.partner_weights[warp_tile_row() / 16], j);
+      const float2 theirs = weights_at(weights.to_border[1], j);
       float2 g[2];
       memory.g[kSpan - 1].load(j, g);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const float2 value = {product.pair(j, i).x * weights.x, product.pair(j, i).y * weights.y};
+        const float2 value = {product.pair(j, i).x * theirs.x, product.pair(j, i).y * theirs.y};
         float2& total = d_partner_g.pair(j, i);
         total = {fmaf(scale[i], value.x, total.x), fmaf(scale[i], value.y, total.y)};
-        dots[i] = fmaf(value.x, g[i].x, fmaf(value.y, g[i].y, dots[i]));
+        dots[i] = {fmaf(value.x, g[i].x, dots[i].x), fmaf(value.y, g[i].y, dots[i].y)};
       }
     }
-    return row_sum(dots);
+    return row_sum({decay[0] * (dots[0].x + dots[0].y), decay[1] * (dots[1].x + dots[1].y)});
   }
 
-  // Two partners each take one slice of the states.
-  __device__ __forceinline__ void multiply_sides(const GradientStage<T>& stage, const Decays (&decays)[2],
-                                                 SlopeTerms& terms, int k) const {
-    float passed = 0.f;
+  // Two partners each take one slice of the states. One loop serves these and the tokens, to keep the code short.
+  __device__ __forceinline__ void multiply_sides(GradientStage<T>& stage, int k) const {
+    const int first = paired ? place : 0, last = paired ? min(place + 1, slices) : slices;
+    const bool skips = uniform(work.d_skip != nullptr);
+    float passed = 0.f, skip = 0.f;
 #pragma unroll 1
-    for (int s = paired ? place : 0; s < slices; s += paired ? kSpan : 1) {
-      const float2 rows = row_products<kAsStored>(stage.states[0][s], stage.states[1][s]);
-      passed += rows.x + rows.y;
+    for (int s = first - (skips && !params.skip_per_channel); s < last; ++s) {
+      const bool states = s >= first;
+      const float2 rows = row_products<kAsStored>(states ? stage.states[0][s] : stage.tokens[0],
+                                                  states ? stage.states[1][s] : stage.tokens[1]);
+      passed += states ? rows.x + rows.y : 0.f, skip += states ? 0.f : rows.x + rows.y;
     }
-    const ToBorder whole(decays[0], kChunk - 1, 0);
-    passed = warp_sum(passed, 4) * (paired ? whole.decay_through(decays[1]) : whole.decay());
-    const int part = threadIdx.x % kWarpgroup / 4;
-    if (lane_id() % 4 == 0) terms.passed[part] = passed;
+    const float sum = row_sum({passed * stage.weights.kept, skip});
+    if (lane_id() % 4 < 2) (lane_id() % 2 ? stage.terms.skip : stage.terms.passed)[threadIdx.x % kWarpgroup / 4] = sum;
 
-    if (!params.d_skip || work.part > 0) return;
-    const float2 d_skip = row_products<kTransposed>(stage.tokens[0], stage.tokens[1]);
-    if (params.skip_per_channel) {
-      const float channel = row_sum({d_skip.x, d_skip.y});
-      if (float* target = work.d_skip<T>(params, k, row(lane_id() % 2)); target && lane_id() % 4 < 2) *target = channel;
-    } else if (const float total = warp_sum(d_skip.x + d_skip.y, 4); lane_id() % 4 == 0) {
-      terms.skip[part] = total;
-    }
+    if (!skips || !params.skip_per_channel) return;
+    const float2 channels = row_products<kTransposed>(stage.tokens[0], stage.tokens[1]);
+    const float channel = row_sum({channels.x, channels.y});
+    if (float* target = work.d_skip_of_row(params.extents, k, row(lane_id() % 2)); target && lane_id() % 4 < 2)
+      *target = channel;
   }
 
   // The epilogue adds the gradients that pass through G. Their factors must be permuted as the accumulators are.
@@ -235,7 +193,7 @@ class SideConsumer {
   const GradientParams& params = pass.params;
   GradientMemory<T>& memory = GradientMemory<T>::get();
   const GradientWork& work = memory.work;
-  const int place = blockIdx.x % kSpan, side = kFar ? 1 - place : place;
+  const int place = GradientWork::place<T>(), side = kFar ? 1 - place : place;
   const int slices = uniform(work.slices<T>(params.extents));
   const bool paired = kSpan > 1 && uniform(work.paired);
   WarpTile<T> factor[kSlices];

@@ -5,20 +5,25 @@
 
 namespace jax_ssm::ssd {
 
-// Given d_y * transpose(x), adds to the gradient of G and writes the SlopeTerms that come from W. A warp skips the
-// fragments right of the diagonal.
-__device__ __forceinline__ void through_scores(const WarpTile<float>& d_scores, const ParkedTile& parked_g,
+// A warp needs only the fragments up to the diagonal. It keeps the diagonal one last, so that all warps run the same
+// code for it: the block's loops together must fit the instruction cache. This says where fragment `b` belongs.
+__device__ __forceinline__ int true_fragment(int b, int warp) { return b == 3 ? warp : b == warp ? 3 : b; }
+
+// Given d_y * transpose(x), adds to the gradient of G and writes the SlopeTerms that come from W.
+__device__ __forceinline__ void through_scores(WarpTile<float>& d_scores, const ParkedTile& parked_g,
                                                const Decays& decays, WarpTile<float>& d_g, SlopeTerms& terms,
                                                int warp) {
   const int top = 16 * warp + fragment_row(0), diagonal = fragment_row(0) - fragment_column(0);
   const float high[2] = {decays.high[top], decays.high[top + 8]}, low[2] = {decays.low[top], decays.low[top + 8]};
   float rows[2] = {}, on_diagonal[2] = {};
   float2 columns[8] = {};
-  const auto add_columns = [&](int j, bool masked) {
-    const float2 highs = weights_at(decays.high, j), lows = weights_at(decays.low, j),
-                 deltas = weights_at(decays.delta, j);
+  const auto add_columns = [&](int j) {
+    const bool masked = j >= 6;
+    const int true_j = masked ? 2 * warp + j % 2 : j;
+    const float2 highs = weights_at(decays.high, true_j), lows = weights_at(decays.low, true_j),
+                 deltas = weights_at(decays.delta, true_j);
     float2 g[2];
-    parked_g.load(j, g);
+    parked_g.load(true_j, g);
 #pragma unroll
     for (int i = masked ? j % 2 : 0; i < 2; ++i) {
       const bool crossed = masked && i == j % 2;
@@ -40,19 +45,21 @@ __device__ __forceinline__ void through_scores(const WarpTile<float>& d_scores, 
     }
   };
 #pragma unroll
-  for (int b = 0; b < 4; ++b) {
-    if (b < 3 && b < warp) {
-      add_columns(2 * b, false), add_columns(2 * b + 1, false);
-    } else if (b == warp) {
-      add_columns(2 * b, true), add_columns(2 * b + 1, true);
+  for (int b = 0; b < 3; ++b) {
+    if (b < warp) add_columns(2 * b), add_columns(2 * b + 1);
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      float2& last = d_scores.pair(6 + k / 2, k % 2);
+      const float2 own = d_scores.pair(2 * b + k / 2, k % 2);
+      last = {b == warp ? own.x : last.x, b == warp ? own.y : last.y};
     }
   }
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const float row = warp_sum(rows[i], 4), own = warp_sum(on_diagonal[i], 4);
-    if (lane_id() % 4 == 0) terms.rows[top + 8 * i] = row, terms.diagonal[top + 8 * i] = own;
-  }
-  *reinterpret_cast<float2*>(terms.columns[warp] + fragment_column(lane_id() / 4)) = column_sums(columns);
+  add_columns(6), add_columns(7);
+
+  const float row = row_sum(rows), own = row_sum(on_diagonal);
+  (lane_id() & 2 ? terms.diagonal : terms.rows)[top + lane_id() % 2 * 8] = lane_id() & 2 ? own : row;
+  const int j = 2 * true_fragment(lane_id() / 8, warp) + lane_id() / 4 % 2;
+  *reinterpret_cast<float2*>(terms.columns[warp] + fragment_column(j)) = column_sums(columns);
 }
 
 // Calls before_item() before it waits for each item.
@@ -74,9 +81,14 @@ __device__ __forceinline__ void sum_within(const GradientPass& pass, F before_it
       Mma::template multiply<kAsStored>(d_scores, stage.tokens[0], stage.tokens[1], false);
       Mma::commit();
       Mma::wait(d_scores);
-      through_scores(d_scores, memory.g[0], stage.decays[0], d_g, stage.terms, warp);
+      through_scores(d_scores, memory.g[0], stage.weights.decays, d_g, stage.terms, warp);
     } else {
-      store_warp_tile<kAsStored>(round_to<T>(d_g), stage.tokens[stage.kSpan], warp_tile_row());
+      const WarpTile<T> rounded = round_to<T>(d_g);
+#pragma unroll
+      for (int b = 0; b < 4; ++b) {
+        store_fragment<kAsStored>(rounded.fragments[b], stage.tokens[stage.kSpan], 16 * warp,
+                                  16 * true_fragment(b, warp));
+      }
       sync_consumers();
     }
     memory.pipeline.consumer_release(item);
