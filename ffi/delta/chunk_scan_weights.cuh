@@ -4,7 +4,6 @@
 
 #include "common/math.cuh"
 #include "delta/chunk_scan.cuh"
-#include "recurrent/chunk_sums.cuh"
 #include "recurrent/decay_mask.cuh"
 
 namespace jax_ssm::delta {
@@ -42,23 +41,28 @@ __device__ __forceinline__ void weigh(Weights& weights, const Factors& factors, 
   if (place == kChunk - 1) weights.kept = from_start;
 }
 
-// The norms of a warp's sixteen queries, from the diagonal of their products on the tensor cores.
+// The norms of a warp's sixteen queries. A lane has a share of two of them.
 class QueryNorms {
  public:
   template <typename T>
   __device__ __forceinline__ void add(const Fragment<T>& queries) {
-    mma(products, queries, queries);
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      const float2 pair = unpack<T>(queries.pairs[k / 2][k % 2]);
+      float& sum = squares[k / 2][k % 2];
+      sum = fmaf(pair.x, pair.x, fmaf(pair.y, pair.y, sum));
+    }
   }
 
   // What remains to multiply this lane's two queries by.
   __device__ __forceinline__ float2 scales(const Problem& problem) const {
     if (!problem.normalize) return {1.f, 1.f};
-    const float2 squares = diagonal_parts(products);
-    return {problem.scale * normalizer(warp_sum(squares.x, 4)), problem.scale * normalizer(warp_sum(squares.y, 4))};
+    const auto of_row = [&](int i) { return problem.scale * normalizer(warp_sum(squares[0][i] + squares[1][i], 4)); };
+    return {of_row(0), of_row(1)};
   }
 
  private:
-  Fragment<float> products = {};
+  float squares[2][2] = {};
 };
 
 // Turns g = Q K^T into this warp's rows of one head's scores, and completes its weights with the queries' `scales`.

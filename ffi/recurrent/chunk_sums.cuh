@@ -6,13 +6,6 @@
 
 namespace jax_ssm {
 
-// A lane's part of the diagonal element of each of its two rows: the element itself, or zero.
-__device__ __forceinline__ float2 diagonal_parts(const Fragment<float>& fragment) {
-  const int offset = fragment_row(0) - fragment_column(0);
-  const auto pick = [&](float2 pair) { return offset == 0 ? pair.x : offset == 1 ? pair.y : 0.f; };
-  return {pick(fragment.pairs[0][0]), pick(fragment.pairs[1][1])};
-}
-
 // For this warp's 16 rows of two tiles or their transposes, the product of each row of one with the same row of the
 // other. That of row fragment_row(i) is the sum of element i over the row's four lanes.
 template <Layout kLayout, typename T>
@@ -21,7 +14,9 @@ __device__ __forceinline__ float2 row_products(const Tile<T>& a, const Tile<T>& 
 #pragma unroll
   for (int k = 0; k < kTile; k += 16)
     mma(all, load_fragment<kLayout>(a, warp_tile_row(), k), load_fragment<kLayout>(b, warp_tile_row(), k));
-  return diagonal_parts(all);
+  const int offset = fragment_row(0) - fragment_column(0);
+  const auto pick = [&](float2 pair) { return offset == 0 ? pair.x : offset == 1 ? pair.y : 0.f; };
+  return {pick(all.pairs[0][0]), pick(all.pairs[1][1])};
 }
 
 // The tensor cores would double the error in float32.

@@ -86,6 +86,7 @@ __device__ __forceinline__ void consume(const Pass& pass, const Work& work,
   const HeadSlice<T, kSlices> head_slice(pass, work.first_head_slice + consumer);
   Tile<T>* const input_tiles = memory.input_tiles(consumer);
   const int moved_place = work.moved_place();
+  constexpr bool kShortcut = std::is_same_v<Mma, Wgmma>;  // for whole chunks. MmaSync has no registers to spare for it
   const int64_t step = int64_t{16 * work.step * work.sequence.step} * head_slice.stride_bytes();
   int64_t first = int64_t{work.sequence.first + (work.start * kChunk + moved_place) * work.sequence.step} *
                       head_slice.stride_bytes() +
@@ -135,12 +136,12 @@ __device__ __forceinline__ void consume(const Pass& pass, const Work& work,
     wait_copies(memory.depth - 2);
     sync_warpgroup();
     if constexpr (kOutputs) {
-      work.whole(k) && !pass.reads_to_store ? head_slice.store_outputs(tile, first, step)
-                                            : head_slice.store_outputs(tile, work.rows(k, moved_place));
+      kShortcut&& work.whole(k) && !pass.reads_to_store ? head_slice.store_outputs(tile, first, step)
+                                                        : head_slice.store_outputs(tile, work.rows(k, moved_place));
     }
     if (const int next = k + memory.depth; next < work.chunks) {
-      work.whole(next) ? head_slice.fetch_inputs(tile, first + 4 * memory.depth * step, step)
-                       : head_slice.fetch_inputs(tile, work.rows(next, moved_place));
+      kShortcut&& work.whole(next) ? head_slice.fetch_inputs(tile, first + 4 * memory.depth * step, step)
+                                   : head_slice.fetch_inputs(tile, work.rows(next, moved_place));
     }
     ptx::commit_copies();
 

@@ -36,6 +36,10 @@ struct alignas(16) SlopeTerms {
   float beyond[kChunk];  // of the far side's terms that pass through the whole partner
 };
 
+// Whether `skip` is the trace of d_y * transpose(x). In float32 the tensor cores would double its error.
+template <typename T>
+constexpr bool kSkipFromScores = sizeof(T) == 2;
+
 // One head's decays. One between two chunks is the product of one for each, from its position to their common border.
 struct alignas(16) ChunkWeights {
   Decays decays;

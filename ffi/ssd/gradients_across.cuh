@@ -24,7 +24,7 @@ __device__ __forceinline__ WarpTile<T> load_permuted(const Tile<T>& tile) {
 }
 
 // One side's warpgroup. The far one also takes the terms between the chunk and its partner, and the near one the
-// products of the two states and of d_y and x.
+// product of the two states, and any of d_y and x.
 template <typename T, typename Mma, bool kFar>
 class SideConsumer {
  public:
@@ -123,26 +123,27 @@ class SideConsumer {
     return row_sum({decay[0] * (dots[0].x + dots[0].y), decay[1] * (dots[1].x + dots[1].y)});
   }
 
-  // Two partners each take one slice of the states. One loop serves these and the tokens, to keep the code short.
+  // Two partners each take one slice of the states.
   __device__ __forceinline__ void multiply_sides(GradientStage<T>& stage, int k) const {
-    const int first = paired ? place : 0, last = paired ? min(place + 1, slices) : slices;
-    const bool skips = uniform(work.d_skip != nullptr);
-    float passed = 0.f, skip = 0.f;
+    const int part = threadIdx.x % kWarpgroup / 4;
+    float passed = 0.f;
 #pragma unroll 1
-    for (int s = first - (skips && !params.skip_per_channel); s < last; ++s) {
-      const bool states = s >= first;
-      const float2 rows = row_products<kAsStored>(states ? stage.states[0][s] : stage.tokens[0],
-                                                  states ? stage.states[1][s] : stage.tokens[1]);
-      passed += states ? rows.x + rows.y : 0.f, skip += states ? 0.f : rows.x + rows.y;
+    for (int s = paired ? place : 0; s < slices; s += paired ? kSpan : 1) {
+      const float2 rows = row_products<kAsStored>(stage.states[0][s], stage.states[1][s]);
+      passed += rows.x + rows.y;
     }
-    const float sum = row_sum({passed * stage.weights.kept, skip});
-    if (lane_id() % 4 < 2) (lane_id() % 2 ? stage.terms.skip : stage.terms.passed)[threadIdx.x % kWarpgroup / 4] = sum;
+    passed = warp_sum(passed, 4) * stage.weights.kept;
+    if (lane_id() % 4 == 0) stage.terms.passed[part] = passed;
 
-    if (!skips || !params.skip_per_channel) return;
+    if ((kSkipFromScores<T> && !params.skip_per_channel) || !work.d_skip) return;
     const float2 channels = row_products<kTransposed>(stage.tokens[0], stage.tokens[1]);
-    const float channel = row_sum({channels.x, channels.y});
-    if (float* target = work.d_skip_of_row(params.extents, k, row(lane_id() % 2)); target && lane_id() % 4 < 2)
-      *target = channel;
+    if (params.skip_per_channel) {
+      const float channel = row_sum({channels.x, channels.y});
+      if (float* target = work.d_skip_of_row(params.extents, k, row(lane_id() % 2)); target && lane_id() % 4 < 2)
+        *target = channel;
+    } else if (const float skip = warp_sum(channels.x + channels.y, 4); lane_id() % 4 == 0) {
+      stage.terms.skip[part] = skip;
+    }
   }
 
   // The epilogue adds the gradients that pass through G. Their factors must be permuted as the accumulators are.

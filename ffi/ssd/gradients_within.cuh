@@ -10,6 +10,7 @@ namespace jax_ssm::ssd {
 __device__ __forceinline__ int true_fragment(int b, int warp) { return b == 3 ? warp : b == warp ? 3 : b; }
 
 // Given d_y * transpose(x), adds to the gradient of G and writes the SlopeTerms that come from W.
+template <typename T>
 __device__ __forceinline__ void through_scores(WarpTile<float>& d_scores, const ParkedTile& parked_g,
                                                const Decays& decays, WarpTile<float>& d_g, SlopeTerms& terms,
                                                int warp) {
@@ -58,6 +59,10 @@ __device__ __forceinline__ void through_scores(WarpTile<float>& d_scores, const 
 
   const float row = row_sum(rows), own = row_sum(on_diagonal);
   (lane_id() & 2 ? terms.diagonal : terms.rows)[top + lane_id() % 2 * 8] = lane_id() & 2 ? own : row;
+  if (const int e = diagonal; kSkipFromScores<T> && (e == 0 || e == 1)) {
+    const float2 upper = d_scores.pair(6, 0), lower = d_scores.pair(7, 1);
+    terms.skip[8 * warp + fragment_row(0)] = e ? upper.y + lower.y : upper.x + lower.x;
+  }
   const int j = 2 * true_fragment(lane_id() / 8, warp) + lane_id() / 4 % 2;
   *reinterpret_cast<float2*>(terms.columns[warp] + fragment_column(j)) = column_sums(columns);
 }
@@ -81,7 +86,7 @@ __device__ __forceinline__ void sum_within(const GradientPass& pass, F before_it
       Mma::template multiply<kAsStored>(d_scores, stage.tokens[0], stage.tokens[1], false);
       Mma::commit();
       Mma::wait(d_scores);
-      through_scores(d_scores, memory.g[0], stage.weights.decays, d_g, stage.terms, warp);
+      through_scores<T>(d_scores, memory.g[0], stage.weights.decays, d_g, stage.terms, warp);
     } else {
       const WarpTile<T> rounded = round_to<T>(d_g);
 #pragma unroll
