@@ -81,7 +81,8 @@ __device__ __forceinline__ void advance(WarpTile<float> (&state)[kSlices], WarpT
 
 template <typename Mma, typename T, int kSlices, bool kOutputs>
 __device__ __forceinline__ void consume(const Pass& pass, const Work& work,
-                                        const ChunkScanMemory<T, kSlices, kOutputs>& memory, int consumer) {
+                                        const ChunkScanMemory<T, kSlices, kOutputs>& memory, int consumer,
+                                        PipelineState& current) {
   const ChunkScanParams& params = pass.params;
   const HeadSlice<T, kSlices> head_slice(pass, work.first_head_slice + consumer);
   Tile<T>* const input_tiles = memory.input_tiles(consumer);
@@ -113,12 +114,11 @@ __device__ __forceinline__ void consume(const Pass& pass, const Work& work,
   const float skip[2] = {head_slice.skip(0), head_slice.skip(1)};
   const int head = keep_in_register(work.one_head ? 0 : consumer);
   constexpr int kSpan = chunks_per_span(sizeof(T));
-  const int first_span = params.sequences.first_chunk(work.index, kSpan * kChunk);
+  const int first_span = kSpan == 1 ? work.number_of_chunk_zero : work.number_of_span_zero;
 
   // The main loop. `place` is the input tile of chunk k, and `first` its offset if it is whole.
   wait_copies(memory.depth - 1);
   sync_warpgroup();
-  PipelineState current;
 #pragma unroll 1
   for (int k = 0, place = 0; k < work.chunks; ++k, first += 4 * step) {
     Tile<T>& tile = input_tiles[place];

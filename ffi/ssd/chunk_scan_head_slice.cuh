@@ -17,8 +17,8 @@ struct HeadSlice {
 
   __device__ __forceinline__ HeadSlice(const Pass& pass, int head_slice) : pass(pass), offset(moved_offset<T>()) {
     const Extents& extents = pass.params.extents;
-    head = head_slice / extents.p_slices();
-    first_row = head_slice % extents.p_slices() * kTile;
+    head = head_slice / pass.by_p_slices;
+    first_row = (head_slice - head * extents.p_slices()) * kTile;
     column =
         keep_in_register(first_row + moved_column() < extents.p ? head * extents.p + first_row + moved_column() : -1);
     in_checkpoint = keep_in_register((first_row + warp_tile_row() + fragment_row(0)) * kTile + octet_column(0));

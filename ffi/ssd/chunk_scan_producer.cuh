@@ -65,7 +65,7 @@ class Producer {
 
   // In a pass that summarizes, stores the decay over the whole time split.
   __device__ __forceinline__ void finish() const {
-    if (pass.summarizes && row == 0 && served < work.head_slices && head_slice % extents.p_slices() == 0) {
+    if (pass.summarizes && row == 0 && served < work.head_slices && head_slice == head * extents.p_slices()) {
       params.time_splits.kept[int64_t{work.slot} * extents.heads + head] = kept;
     }
   }
@@ -91,7 +91,7 @@ class Producer {
   const int column = keep_in_register((work.group + 1) * extents.n - columns_left);
   const int row = threadIdx.x % kChunk, served = threadIdx.x % kWarpgroup / kChunk;
   const int head_slice = work.first_head_slice + min(served, work.head_slices - 1),
-            head = keep_in_register(head_slice / extents.p_slices());
+            head = keep_in_register(head_slice / pass.by_p_slices);
   Position position = load_position(0), next_position = load_position(1);
   float kept = 1.f;
 };

@@ -23,7 +23,7 @@ DecayParams decay_params(const Call& call) {
 // A forward chunk scan that starts from the call's state and writes nothing.
 ChunkScanParams chunk_scan_params(const Call& call, const DecayParams& decay) {
   const Buffer x = call.operand("x"), keys = call.operand("B"), skip = call.operand("D"), kept = call.result("kept");
-  const Buffer flags = call.result("flags");
+  const Buffer chained = call.result("chained_blocks");
   if (x.dim(2) >= 1 << 21) throw std::length_error("x has 2^21 heads or more");
   return {.sequences = decay.sequences,
           .extents = {.heads = x.dim(2),
@@ -37,9 +37,9 @@ ChunkScanParams chunk_scan_params(const Call& call, const DecayParams& decay) {
                           .states = call.result("time_splits").as<float>(),
                           .kept = kept.as<float>(),
                           .queue = call.result("queue").as<TimeSplit>()},
-          .chained_blocks = {.most = flags ? call.result("chained_blocks").dim(0) : 0,
-                             .states = static_cast<float4*>(call.result("chained_blocks").vectors()),
-                             .flags = flags.as<int>()},
+          .chained_blocks = {.most = chained ? chained.dim(0) : 0,
+                             .states = static_cast<float4*>(chained.vectors()),
+                             .flags = call.result("flags").as<int>()},
           .dtype = x.dtype,
           .decays = decay.decays,
           .inputs = x.vectors(),

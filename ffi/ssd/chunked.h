@@ -82,7 +82,7 @@ struct TimeSplits {
 struct ChainedBlocks {
   int most;        // how many jobs the scratch has room for
   float4* states;  // [job, warp, register / 4, lane]
-  int* flags;      // as in ChainFlags: the counter, and then [job, warp]
+  int* flags;      // as in ChainFlags: the counter, which is always there, and then [job, warp]
 };
 
 // The chunk scan visits the chunks in order with the state in registers. Run backwards, on d_y with B and C swapped,

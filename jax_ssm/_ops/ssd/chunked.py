@@ -121,7 +121,7 @@ class _Plan:
         return {**sizes, "reverse": reverse, **step_size._asdict()}
 
     def chunk_scan_scratch(self) -> Buffers:
-        buffers: Buffers = {"decays": _floats(self.b, self.chunks, self.h, 3, _CHUNK)}
+        buffers: Buffers = {"decays": _floats(self.b, self.chunks, self.h, 3, _CHUNK), "flags": _flags(0)}
         cuts = (self.t - 1) // self.time_split_size
         fills_card = self.b * self.g * self.head_slices > _MULTIPROCESSORS
         if self.packed:
@@ -131,8 +131,7 @@ class _Plan:
             buffers |= {"time_splits": _floats(*slots, self.p, self.n), "kept": _floats(*slots)}
         elif not self.packed and fills_card and self.chunks >= _SHORTEST_CHAINED:
             warps = (_MULTIPROCESSORS // 2, 8)
-            flags = jax.ShapeDtypeStruct((1 + warps[0] * warps[1],), jnp.int32)  # a counter comes first
-            buffers |= {"chained_blocks": _floats(*warps, 16 * 2 * _CHUNK), "flags": flags}
+            buffers |= {"chained_blocks": _floats(*warps, 16 * 2 * _CHUNK), "flags": _flags(math.prod(warps))}
         return buffers
 
 
@@ -161,6 +160,10 @@ def _gradient_buffers(plan: _Plan, operands: Arrays, skip: bool) -> Buffers:
 
 def _waves(blocks: int) -> int:
     return math.ceil(blocks / _MULTIPROCESSORS)
+
+
+def _flags(count: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((1 + count,), jnp.int32)  # a counter comes first
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:
