@@ -1,0 +1,106 @@
+"""Keeps the text of a special token inside a chat message from becoming that token."""
+
+import re
+import secrets
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import tokenizers
+
+from jax_ssm._core.checks import Arguments
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_PRIVATE_USE = range(0xF0000, 0x110000)
+
+
+def special_tokens(tokenizer: "PreTrainedTokenizerBase") -> dict[int, tokenizers.AddedToken]:
+    named = set(tokenizer.all_special_ids)
+    return {i: token for i, token in tokenizer.added_tokens_decoder.items() if token.special or i in named}
+
+
+class Masking:
+    """Tells the special tokens that a template writes from those that a message spells.
+
+    To search the messages for them would not do, because a template may join strings or cut parts out, and a tokenizer
+    may normalise them. So each character that could start a special token is masked: an unused character stands in for
+    it. Whatever special tokens the rendered chat then has are the template's own.
+    """
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self._special = special_tokens(tokenizer)
+        self._ids = {token.content: i for i, token in self._special.items()}
+        self._pattern = re.compile("|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)")
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        normalized = any(token.normalized for token in self._special.values())
+        self._normalizer = self._backend.normalizer if self._backend and normalized else None
+        self._starts = {self._normalize(content[0]) for content in self._ids}
+        self._secret = secrets.token_hex(16)
+        if self._backend:
+            self._renamed, self._original_ids = self._rename(self._backend, tokenizer.added_tokens_decoder)
+
+    def masks(self, check: Arguments, value: Any) -> dict[int, int]:
+        """A table for `str.translate`. It is empty if no string in `value` has a character to mask."""
+        used = set[str]().union(*_strings(value))
+        starts = sorted(ord(character) for character in used if self._normalize(character) in self._starts)
+        masks = dict(zip(starts, (code for code in _PRIVATE_USE if chr(code) not in used), strict=False))
+        if len(masks) < len(starts):
+            check.fail("the messages hold nearly all of Unicode's private-use characters. Remove them.")
+        return masks
+
+    def mask(self, value: Any, masks: dict[int, int], is_name: bool = False) -> Any:
+        """A template compares keys, roles and types with its own words, so those change only if they spell a token."""
+        if isinstance(value, str):
+            return value if is_name and not self._pattern.search(value) else value.translate(masks)
+        if isinstance(value, Mapping):
+            return {self.mask(k, masks, True): self.mask(v, masks, k in ("role", "type")) for k, v in value.items()}
+        return [self.mask(item, masks) for item in value] if isinstance(value, list | tuple) else value
+
+    def agrees(self, tokens: list[int], masked: str) -> bool:
+        """Whether the special ones among `tokens` are just those of the rendered chat `masked`."""
+        return [i for i in tokens if i in self._special] == [self._ids[text] for text in self._pattern.findall(masked)]
+
+    def encode(self, check: Arguments, masked: str, masks: dict[int, int]) -> list[int]:
+        """The special tokens of `masked`, with all between them unmasked and encoded as text."""
+        if not self._backend:
+            check.fail("a message spells a special token. Remove it, or use a tokenizer that has a tokenizer.json.")
+        text = self._pattern.sub(lambda match: self._secret + match[0], masked)
+        text = text.translate({mask: code for code, mask in masks.items()})
+        tokens = []
+        for i in self._renamed.encode_batch_fast([text])[0].ids:
+            if i in self._special and i not in self._original_ids:  # a Unigram model has them among its own pieces
+                tokens += self._spell(i)
+            else:
+                tokens.append(self._original_ids.get(i, i))
+        return tokens
+
+    def _normalize(self, character: str) -> str:
+        return self._normalizer.normalize_str(character) if self._normalizer else character
+
+    def _rename(
+        self, backend: tokenizers.Tokenizer, added: Mapping[int, tokenizers.AddedToken]
+    ) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+        """A tokenizer whose special tokens start with the secret, and the true id of each of its added tokens."""
+        renamed = tokenizers.Tokenizer(backend.model)
+        renamed.normalizer, renamed.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
+        tokens = dict(added)
+        for i, token in self._special.items():
+            name = self._secret + token.content
+            tokens[i] = tokenizers.AddedToken(name, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+        renamed.add_tokens(list(tokens.values()))
+        return renamed, {renamed.token_to_id(token.content): i for i, token in tokens.items()}
+
+    def _spell(self, i: int) -> list[int]:
+        model = self._renamed.model
+        if [token.id for token in model.tokenize(chr(_PRIVATE_USE[-1]))] == [i]:
+            return [i]  # the token for unknown characters
+        return [token.id for character in self._special[i].content for token in model.tokenize(character)]
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.items() if isinstance(value, Mapping) else value:
+            yield from _strings(item)
