@@ -31,6 +31,7 @@ _TITLES = {
     "mixer": "Fused decoding step",
     "delta_mixer": "Fused decoding step of Gated DeltaNet",
     "project": "Decoding projections",
+    "sampling": "Sampling",
     "context": "Context parallelism",
 }
 _PEERS = {

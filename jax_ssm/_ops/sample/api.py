@@ -12,10 +12,10 @@ from jaxtyping import Float, Int
 from jax_ssm._core.call import Implementation, Op
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.primitive import Operands, run
-from jax_ssm._ops.sample import xla
+from jax_ssm._ops.sample import cuda, xla
 from jax_ssm._ops.sample.settings import MAX_LOGPROBS, WORDS
 
-SAMPLE = Op("sample", xla.sample, lambda wanted, **operands: xla.sample(**operands))
+SAMPLE = Op("sample", xla.sample, cuda.sample)
 
 
 class Sampled(NamedTuple):
@@ -61,10 +61,10 @@ def sample(
     check = Arguments("sample")
     operands = _check_rows(check, logits, settings) | {"positions": (check.indices("positions", positions, "b"), "b")}
     if counts is None:
-        return _run(operands, implementation), None
+        return _run(check, operands, implementation), None
     counts, rows = check.indices("counts", counts, "mv"), check.indices("slots", slots, "b")
     check.nonempty("counts", "m")
-    found = _run(operands | {"counts": (counts, "mv"), "slots": (rows, "b")}, implementation)
+    found = _run(check, operands | {"counts": (counts, "mv"), "slots": (rows, "b")}, implementation)
     return found, counts.at[rows, found.tokens].add(2, mode="drop", wrap_negative_indices=False)
 
 
@@ -78,7 +78,7 @@ def score(
     """What `sample` would report had it picked `tokens`. A token outside the vocabulary gives `NOT_FINITE`."""
     check = Arguments("score")
     operands = _check_rows(check, logits, settings) | {"given": (check.indices("tokens", tokens, "b"), "b")}
-    return _run(operands, implementation)
+    return _run(check, operands, implementation)
 
 
 def count_tokens(prompt: Sequence[int] | np.ndarray, answer: Sequence[int] | np.ndarray, vocabulary: int) -> np.ndarray:
@@ -95,11 +95,13 @@ def _check_rows(check: Arguments, logits: ArrayLike, settings: ArrayLike) -> dic
     return {"logits": (values, "bv"), "settings": (check.indices("settings", settings, "bf"), "bf")}
 
 
-def _run(operands: Operands, implementation: Implementation) -> Sampled:
+def _run(check: Arguments, operands: Operands, implementation: Implementation) -> Sampled:
     results = {
         "tokens": (jnp.int32, "b"),
         "logprobs": (jnp.float32, "b"),
         "top_tokens": (jnp.int32, "bk"),
         "top_logprobs": (jnp.float32, "bk"),
     }
-    return Sampled(**run(SAMPLE, operands, results, split="", sizes={"k": MAX_LOGPROBS}, implementation=implementation))
+    sizes, obstacle = {"k": MAX_LOGPROBS}, cuda.obstacle(check.sizes["v"])
+    found = run(SAMPLE, operands, results, split="", sizes=sizes, implementation=implementation, obstacle=obstacle)
+    return Sampled(**found)

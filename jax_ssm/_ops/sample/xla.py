@@ -27,9 +27,8 @@ def sample(
     fields = unpack(settings)
     if given is None:
         assert positions is not None
-        tokens = _choose(
-            logits if counts is None or slots is None else _penalize(logits, fields, counts, slots), fields, positions
-        )
+        penalized = logits if counts is None or slots is None else _penalize(logits, fields, counts, slots)
+        tokens = _choose(penalized, fields, positions)
     else:
         tokens = jnp.where((given >= 0) & (given < logits.shape[1]), given, NOT_FINITE)
     tokens = jnp.where(jnp.isfinite(logits).all(axis=1), tokens, NOT_FINITE).astype(jnp.int32)
@@ -48,7 +47,8 @@ def _penalize(logits: Array, fields: Arrays, counts: Array, slots: Array) -> Arr
         seen = counts.at[slots].get(mode="clip")
         scaled = jnp.where(logits < 0, logits * repetition, logits / repetition)
         new = (seen >> 1).astype(logits.dtype)
-        lowered = jnp.where((seen != 0) & (repetition != 0), scaled, logits) - (frequency * new + presence * (new > 0))
+        penalty = frequency * new + presence * new.clip(0, 1)
+        lowered = jnp.where((seen != 0) & (repetition != 0), scaled, logits) - penalty
         return lowered.clip(-_LARGEST, _LARGEST)
 
     has_slot = (slots >= 0) & (slots < len(counts))
@@ -61,12 +61,11 @@ def _choose(logits: Array, fields: Arrays, positions: Array) -> Array:
     def drawn() -> Array:
         weights = jnp.exp((logits - logits.max(axis=1, keepdims=True)) / fields["temperature"])
         top_k, top_p = fields["top_k"], fields["top_p"]
-        weights = _if_any(
-            samples & (top_k > 0), lambda: weights * _head(logits, jnp.ones_like(logits, jnp.int32), top_k), weights
-        )
+        ones, everything = jnp.ones_like(logits, jnp.int32), jnp.ones_like(logits, bool)
+        weights = jnp.where(_if_any(samples & (top_k > 0), lambda: _head(logits, ones, top_k), everything), weights, 0)
         share = top_p * weights.sum(axis=1, keepdims=True)
-        weights = _if_any(samples & (top_p > 0), lambda: weights * _head(logits, weights, share), weights)
-        return _draw(jnp.where(weights >= fields["min_p"], weights, 0), fields, positions)
+        kept = _if_any(samples & (top_p > 0), lambda: _head(logits, weights, share), everything)
+        return _draw(jnp.where(kept & (weights >= fields["min_p"]), weights, 0), fields, positions)
 
     return _if_any(samples[:, 0], drawn, lax.argmax(logits, 1, jnp.int32))
 
