@@ -63,3 +63,4 @@ nav:
       - kernels/attention.md
       - kernels/softmax.md
       - kernels/gated_norm.md
+      - kernels/sample.md
