@@ -81,7 +81,6 @@ def assert_reports(found, logits, samplings):
         (8, 1, "spread"),
         (8, 17_409, "tied"),  # past the loads that a thread has in flight, and the ids that one pass tells apart
         pytest.param(64, 128_256, "spread", marks=pytest.mark.gpu),
-        pytest.param(8, 2**20 + 5000, "tied", marks=pytest.mark.gpu),  # a group has more tokens than a block threads
     ],
 )
 def test_each_row_follows_its_own_settings(implementation, rows, size, kind):

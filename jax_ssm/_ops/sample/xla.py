@@ -82,7 +82,7 @@ def _head(logits: Array, weights: Array, target: Array) -> Array:
     def total(marked: Array) -> Array:
         return jnp.where(marked, weights, 0).sum(axis=1, keepdims=True)
 
-    def refine(cut: Array, bit: Array) -> tuple[Array, None]:
+    def refine(cut: Array, bit: Any) -> tuple[Array, None]:
         return jnp.where(total(keys >= cut | bit) >= target, cut | bit, cut), None
 
     cut, _ = lax.scan(refine, jnp.zeros_like(target, jnp.uint32), 2 ** np.arange(32, dtype=np.uint32)[::-1])
