@@ -25,6 +25,7 @@ struct Device {
 struct Pdl {
   bool starts_early = false;         // whether this kernel may start while the previous one runs
   bool launches_dependents = false;  // whether it lets the next kernel do so
+  bool leaves_room = false;          // whether the next kernels need much shared memory beside this one's
 };
 
 // The number of the calling thread's card, or a negative one if CUDA cannot start. It never throws.

@@ -16,6 +16,7 @@ struct Grid {
   int shared_bytes = 0;       // dynamic; a kernel that asks for more than 48 KiB declares no static shared memory
   int cluster_blocks = 1;     // a divisor of `blocks`
   bool starts_early = false;  // as in Pdl
+  bool leaves_room = false;   // as in Pdl
 };
 
 template <typename Params>
@@ -24,7 +25,7 @@ void launch(void (*kernel)(Params), Grid grid, const Device& device, const Param
   if (grid.blocks > INT_MAX) throw std::length_error("the call needs more than 2^31 blocks; split the batch");
   load_kernel(reinterpret_cast<const void*>(kernel), grid.shared_bytes, device);
   if (device.loads_only) return;
-  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchAttribute attributes[3] = {};
   unsigned count = 0;
   if (grid.cluster_blocks > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
@@ -33,6 +34,10 @@ void launch(void (*kernel)(Params), Grid grid, const Device& device, const Param
   if (grid.starts_early) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.leaves_room) {  // a multiprocessor cannot turn more of its L1 into shared memory while it runs a block
+    attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
   }
   const cudaLaunchConfig_t config = {.gridDim = static_cast<unsigned>(grid.blocks),
                                      .blockDim = static_cast<unsigned>(grid.threads),

@@ -2,6 +2,9 @@
 //
 // A block computes a few columns over all of k, so no sum crosses blocks. It splits k among its warps, which meet only
 // in the epilogue. The norm's factor is applied there too, so no warp waits for the whole input's sum of squares.
+//
+// Each block prepares a small input for itself. A larger one is prepared once, by prepare.cu, and is then streamed
+// through the stages beside the matrix.
 #include <algorithm>
 #include <utility>
 
@@ -12,14 +15,16 @@
 #include "common/math.cuh"
 #include "common/mma/tile.cuh"
 #include "common/ptx/pdl.cuh"
-#include "project/params.h"
+#include "common/ptx/prefetch.cuh"
+#include "project/input.cuh"
 
 namespace jax_ssm::project {
 namespace {
 
 constexpr int kMaxWarps = 32;
-constexpr int kTileRows = 16;    // of a matrix, in one stage
-constexpr int kInputVector = 8;  // the features that a thread prepares at a time
+constexpr int kTileRows = 16;                     // of a matrix, in one stage
+constexpr int kInputTile = kTileRows * kMaxRows;  // the elements of a prepared input in one stage
+constexpr int kPrefetchBytes = 12 << 20;          // the most that an early start brings into L2, besides the stages
 
 // How a call is divided among blocks and warps.
 struct Plan : Params {
@@ -27,6 +32,8 @@ struct Plan : Params {
   int group_size, warps_per_group;
   Divisor by_warps_per_group;
   int k_per_warp;  // the most features that a warp has: whole tiles, and all in one group of the norm
+  int input_size;  // the elements of the input that a warp keeps in shared memory
+  int prefetched;  // the rows that a warp brings into L2 after an early start
 
   // The distance between the rows of a warp's input. The padding spreads them over the banks.
   __host__ __device__ int input_stride() const { return k_per_warp + kInputVector; }
@@ -91,6 +98,13 @@ class Producer {
     source_ += flat(kTileRows, columns_, 0);
   }
 
+  // Starts to bring the next `rows` rows into L2. The first lane of each 32-byte sector asks for it.
+  __device__ __forceinline__ void prefetch(int rows) const {
+    if (lane_id() % 2) return;
+#pragma unroll 1
+    for (int r = 0; r < min(rows, left_); r += 32 / kVectors) ptx::prefetch(source_ + flat(r, columns_, 0));
+  }
+
  private:
   static constexpr int kVectors = MatrixTile<T, kColumns>::kVectors;
   __device__ __forceinline__ static int row() { return lane_id() / kVectors; }
@@ -101,38 +115,27 @@ class Producer {
   const T* source_;
 };
 
-// Eight features of the input, not yet converted, or zeros.
-struct InputVector {
-  AnyVector<kInputVector> x = {}, gate = {}, scale = {};
+// Copies a warp's features of a prepared input into its stages, a tile at a time. It closes no group of copies.
+template <typename T>
+class InputProducer {
+ public:
+  __device__ __forceinline__ InputProducer(const Params& params, int begin, int length)
+      : left_(own() / kInputVector % kMaxRows < params.rows ? length - own() / (kMaxRows * kInputVector) * kInputVector
+                                                            : 0),
+        source_(static_cast<const T*>(params.prepared.data) + prepared_place(0, begin) + own()) {}
 
-  __device__ __forceinline__ static InputVector load(const Params& params, int row, int feature, bool present) {
-    InputVector vector;
-    if (!present) return vector;
-    vector.x = AnyVector<kInputVector>::load(params.x, row * params.k + feature);
-    if (params.gate) vector.gate = AnyVector<kInputVector>::load(params.gate, row * params.k + feature);
-    if (params.scale) vector.scale = AnyVector<kInputVector>::load(params.scale, feature);
-    return vector;
+  // What lies outside the warp's features or the input's rows becomes zero.
+  __device__ __forceinline__ void start_next(T* tile) {
+    if (own() < kInputTile) ptx::copy_async(tile + own(), source_, left_ > 0);
+    left_ -= kTileRows;
+    source_ += kInputTile;
   }
 
-  // Writes x * silu(gate) * (offset + scale), and returns the sum of the squares before the scale.
-  __device__ __forceinline__ float to(const Params& params, float* values) const {
-    float factors[kInputVector], squares = 0.f;
-    x.to(params.x.dtype, values);
-    if (params.gate) {
-      gate.to(params.gate.dtype, factors);
-#pragma unroll
-      for (int i = 0; i < kInputVector; ++i) values[i] *= silu(factors[i]);
-    }
-    if (params.scale) {
-      scale.to(params.scale.dtype, factors);
-#pragma unroll
-      for (int i = 0; i < kInputVector; ++i) {
-        squares = fmaf(values[i], values[i], squares);
-        values[i] *= params.offset + factors[i];
-      }
-    }
-    return squares;
-  }
+ private:
+  __device__ __forceinline__ static int own() { return lane_id() * Vector<T>::kSize; }
+
+  int left_;
+  const T* source_;
 };
 
 // An input that is not yet normalised may overflow float16. So a warp divides it by this, and the epilogue multiplies.
@@ -144,8 +147,8 @@ __device__ __forceinline__ float prescale(float squares) {
 // The prologue: writes the warp's features of each input row to shared memory, gated and scaled, with zeros past
 // `length`. `vector` is the first that this lane needs, already loaded.
 template <typename T>
-__device__ __forceinline__ void prepare(const Plan& plan, int begin, int length, InputVector vector, T* input,
-                                        float* squares) {
+__device__ __forceinline__ void prepare_own(const Plan& plan, int begin, int length, InputVector vector, T* input,
+                                            float* squares) {
   const int first = lane_id() * kInputVector;
   const auto load = [&](int row, int at) {
     return InputVector::load(plan, row, begin + at, row < plan.rows && at < length);
@@ -175,13 +178,15 @@ __device__ __forceinline__ void prepare(const Plan& plan, int begin, int length,
 // Grid: a block for each kColumns columns of each matrix.
 // Warps: all alike, each with its own range of k. A warp is both producer and consumer of its stages, so the main loop
 //   has no barrier across warps. In the epilogue a thread adds up the warps' accumulators for one output.
-// Shared memory: a Workspace for each warp, and then each warp's features of the input.
-template <typename T, int kColumns, int kStages>
+// Shared memory: a Workspace for each warp, and then each warp's features of the input, or with `kStreams` its stages
+// of
+//   a prepared input.
+template <typename T, int kColumns, int kStages, bool kStreams>
 __global__ void __launch_bounds__(32 * kMaxWarps) project_forward(const __grid_constant__ Plan plan) {
   const int warp = threadIdx.x / 32, warps = blockDim.x / 32;
   auto* spaces = reinterpret_cast<Workspace<T, kColumns, kStages>*>(shared_memory());
   auto& space = spaces[warp];
-  T* input = reinterpret_cast<T*>(spaces + warps) + warp * plan.rows * plan.input_stride();
+  T* input = reinterpret_cast<T*>(spaces + warps) + warp * plan.input_size;
 
   const int group = warp / plan.by_warps_per_group, within = (warp - group * plan.warps_per_group) * plan.k_per_warp;
   const int begin = group * plan.group_size + within, length = min(plan.k_per_warp, plan.group_size - within);
@@ -197,16 +202,25 @@ __global__ void __launch_bounds__(32 * kMaxWarps) project_forward(const __grid_c
     return InputVector::load(plan, 0, begin + lane_id() * kInputVector, lane_id() * kInputVector < length);
   };
   InputVector vector;
-  if (!plan.pdl.starts_early) vector = first_vector();
+  if (!kStreams && !plan.pdl.starts_early) vector = first_vector();
   Producer<T, kColumns> producer(matrix, begin, length, first_column);
 #pragma unroll
   for (auto& tile : space.stages) producer.start_next(tile);
   if (plan.pdl.launches_dependents) ptx::pdl_launch_dependents();
   if (plan.pdl.starts_early) {
+    producer.prefetch(plan.prefetched);
     ptx::pdl_wait();
-    vector = first_vector();
+    if (!kStreams) vector = first_vector();
   }
-  prepare(plan, begin, length, vector, input, space.squares);
+  InputProducer<T> input_producer(plan, begin, length);
+  if constexpr (kStreams) {
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage) input_producer.start_next(input + stage * kInputTile);
+    ptx::commit_copies();
+    if (lane_id() < kMaxRows) space.squares[lane_id()] = 0.f;
+  } else {
+    prepare_own(plan, begin, length, vector, input, space.squares);
+  }
 
   // The output that this thread will finish.
   const int row = threadIdx.x / kColumns, column = first_column + threadIdx.x % kColumns;
@@ -217,6 +231,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps) project_forward(const __grid_c
   if (finishes && plan.residual) residual = Element<>::load(plan.residual, place);
 
   // The main loop computes the transposed product, so the input's rows are the accumulators' first 8 columns.
+  if (kStreams) ptx::wait_copies<0>();  // the first stages' inputs were the last group
   Fragment<float> accumulators[kColumns / 16] = {};
   const T* own_input = input + min(fragment_row(0), plan.rows - 1) * plan.input_stride();
 #pragma unroll 1
@@ -225,11 +240,16 @@ __global__ void __launch_bounds__(32 * kMaxWarps) project_forward(const __grid_c
     __syncwarp();
     Fragment<T> x = {};
 #pragma unroll
-    for (int j = 0; j < 2; ++j) x.pairs[j][0] = *reinterpret_cast<const Pair<T>*>(own_input + at + fragment_column(j));
+    for (int j = 0; j < 2; ++j) {
+      const T* pair = kStreams ? input + stage * kInputTile + prepared_place(fragment_row(0), fragment_column(j))
+                               : own_input + at + fragment_column(j);
+      x.pairs[j][0] = *reinterpret_cast<const Pair<T>*>(pair);
+    }
 #pragma unroll
     for (int i = 0; i < kColumns / 16; ++i) mma(accumulators[i], space.stages[stage].transposed(16 * i), x);
     __syncwarp();
     if (at + kStages * kTileRows < length) {
+      if (kStreams) input_producer.start_next(input + stage * kInputTile);
       producer.start_next(space.stages[stage]);
     } else {
       ptx::commit_copies();
@@ -259,47 +279,67 @@ __global__ void __launch_bounds__(32 * kMaxWarps) project_forward(const __grid_c
     }
     y += plan.scale ? sum * rsqrtf(squares * ptx::reciprocal(plan.group_size) + plan.epsilon) : sum;
   }
-  matrix.y.store(place, Element<>::rounded({.dtype = plan.rounding}, y) + residual.value(plan.residual));
+  y = Element<>::rounded({.dtype = plan.rounding}, y);
+  matrix.y.store(place, fmaf(plan.multiplier, y, residual.value(plan.residual)));
 }
 
-template <typename T, int kColumns, int kStages>
-void launch_tiles(const Params& params, const Device& device) {
+// `plan` has its blocks, of which `sharing` must fit on one multiprocessor.
+template <typename T, int kColumns, int kStages, bool kStreams>
+void launch_tiles(Plan plan, int blocks, int sharing, const Device& device) {
+  // All blocks should be on the card at once, with as many warps as then fit.
+  constexpr int kSpace = sizeof(Workspace<T, kColumns, kStages>);
+  const int input_bytes = kStreams ? 0 : plan.rows * plan.k * sizeof(T);
+  const int per_warp = (kStreams ? kStages * kInputTile : plan.rows * (kTileRows + kInputVector)) * sizeof(T);
+  const int fitting = ((device.shared_bytes + 1024) / sharing - 1024 - input_bytes) / (kSpace + per_warp);
+  const int wanted = std::min({fitting, kMaxWarps / sharing, 24});
+  plan.group_size = plan.k / plan.groups;
+  plan.warps_per_group = std::max(wanted / plan.groups, kMaxRows / plan.groups);
+  plan.by_warps_per_group = plan.warps_per_group;
+  plan.k_per_warp = kTileRows * ceil_div(plan.group_size, kTileRows * plan.warps_per_group);
+  plan.input_size = kStreams ? kStages * kInputTile : plan.rows * plan.input_stride();
+  const int warps = plan.groups * plan.warps_per_group;
+  plan.prefetched = sharing <= 2 ? kPrefetchBytes / (blocks * warps * kColumns * sizeof(T)) : 0;
+  launch(project_forward<T, kColumns, kStages, kStreams>,
+         {.blocks = blocks,
+          .threads = 32 * warps,
+          .shared_bytes = warps * static_cast<int>(kSpace + plan.input_size * sizeof(T)),
+          .starts_early = plan.pdl.starts_early,
+          .leaves_room = plan.pdl.leaves_room},
+         device, plan);
+}
+
+template <typename T, bool kStreams>
+void launch_products(const Params& params, const Device& device) {
+  constexpr int kColumns = 64 / sizeof(T);
   Plan plan = {params};
   int blocks = 0;
   std::ranges::fill(plan.first_block, INT_MAX);
   for (int i = 0; i < params.count; ++i) {
-    if (!start_aligned(kInputVector, params.matrices[i].kernel, params.x, params.gate, params.scale)) {
-      throw std::invalid_argument("project: an operand is not aligned to 16 bytes");
-    }
     plan.first_block[i] = blocks;
     blocks += ceil_div(params.matrices[i].columns, kColumns);
   }
-
-  // All blocks should be on the card at once, with as many warps as then fit.
-  constexpr int kSpace = sizeof(Workspace<T, kColumns, kStages>);
+  // A kernel that starts early has time to fill more stages, if it has the room.
   const int sharing = std::min(ceil_div(blocks, device.multiprocessors), 4);
-  const int input_bytes = params.rows * params.k * sizeof(T);
-  const int padding = params.rows * (kTileRows + kInputVector) * sizeof(T);
-  const int fitting = ((device.shared_bytes + 1024) / sharing - 1024 - input_bytes) / (kSpace + padding);
-  const int wanted = std::min({fitting, kMaxWarps / sharing, 24});
-  plan.group_size = params.k / params.groups;
-  plan.warps_per_group = std::max(wanted / params.groups, kMaxRows / params.groups);
-  plan.by_warps_per_group = plan.warps_per_group;
-  plan.k_per_warp = kTileRows * ceil_div(plan.group_size, kTileRows * plan.warps_per_group);
-  const int warps = params.groups * plan.warps_per_group;
-  const int bytes = warps * (kSpace + params.rows * plan.input_stride() * sizeof(T));
-  launch(project_forward<T, kColumns, kStages>,
-         {.blocks = blocks, .threads = 32 * warps, .shared_bytes = bytes, .starts_early = params.pdl.starts_early},
-         device, plan);
+  if (params.pdl.starts_early && sharing <= 2) {
+    return launch_tiles<T, kColumns, 8, kStreams>(plan, blocks, sharing, device);
+  }
+  launch_tiles<T, kColumns, 4, kStreams>(plan, blocks, sharing, device);
 }
 
 }  // namespace
 
 void forward(const Params& params, const Device& device) {
+  for (int i = 0; i < params.count; ++i) {
+    if (!start_aligned(kInputVector, params.matrices[i].kernel, params.x, params.gate, params.scale, params.prepared)) {
+      throw std::invalid_argument("project: an operand is not aligned to 16 bytes");
+    }
+  }
   dispatch(params.matrices[0].kernel.dtype, [&]<typename T>(T) {
-    // A kernel that starts early has time to fill more stages.
-    if (params.pdl.starts_early) return launch_tiles<T, 64 / sizeof(T), 8>(params, device);
-    launch_tiles<T, 64 / sizeof(T), 4>(params, device);
+    if (!params.prepared) return launch_products<T, false>(params, device);
+    prepare(params, {.starts_early = params.pdl.starts_early, .launches_dependents = device.hopper}, device);
+    Params rest = params;
+    rest.scale = {}, rest.groups = 1, rest.pdl.starts_early = device.hopper;
+    launch_products<T, true>(rest, device);
   });
 }
 

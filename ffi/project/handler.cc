@@ -16,6 +16,8 @@ void serve(const Call& call, Pdl pdl) {
                    .groups = static_cast<int>(call.integer("groups")),
                    .epsilon = call.real("epsilon"),
                    .offset = call.real("offset"),
+                   .prepared = call.result("prepared").floats(),
+                   .multiplier = call.real("multiplier"),
                    .residual = call.operand("residual").floats(),
                    .rounding = call.flag("to_bfloat16")  ? DType::kBfloat16
                                : call.flag("to_float16") ? DType::kFloat16
@@ -37,7 +39,16 @@ namespace {
 
 void handle(const Call& call) { serve(call, {}); }
 
+// A gated MLP. Its second projection starts to read its matrix before the first has ended.
+void mlp(const Call& call) {
+  const Buffer gate = call.result("gate"), up = call.result("up");
+  const bool overlaps = call.device.hopper;
+  serve(call.part("in_", {{"y0", gate}, {"y1", up}}), {.launches_dependents = overlaps, .leaves_room = overlaps});
+  serve(call.part("out_", {{"x", up}, {"gate", gate}, {"y0", call.result("y")}}), {.starts_early = overlaps});
+}
+
 const Register<handle> kForward("project_forward");
+const Register<mlp> kMlp("project_mlp");
 
 }  // namespace
 }  // namespace jax_ssm::project

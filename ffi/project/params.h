@@ -22,9 +22,11 @@ struct Params {
   Floats scale;    // [k]; without it there is no norm
   int groups;      // a divisor of kMaxRows
   float epsilon;
-  float offset;     // added to the scale
-  Floats residual;  // [rows, columns]
-  DType rounding;   // what a product is rounded to before the residual is added
+  float offset;      // added to the scale
+  Floats prepared;   // [k / 8, kMaxRows, 8], scratch in the type of the matrices; without it each block prepares x
+  float multiplier;  // of a product, once it is rounded
+  Floats residual;   // [rows, columns]
+  DType rounding;    // what a product is rounded to before the residual is added
   int count;
   Matrix matrices[kMaxMatrices];  // all of one type
   Pdl pdl;                        // after an early start, only the matrices are read at first
@@ -32,5 +34,6 @@ struct Params {
 
 void serve(const Call& call, Pdl pdl);
 void forward(const Params& params, const Device& device);
+void prepare(const Params& params, Pdl pdl, const Device& device);  // writes `prepared`
 
 }  // namespace jax_ssm::project

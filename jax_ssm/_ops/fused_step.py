@@ -1,13 +1,12 @@
 """What the decoding steps of Mamba-2 and Gated DeltaNet share.
 
 Each is a mixer, which convolves three parts and then advances a matrix state, between two calls of `project`. The parts
-are a head's "x" and two that its group shares. The names of the projections' operands start with "in_" and "out_".
+are a head's "x" and two that its group shares.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -20,9 +19,9 @@ from jax_ssm._core.sequences.cuda import kernel_operands
 from jax_ssm._core.sequences.options import Recurrence, Sequences, check_sequences
 from jax_ssm._ops import matrix_state
 from jax_ssm._ops.conv import xla as conv
-from jax_ssm._ops.project import cuda as project
-from jax_ssm._ops.project.api import Norm, check_settings
-from jax_ssm._ops.project.products import spans_devices
+from jax_ssm._ops.project import pair
+from jax_ssm._ops.project.api import Residual
+from jax_ssm._ops.project.pair import Matrices
 from jax_ssm._ops.project.xla import Settings
 
 MAX_TOKENS = 16  # past this, the chunked kernels are faster
@@ -31,14 +30,6 @@ _MAX_WIDTH = 8
 _STATES = ("state", "conv_state")
 
 Stepped = tuple[Array, Array, Array]  # y, and the states of the convolution and of the recurrence
-
-
-class Matrices(NamedTuple):
-    """The weights of one call of `project`."""
-
-    kernels: Sequence[Array]
-    biases: Sequence[Array | None]
-    norm: Norm | None
 
 
 def obstacle(sizes: Mapping[str, int]) -> str | None:
@@ -98,7 +89,7 @@ def run_layer(
     outward: Matrices,
     columns: str,
     *,
-    residual: Array | None,
+    residual: Array | Residual | None,
     conv_state: Array,
     ssm_state: Array,
     implementation: Implementation,
@@ -111,38 +102,20 @@ def run_layer(
     check.sizes |= {"e": check.sizes["h"] * check.sizes["p"], "f": check.sizes["g"] * check.sizes["n"]}
     sequences = check_sequences(check, "hpn", state=ssm_state, **sequence_options)
     window = _check_window(check, conv_state)
-    given = {"out_residual": (residual, "btd")}
-    for prefix, (kernels, biases, norm), rows, widths in (("in_", inward, "d", columns), ("out_", outward, "e", "d")):
-        given[f"{prefix}scale"] = (None if norm is None else jnp.asarray(norm.scale), rows)
-        for i, (kernel, bias, column) in enumerate(zip(kernels, biases, widths, strict=True)):
-            given |= {f"{prefix}kernel{i}": (kernel, rows + column), f"{prefix}bias{i}": (bias, column)}
-    arrays = arrays | {name: check.floating(name, *each) for name, each in given.items() if each[0] is not None}
-
-    dtype = outward.kernels[0].dtype
-    first, last = (check_settings(check, each.norm, dtype) for each in (inward, outward))
-    apart = implementation == "xla" or obstacle(check.sizes) or spans_devices([*arrays.values(), window])
-    if apart or not serves(arrays, first, last):
+    both = pair.check_pair(check, arrays, inward, outward, columns, residual, implementation, window)
+    if both is None or obstacle(check.sizes):
         return None
     recurrence = Recurrence(
         op,
-        {name: (value, check.letters[name]) for name, value in arrays.items()},
+        both.operands,
         y="btd",
-        y_dtype=widest(dtype, arrays.get("out_residual")),
-        state=(dtype, "hpn"),
+        y_dtype=both.dtype,
+        state=(outward.kernels[0].dtype, "hpn"),
         implementation=implementation,
         split="b",
-        attributes={"inward": first, "outward": last, **attributes},
+        attributes={**both.attributes, **attributes},
     )
     return _run(recurrence, sequences, window)
-
-
-def named(prefix: str, arguments: Mapping[str, Any]) -> Arrays:
-    return {name.removeprefix(prefix): x for name, x in arguments.items() if name.startswith(prefix)}
-
-
-def of_mixer(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments that belong to neither projection."""
-    return {name: value for name, value in arguments.items() if not name.startswith(("in_", "out_"))}
 
 
 def convolve(parts: str, conv_state: Array, **arguments: Any) -> tuple[list[Array], Array, dict[str, Any]]:
@@ -165,16 +138,8 @@ def convolve(parts: str, conv_state: Array, **arguments: Any) -> tuple[list[Arra
     return outputs, results["state"].reshape(conv_state.shape), arguments
 
 
-def serves(operands: Arrays, inward: Settings, outward: Settings) -> bool:
-    """Whether the kernel of the projections is made for both."""
-    x = operands["x"]
-    mixed: Any = jax.ShapeDtypeStruct((*x.shape[:2], len(operands["out_kernel0"])), inward.dtype)
-    first, last = named("in_", operands) | {"x": x}, named("out_", operands) | {"x": mixed}
-    return project.serves(first, inward) and project.serves(last, outward)
-
-
 def call_mixer(handler: str, operands: Arrays, *, reverse: bool, **attributes: Any) -> Arrays:
-    return _call(handler, operands, {"y": matrix_state.like(operands["x"])}, reverse=reverse, **attributes)
+    return call_in_place(handler, operands, {"y": matrix_state.like(operands["x"])}, reverse=reverse, **attributes)
 
 
 def call_layer(
@@ -188,15 +153,11 @@ def call_layer(
     **attributes: Any,
 ) -> Arrays:
     """`shapes` are those of what `inward` gives. They and the mixer's output are scratch."""
-    x = operands["x"]
-    operands = {"in_x" if name == "x" else name: value for name, value in operands.items()}
-    results = {name: jax.ShapeDtypeStruct(s, inward.dtype) for name, s in {**shapes, "mixed": shapes["x"]}.items()}
-    results["y"] = wanted.get("y", matrix_state.like(x))
-    attributes |= project.attributes(inward, "in_") | project.attributes(outward, "out_")
-    return _call(handler, operands, results, **attributes)
+    operands, results, own = pair.for_handler(wanted, operands, {**shapes, "mixed": shapes["x"]}, inward, outward)
+    return call_in_place(handler, operands, results, **attributes, **own)
 
 
-def _call(handler: str, operands: Arrays, results: Types, *, reverse: bool, **attributes: Any) -> Arrays:
+def call_in_place(handler: str, operands: Arrays, results: Types, *, reverse: bool, **attributes: Any) -> Arrays:
     """The kernel always writes both states, since it updates them where they lie."""
     states = {name: matrix_state.like(operands[name]) for name in _STATES}
     operands = kernel_operands(operands, reverse)

@@ -11,6 +11,7 @@ from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from jax_ssm._ops.project.api import Residual
 from jax_ssm.models._architecture import Stage
 from jax_ssm.models._state import LayerState
 from jax_ssm.nn._batch import Batch
@@ -99,17 +100,17 @@ class Layer(nnx.Module):
         total = x if stage.post_norm is None else None
         for name, before, after in stage.branches:
             part: Part = getattr(self, name)
-            # Where nothing comes between, the part's last projection adds the residual.
+            # The part's last projection adds the residual.
             block = Block(
                 norm=None if stage.norm is None else getattr(self, stage.norm).for_projection(before),
-                residual=total if after == 1 else None,
+                residual=total if total is None or after == 1 else Residual(total, after),
             )
             memory = None if state is None else state.memory_of(name, part.page_arrays)
             output = part.forward(x if block.norm else before * x, memory, batch, block)
             if state is not None and output.memory is not None:
                 state = state.with_memory(name, output.memory)
             y = output.y.astype(x.dtype)
-            total = y if block.residual is not None else after * y if total is None else total + after * y
+            total = after * y if total is None else y
         assert total is not None
         return total if stage.post_norm is None else x + getattr(self, stage.post_norm)(total), state
 

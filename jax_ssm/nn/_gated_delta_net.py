@@ -17,8 +17,8 @@ from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._ops.delta.api import gated_delta_rule
 from jax_ssm._ops.delta_step.api import Weights, delta_layer_step, delta_mixer_step
 from jax_ssm._ops.delta_step.xla import gates
-from jax_ssm._ops.fused_step import Matrices
 from jax_ssm._ops.gated_norm.api import gated_norm
+from jax_ssm._ops.project.pair import Matrices
 from jax_ssm.nn._batch import Batch
 from jax_ssm.nn._convolution import Convolution
 from jax_ssm.nn._initializers import check_kernel_inits, initial_dt_bias

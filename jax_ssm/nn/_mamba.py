@@ -15,6 +15,8 @@ from jax_ssm._core.call import Implementation
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._ops.conv.api import causal_conv1d
+from jax_ssm._ops.mamba_step.api import Weights, mamba_layer_step
+from jax_ssm._ops.project.pair import Matrices
 from jax_ssm._ops.scan.api import selective_scan
 from jax_ssm.nn._batch import Batch
 from jax_ssm.nn._convolution import Convolution
@@ -22,8 +24,8 @@ from jax_ssm.nn._initializers import check_kernel_inits, initial_dt_bias
 from jax_ssm.nn._mesh import MeshAxes, parameter
 from jax_ssm.nn._norm import RMSNorm, check_epsilon
 from jax_ssm.nn._part import Block, Memory, Output
-from jax_ssm.nn._projection import Projection, Settings
-from jax_ssm.nn._recurrent import MambaState, RecurrentLayer, expanded
+from jax_ssm.nn._projection import Projection, Settings, are_fusable, weights_of
+from jax_ssm.nn._recurrent import MambaState, RecurrentLayer, expanded, is_step, step_options
 from jax_ssm.nn._tensor import Tensor, weight_and_bias
 
 
@@ -118,6 +120,8 @@ class Mamba(RecurrentLayer):
         return {"j": self.conv_width - 1, "d": self.channels}, {"d": self.channels, "n": self.state_size}
 
     def forward(self, x: Array, memory: Memory | None, batch: Batch, block: Block) -> Output:
+        if memory and is_step(x, batch) and (output := self._fused_step(x, memory.by_slot, batch, block)):
+            return output
         conv, ssm = memory.by_slot if memory else (None, None)
         project = self.settings.project
         x, z = project(x, self.in_proj["x"], self.in_proj["z"], norm=block.norm, name="in_proj")
@@ -141,6 +145,28 @@ class Mamba(RecurrentLayer):
         yield Tensor("A_log", [self.A_log])
         yield Tensor("D", [self.D])
         yield from weight_and_bias("out_proj", self.out_proj)
+
+    def _fused_step(self, x: Array, state: MambaState, batch: Batch, block: Block) -> Output | None:
+        """One token of a few rows, as one custom call. None if that cannot serve."""
+        inward, inner = [self.in_proj["x"], self.in_proj["z"]], [self.x_proj, self.dt_proj]
+        if self.settings.mesh_axes is not None or not are_fusable([*inward, *inner, self.out_proj]):
+            return None
+        dtype = self.settings.dtype_for(x)
+        (x_proj, dt_proj), biases = weights_of(inner, dtype)
+        if any(bias is not None for bias in biases):
+            return None
+        norms = [] if self.norm is None else [self.norm[name] for name in ("dt", "B", "C")]
+        scales = [None if norm.scale is None else norm.scale[...] for norm in norms]
+        results = mamba_layer_step(
+            x if block.norm else x.astype(dtype),
+            Matrices(*weights_of(inward, dtype), block.norm),
+            Matrices(*weights_of([self.out_proj], dtype), None),
+            Weights(*self.conv.arrays(), x_proj, dt_proj, self.A_log[...], self.D[...], self.dt_bias[...], *scales),
+            epsilon=norms[0].epsilon if norms else None,
+            residual=block.residual,
+            **step_options(state, batch, self.settings.implementation),
+        )
+        return results and Output(results[0], Memory(MambaState(*results[1:])))
 
     def _convolve(self, batch: Batch, window: Array | None, x: Array) -> tuple[Array, Array]:
         options: dict[str, Any] = batch.sequence_options() | {"implementation": self.settings.implementation}

@@ -14,9 +14,9 @@ from jax.typing import DTypeLike
 from jax_ssm._core.call import Implementation
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import at_least_float32
-from jax_ssm._ops.fused_step import Matrices
 from jax_ssm._ops.mamba2_step.api import layer_step, mixer_step
 from jax_ssm._ops.project.api import Norm
+from jax_ssm._ops.project.pair import Matrices
 from jax_ssm._ops.ssd.api import ssd
 from jax_ssm._ops.step_size import check_step_size
 from jax_ssm.nn._batch import Batch

@@ -8,9 +8,11 @@ from flax import nnx
 from jax import Array
 
 from jax_ssm._core.checks import Arguments
+from jax_ssm._ops.project.mlp import mlp_step
+from jax_ssm._ops.project.pair import Matrices
 from jax_ssm.nn._batch import Batch
 from jax_ssm.nn._part import Block, Memory, Output, Part
-from jax_ssm.nn._projection import Projection, Settings
+from jax_ssm.nn._projection import Projection, Settings, are_fusable, weights_of
 from jax_ssm.nn._tensor import Tensor, weight_and_bias
 
 
@@ -42,6 +44,8 @@ class MLP(Part):
         self.out_proj = Projection(hidden_features, in_features, settings, split="inputs", **options)
 
     def forward(self, x: Array, memory: Memory | None, batch: Batch, block: Block) -> Output:
+        if memory is not None and (output := self._fused_step(x, block)):
+            return output
         project = self.settings.project
         if "gate" in self.in_proj:
             gate, up = project(x, self.in_proj["gate"], self.in_proj["up"], norm=block.norm, name="mlp")
@@ -55,3 +59,19 @@ class MLP(Part):
         for name in sorted(self.in_proj):
             yield from weight_and_bias(f"{name}_proj", self.in_proj[name])
         yield from weight_and_bias("down_proj", self.out_proj)
+
+    def _fused_step(self, x: Array, block: Block) -> Output | None:
+        """A few rows of a gated MLP, in one custom call. None if that cannot serve."""
+        if "gate" not in self.in_proj or self.gate_multiplier != 1 or self.settings.mesh_axes is not None:
+            return None
+        inward, dtype = [self.in_proj["gate"], self.in_proj["up"]], self.settings.dtype_for(x)
+        if not are_fusable([*inward, self.out_proj]):
+            return None
+        y = mlp_step(
+            x if block.norm else x.astype(dtype),
+            Matrices(*weights_of(inward, dtype), block.norm),
+            Matrices(*weights_of([self.out_proj], dtype), None),
+            residual=block.residual,
+            implementation=self.settings.implementation,
+        )
+        return None if y is None else Output(y)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 from flax import nnx
 from jax import Array
 
-from jax_ssm._ops.project.api import Norm
+from jax_ssm._ops.project.api import Norm, Residual
 from jax_ssm.nn._batch import Batch
 from jax_ssm.nn._projection import Settings
 from jax_ssm.nn._tensor import Tensor
@@ -41,7 +41,7 @@ class Block(NamedTuple):
     """The rest of `residual + part(norm(x))`. A part hands these to its projections, which need no launch for them."""
 
     norm: Norm | None = None
-    residual: Array | None = None
+    residual: Array | Residual | None = None
 
 
 class Output(NamedTuple):

@@ -14,8 +14,8 @@ from jax_ssm._core.backend import check_request
 from jax_ssm._core.call import Implementation
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import widest
-from jax_ssm._ops.project.api import Norm, project
-from jax_ssm._ops.project.xla import gate_and_normalize, plus
+from jax_ssm._ops.project.api import Norm, Residual, project, split_residual
+from jax_ssm._ops.project.xla import add_residual, gate_and_normalize
 from jax_ssm.nn._initializers import draw, fan_in_uniform
 from jax_ssm.nn._mesh import MeshAxes, Role, check_mesh, parameter, place, split_if_even
 
@@ -55,7 +55,7 @@ class Settings:
         *projections: Callable[[Array], Array],
         gate: Array | None = None,
         norm: Norm | None = None,
-        residual: Array | None = None,
+        residual: Array | Residual | None = None,
         name: str | None = None,
     ) -> list[Array]:
         """`residual + projection(norm(x · silu(gate)))` for each projection. A few rows take one launch.
@@ -67,7 +67,7 @@ class Settings:
         x = x if norm else x.astype(dtype)
         if not are_fusable(modules):
             x = gate_and_normalize(x, gate, *(norm or ()), dtype=dtype)
-            ys = [plus(module(x).astype(dtype), residual) for module in modules]
+            ys = [add_residual(module(x).astype(dtype), *split_residual(residual)) for module in modules]
         else:
             weights = weights_of(modules, dtype)
             ys = project(x, *weights, gate=gate, norm=norm, residual=residual, implementation=self.implementation)

@@ -1,4 +1,4 @@
-"""The three decoding kernels of `Mamba2` and `GatedDeltaNet` in one call, against the same layer on XLA."""
+"""A layer's decoding kernels in one call, against the same layer on XLA."""
 
 import functools
 
@@ -9,8 +9,9 @@ import pytest
 from flax import nnx
 
 from jax_ssm import nn
-from jax_ssm._ops.project.api import Norm
+from jax_ssm._ops.project.api import Norm, Residual
 from jax_ssm.nn._batch import Batch
+from jax_ssm.nn._mlp import MLP
 from jax_ssm.nn._part import Block, Memory
 from tests.support.accuracy import DTYPES, LIMITS, assert_close, normal
 from tests.support.integers import INT_MAX, ints
@@ -22,9 +23,13 @@ ROUNDINGS = 3
 LAYERS = {
     "mamba2": functools.partial(nn.Mamba2, state_size=16, head_dim=16),
     "delta": functools.partial(nn.GatedDeltaNet, num_heads=8, num_key_heads=4, head_dim=16, key_dim=24),
+    "mamba": functools.partial(nn.Mamba, dt_rank=8),
 }
 each_layer = pytest.mark.parametrize("kind", LAYERS)
-extend = nn.Mamba2.extend  # which both layers inherit
+each_mixer = pytest.mark.parametrize(
+    "kind", ["mamba2", "delta"]
+)  # which serve several tokens, and have a call without the projections
+extend = nn.Mamba2.extend  # which all the layers inherit
 
 
 def build(kind, implementation, width=WIDTH, **settings):
@@ -67,14 +72,63 @@ def test_settings(kind, cuda, settings):
     check(extend, kind, cuda, (2, 4, 2), **settings)
 
 
-@pytest.mark.parametrize(("kind", "adds"), [("mamba2", False), ("mamba2", True), ("delta", True)])
-def test_in_a_block_with_a_float32_stream(kind, cuda, adds):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"use_bias": True, "use_norms": True, "use_norm_scales": True, "epsilon": 0.1, "state_size": 12, "dt_rank": 40},
+        {"use_conv_bias": False, "use_norms": True, "conv_width": 2, "state_size": 4, "expand": 8.125},
+        {"dt_rank": 480, "expand": 5.125, "conv_width": 1},  # the most columns, and so the smallest tiles
+    ],
+    ids=["jamba", "a ragged tile", "many tiles"],
+)
+@pytest.mark.hopper
+def test_mamba_s_settings(cuda, settings):
+    check(extend, "mamba", cuda, (2, 1, 2), **settings)
+
+
+@pytest.mark.parametrize("settings", [{"state_size": 20}, {"dt_rank": 3}, {"conv_width": 5}, {"dt_rank": 484}], ids=str)
+def test_other_mamba_layers_use_the_separate_kernels(cuda_calls, settings):
+    layer = nnx.eval_shape(lambda: LAYERS["mamba"](WIDTH, **settings, rngs=nnx.Rngs(0)))
+    assert sum("scan_step" in call for call in cuda_calls(extend, layer, *inputs(layer, 1, 1, 1))) == 1
+
+
+def block_of(x, multiplier):
+    norm = Norm(jnp.linspace(0.5, 2, x.shape[-1]), 1e-3, offset=1.0)
+    return Block(norm, multiplier and (x if multiplier == 1 else Residual(x, multiplier)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "multiplier"), [("mamba2", 3, None), ("mamba2", 8, 0.3), ("delta", 3, 1), ("mamba", 5, 1)]
+)
+def test_in_a_block_with_a_float32_stream(kind, cuda, rows, multiplier):
     def f(layer, x, state):
-        block = Block(Norm(jnp.linspace(0.5, 2, WIDTH), 1e-3, offset=1.0), x if adds else None)
-        y, memory = layer.forward(x, Memory(state), Batch(), block)
+        y, memory = layer.forward(x, Memory(state), Batch(), block_of(x, multiplier))
         return y, memory.by_slot
 
-    check(f, kind, cuda, (3, 1, 3), param_dtype="bfloat16", dtype="float32")
+    check(f, kind, cuda, (rows, 1, rows), param_dtype="bfloat16", dtype="float32")
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("steps", "rows", "width", "hidden"),
+    [
+        (2, 1, WIDTH, 136),
+        (1, 7, WIDTH, 136),
+        pytest.param(200, 1, 1024, 4096, marks=pytest.mark.gpu),  # the kernels overlap, and reuse their scratch
+        pytest.param(200, 8, 1024, 4096, marks=pytest.mark.gpu),
+    ],
+)
+def test_a_gated_mlp(cuda, steps, rows, width, hidden):
+    def f(mlp, xs, memory):
+        return jax.lax.map(lambda x: mlp.forward(x, memory, Batch(), block_of(x, 0.3)).y, xs)
+
+    make = functools.partial(MLP, width, hidden_features=hidden, gated=True, use_bias=True)
+    ours, theirs = (randomized(lambda i=i: make(implementation=i, rngs=nnx.Rngs(0))) for i in (cuda, "xla"))
+    xs = normal(np.random.default_rng(0), (steps, rows, 1, width))
+    lowered = jax.jit(f).lower(ours, xs, Memory())
+    assert lowered.as_text().count("@jax_ssm_") == lowered.as_text().count("@jax_ssm_project_mlp") == 1
+    want = jax.jit(f)(theirs, xs, None)
+    assert_close(lowered.compile()(ours, xs, Memory()), want, ROUNDINGS * LIMITS["float32"][0])
 
 
 @pytest.mark.parametrize(
@@ -87,13 +141,26 @@ def test_in_a_block_with_a_float32_stream(kind, cuda, adds):
     ],
     ids=["wild", "draft", "offsets", "segments"],
 )
-@each_layer
+@each_mixer
 def test_sequence_options(kind, cuda, shape, options):
     check(lambda layer, x, state: layer.extend(x, state, **options), kind, cuda, shape)
 
 
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [
+        (6, {"slots": (ints([4, -1, 2, 1]), ints([0, 3, INT_MAX, 5])), "lengths": ints([1, INT_MAX, 1, -9])}),
+        (6, {"slots": (ints([0, 1, 2, 3]), ints([[4], [-1], [5], [3]])), "lengths": ints([1, 1, 0, 1])}),
+        (4, {"segment_ids": ints([[0], [-1], [2], [-1]]), "reset": np.arange(4) > 1, "reverse": True}),
+    ],
+    ids=["wild", "draft", "segments"],
+)
+def test_mamba_s_sequence_options(cuda, rows, options):
+    check(lambda layer, x, state: layer.extend(x, state, **options), "mamba", cuda, (4, 1, rows))
+
+
 @pytest.mark.parametrize(("count", "calls"), [(2, "layer"), (5, "mixer")])
-@each_layer
+@each_mixer
 def test_vmap(kind, cuda, count, calls):
     def f(layer, x, state):
         return jax.vmap(lambda scale: layer.extend(scale * x, state))(jnp.linspace(0.5, 1.5, count))
@@ -107,7 +174,7 @@ def test_gradients(kind, cuda):
         loss = jax.value_and_grad(lambda *xs: jnp.sum(extend(*xs)[0] ** 2), argnums=(0, 1, 2))
         return jax.tree.leaves(loss(layer, x, state))
 
-    check(f, kind, cuda, (2, 2, 2))
+    check(f, kind, cuda, (2, 1 if kind == "mamba" else 2, 2))
 
 
 @each_layer
@@ -134,5 +201,9 @@ def test_overlapping_kernels_never_read_the_last_token_s_scratch(kind, cuda):
     def f(layer, x, state):
         return jax.lax.scan(lambda state, x: layer.extend(x[None], state)[::-1], state, x)
 
-    sizes = {"state_size": 128} if kind == "mamba2" else {"key_dim": 128, "num_heads": 32}
-    check(f, kind, cuda, (500, 1, 1), width=2048, head_dim=64, **sizes)
+    sizes = {
+        "mamba2": {"head_dim": 64, "state_size": 128},
+        "delta": {"head_dim": 64, "key_dim": 128, "num_heads": 32},
+        "mamba": {"dt_rank": 128},
+    }
+    check(f, kind, cuda, (500, 1, 1), width=2048, **sizes[kind])

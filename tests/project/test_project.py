@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_ssm._ops.project.api import Norm, project
+from jax_ssm._ops.project.api import Norm, Residual, project
 from tests.support.accuracy import DTYPES, LIMITS, assert_close, assert_matches, normal
 
 EPSILON = 0.1
@@ -66,6 +66,8 @@ def test_several_matrices(check, implementation, dtype):
         ((), 8, 8, 1, "float32"),
         ((8,), 1232, 16, 2, "float32"),
         ((2,), 10240, 8, 1, "float16"),
+        ((3,), 8232, 40, 1, "bfloat16"),  # too large for a block, and for one pass of `project_prepare`
+        ((5,), 2080, 72, 4, "float32"),
     ],
 )
 def test_gate_norm_and_residual(check, cuda, rows, k, columns, groups, dtype):
@@ -73,8 +75,9 @@ def test_gate_norm_and_residual(check, cuda, rows, k, columns, groups, dtype):
 
 
 @pytest.mark.parametrize("optional", [(), ("gate",)], ids=["plain", "gated"])
-def test_without_a_norm(check, implementation, optional):
-    check(random_operands((5,), 72, [24], "bfloat16", *optional), implementation=implementation)
+@pytest.mark.parametrize(("rows", "k"), [(4, 72), (5, 1096)])
+def test_without_a_norm(check, implementation, rows, k, optional):
+    check(random_operands((rows,), k, [24], "bfloat16", *optional), implementation=implementation)
 
 
 def test_the_offset_of_a_scale_is_added_in_float32(implementation):
@@ -95,6 +98,7 @@ def test_the_product_is_rounded_before_the_residual(implementation):
     run = functools.partial(project, x, [kernel], residual=jnp.ones((1, 8)) / 2, implementation=implementation)
     np.testing.assert_array_equal(run()[0], 256.5)
     np.testing.assert_array_equal(run(dtype=jnp.float32)[0], 257.5)
+    np.testing.assert_array_equal(run(residual=Residual(jnp.ones((1, 8)), 1 + 2**-10))[0], 257.25)
 
 
 @pytest.mark.parametrize("size", [1e-7, 1e7])
@@ -106,11 +110,12 @@ def test_float16_weights_with_a_stream_outside_their_range(implementation, size)
     assert_close(got, want, LIMITS["float16"][0])
 
 
-def test_a_non_finite_row_spoils_no_other(implementation):
-    operands = random_operands((3,), 24, [16], "bfloat16", "scale")
+@pytest.mark.parametrize("rows", [3, 6])
+def test_a_non_finite_row_spoils_no_other(implementation, rows):
+    operands = random_operands((rows,), 24, [16], "bfloat16", "scale")
     operands["x"][1] = np.nan
     (y,) = op(**operands, implementation=implementation)
-    np.testing.assert_array_equal(np.isnan(y).any(axis=1), [False, True, False])
+    np.testing.assert_array_equal(np.isnan(y).any(axis=1), np.arange(rows) == 1)
 
 
 def test_gradients(check, implementation):
@@ -127,9 +132,7 @@ def test_vmap(implementation, count):
     assert_matches(mapped(op), mapped(formula), operands, gradients=False, implementation=implementation)
 
 
-@pytest.mark.parametrize(
-    ("rows", "k", "columns"), [(9, 16, 8), (0, 16, 8), (1, 12, 8), (1, 16, 6), (1, 16, 0), (8, 2048, 8)]
-)
+@pytest.mark.parametrize(("rows", "k", "columns"), [(9, 16, 8), (0, 16, 8), (1, 12, 8), (1, 16, 6), (1, 16, 0)])
 def test_other_calls_are_plain_products(cuda_calls, rows, k, columns):
     operands = random_operands((rows,), k, [columns], "float32")
     assert not cuda_calls(lambda operands: op(**operands), operands)

@@ -10,7 +10,8 @@ from jaxtyping import Float
 from jax_ssm._core.call import Arrays, Implementation, Op
 from jax_ssm._core.checks import Arguments
 from jax_ssm._ops.delta_step import cuda, xla
-from jax_ssm._ops.fused_step import MAX_TOKENS, Matrices, Stepped, check_convolution, run_layer, run_mixer
+from jax_ssm._ops.fused_step import MAX_TOKENS, Stepped, check_convolution, run_layer, run_mixer
+from jax_ssm._ops.project.pair import Matrices
 
 MIXER_STEP = Op("delta_mixer_step", xla.mixer, cuda.mixer)
 LAYER_STEP = Op("delta_layer_step", xla.layer, cuda.layer)

@@ -10,9 +10,10 @@ from jax import Array, lax
 from jax_ssm._core.call import Arrays
 from jax_ssm._core.dtypes import widest
 from jax_ssm._ops.delta import xla as delta
-from jax_ssm._ops.fused_step import convolve, named, of_mixer
+from jax_ssm._ops.fused_step import convolve
 from jax_ssm._ops.gated_norm import xla as gated_norm
 from jax_ssm._ops.project import xla as project
+from jax_ssm._ops.project.pair import between, named
 
 
 class Rule(NamedTuple):
@@ -65,7 +66,7 @@ def layer(
     parts = project.forward(x=x, settings=inward, **named("in_", arguments)).values()
     shapes = mixer_shapes(x, arguments)
     tokens = {name: part.reshape(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
-    results = mix(**tokens, **of_mixer(arguments))
+    results = mix(**tokens, **between(arguments))
     y = project.forward(x=lax.collapse(results["y"], 2, 4), settings=outward, **named("out_", arguments))["y0"]
     return results | {"y": y}
 

@@ -10,8 +10,9 @@ from jaxtyping import Bool, Float, Int
 from jax_ssm._core.call import Implementation, Op
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.sequences.options import Slots
-from jax_ssm._ops.fused_step import Matrices, check_convolution, run_layer, run_mixer
+from jax_ssm._ops.fused_step import check_convolution, run_layer, run_mixer
 from jax_ssm._ops.mamba2_step import cuda, xla
+from jax_ssm._ops.project.pair import Matrices
 from jax_ssm._ops.step_size import check_step_size
 
 MIXER_STEP = Op("mixer_step", xla.mixer, cuda.mixer)

@@ -5,8 +5,9 @@ import functools
 from jax import Array
 
 from jax_ssm._core.call import Arrays, Types
-from jax_ssm._ops.fused_step import call_layer, call_mixer, serves
+from jax_ssm._ops.fused_step import call_layer, call_mixer
 from jax_ssm._ops.mamba2_step import xla
+from jax_ssm._ops.project.pair import serves
 from jax_ssm._ops.project.xla import Settings
 from jax_ssm._ops.step_size import StepSize
 

@@ -8,8 +8,9 @@ from jax import Array
 
 from jax_ssm._core.call import Arrays
 from jax_ssm._core.dtypes import at_least_float32
-from jax_ssm._ops.fused_step import convolve, named, of_mixer
+from jax_ssm._ops.fused_step import convolve
 from jax_ssm._ops.project import xla as project
+from jax_ssm._ops.project.pair import between, named
 from jax_ssm._ops.ssd import xla as ssd
 
 _SCAN_ONLY = ("dt", "D", "dt_bias", "state", "step_size")
@@ -35,7 +36,7 @@ def layer(
     z, *parts = project.forward(x=x, settings=inward, **named("in_", arguments)).values()
     shapes = mixer_shapes(x, arguments)
     tokens = {name: part.reshape(shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
-    results = mix(**tokens, **of_mixer(arguments))
+    results = mix(**tokens, **between(arguments))
     y = project.forward(x=results["y"].reshape(z.shape), gate=z, settings=outward, **named("out_", arguments))["y0"]
     return results | {"y": y}
 

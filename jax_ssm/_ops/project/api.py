@@ -31,6 +31,13 @@ class Norm(NamedTuple):
     offset: float = 0.0  # added in at least float32
 
 
+class Residual(NamedTuple):
+    """Stands for a residual to which a projection's output is added times `multiplier`."""
+
+    x: Float[Array, "*rows _"]
+    multiplier: float
+
+
 def project(
     x: Float[ArrayLike, "*rows k"],
     kernels: Sequence[Float[ArrayLike, "k _"]],
@@ -38,13 +45,13 @@ def project(
     *,
     gate: Float[ArrayLike, "*rows k"] | None = None,
     norm: Norm | None = None,
-    residual: Float[ArrayLike, "*rows _"] | None = None,
+    residual: Float[Array, "*rows _"] | Residual | None = None,
     dtype: DTypeLike | None = None,
     implementation: Implementation = None,
 ) -> list[Float[Array, "*rows _"]]:
     """`[residual + norm(x · silu(gate)) @ kernel + bias for each kernel]`, with each part only if it is given.
 
-    A few rows on one device take a single launch. Any other call is plain `jax.numpy`, whatever `implementation` says.
+    A few rows on one device take one custom call. Any other call is plain `jax.numpy`, whatever `implementation` says.
 
     Args:
       x: The input. After the gate and the norm it is rounded to the dtype of the kernels.
@@ -61,6 +68,7 @@ def project(
     inputs = check.floating("x", x)
     *rows, k = inputs.shape
     operands = {"x": inputs}
+    residual, multiplier = split_residual(residual)
 
     def add(name: str, value: ArrayLike | None, *shape: int) -> None:
         if value is not None:
@@ -81,7 +89,7 @@ def project(
     add("gate", gate, *rows, k)
     add("scale", norm and norm.scale, k)
     add("residual", residual, *rows, matrices[0].shape[-1])
-    settings = check_settings(check, norm, matrices[0].dtype if dtype is None else dtype)
+    settings = check_settings(check, norm, matrices[0].dtype if dtype is None else dtype, multiplier)
     if k % settings.groups:
         check.fail(f"norm.groups is {settings.groups}, but must divide the {k} features of x.")
 
@@ -107,10 +115,15 @@ def project(
     return [y.reshape(*rows, -1) for y in results.values()]
 
 
-def check_settings(check: Arguments, norm: Norm | None, dtype: DTypeLike) -> xla.Settings:
+def split_residual(residual: Array | Residual | None) -> tuple[Array | None, float]:
+    return residual if isinstance(residual, Residual) else (residual, 1.0)
+
+
+def check_settings(check: Arguments, norm: Norm | None, dtype: DTypeLike, multiplier: float = 1.0) -> xla.Settings:
     return xla.Settings(
         epsilon=0.0 if norm is None else check.real("norm.epsilon", norm.epsilon),
         groups=1 if norm is None else check.integer("norm.groups", norm.groups, minimum=1),
         offset=0.0 if norm is None else check.real("norm.offset", norm.offset),
         dtype=jnp.dtype(dtype),
+        multiplier=check.real("residual.multiplier", multiplier),
     )

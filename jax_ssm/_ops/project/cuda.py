@@ -14,7 +14,7 @@ from jax_ssm._ops.project import xla
 _MAX_ROWS = 8
 _MAX_MATRICES = 8
 _FEWEST_WARPS = 8  # of a block; they are shared out evenly among the groups of the norm
-_MAX_INPUT_BYTES = 40 << 10  # every block prepares the whole input, in its shared memory
+_MOST_OWN_ROWS, _MOST_OWN_BYTES = 4, 40 << 10  # of an input that every block prepares for itself, in shared memory
 _INPUT_VECTOR = 8  # features are loaded this many at a time
 
 
@@ -25,7 +25,7 @@ def serves(operands: Arrays, settings: xla.Settings) -> bool:
     dtypes = {settings.dtype, *(x.dtype for x in operands.values())}
     return (
         all(dtype in (jnp.float32, jnp.bfloat16, jnp.float16) for dtype in dtypes)
-        and 0 < math.prod(rows) <= _most_rows(kernels[0])
+        and 0 < math.prod(rows) <= _MAX_ROWS
         and _FEWEST_WARPS % settings.groups == 0
         and k % (_INPUT_VECTOR * settings.groups) == 0
         and len(kernels) <= _MAX_MATRICES
@@ -35,15 +35,18 @@ def serves(operands: Arrays, settings: xla.Settings) -> bool:
 
 def forward(wanted: Types, *, settings: xla.Settings, **operands: Array) -> Arrays:
     kernels, rows = xla.matrices(operands), operands["x"].shape[0]
-    if rows > _most_rows(kernels[0]):  # `vmap` has folded its axis into the rows
+    if rows > _MAX_ROWS:  # `vmap` has folded its axis into the rows
         return xla.forward(**operands, settings=settings)
     dtype = next(iter(wanted.values())).dtype
-    return call_handler(
-        "project_forward",
-        operands,
-        {f"y{i}": jax.ShapeDtypeStruct((rows, kernel.shape[1]), dtype) for i, kernel in enumerate(kernels)},
-        **attributes(settings),
-    )
+    results = {f"y{i}": jax.ShapeDtypeStruct((rows, kernel.shape[1]), dtype) for i, kernel in enumerate(kernels)}
+    return call_handler("project_forward", operands, results | scratch(rows, kernels[0]), **attributes(settings))
+
+
+def scratch(rows: int, kernel: Array, prefix: str = "") -> dict[str, jax.ShapeDtypeStruct]:
+    """Room for the input after its gate and norm, if it is large enough for a kernel of its own to prepare it."""
+    if rows <= _MOST_OWN_ROWS and rows * len(kernel) * kernel.dtype.itemsize <= _MOST_OWN_BYTES:
+        return {}
+    return {f"{prefix}prepared": jax.ShapeDtypeStruct((_MAX_ROWS * len(kernel),), kernel.dtype)}
 
 
 def attributes(settings: xla.Settings, prefix: str = "") -> dict[str, Any]:
@@ -51,10 +54,7 @@ def attributes(settings: xla.Settings, prefix: str = "") -> dict[str, Any]:
         f"{prefix}groups": settings.groups,
         f"{prefix}epsilon": settings.epsilon,
         f"{prefix}offset": settings.offset,
+        f"{prefix}multiplier": settings.multiplier,
         f"{prefix}to_bfloat16": bool(settings.dtype == jnp.bfloat16),
         f"{prefix}to_float16": bool(settings.dtype == jnp.float16),
     }
-
-
-def _most_rows(kernel: Array) -> int:
-    return min(_MAX_ROWS, _MAX_INPUT_BYTES // max(1, kernel.shape[0] * kernel.dtype.itemsize))

@@ -18,6 +18,7 @@ class Settings(NamedTuple):
     groups: int
     offset: float
     dtype: np.dtype  # of the outputs, before the residual
+    multiplier: float  # of the outputs, as they are added to the residual
 
 
 def forward(
@@ -36,7 +37,7 @@ def forward(
     results = {}
     for i, y in enumerate(products(x, kernels, widest(kernels[0].dtype, settings.dtype))):
         y = plus(y, weights.get(f"bias{i}")).astype(settings.dtype)
-        results[f"y{i}"] = plus(y, residual)
+        results[f"y{i}"] = add_residual(y, residual, settings.multiplier)
     return results
 
 
@@ -67,6 +68,10 @@ def rms_norm(x: Array, scale: ArrayLike | None, epsilon: float, groups: int = 1,
         return x
     factor = jnp.asarray(scale).astype(x.dtype)
     return x * lax.broadcast_to_rank(factor + offset if offset else factor, x.ndim)
+
+
+def add_residual(y: Array, residual: Array | None, multiplier: float) -> Array:
+    return plus(y if multiplier == 1 else y.astype(widest(y, residual)) * multiplier, residual)
 
 
 def plus(y: Array, term: Array | None) -> Array:

@@ -18,6 +18,7 @@ struct Grid {
   int shared_bytes = 0;
   int cluster_blocks = 1;
   bool starts_early = false;
+  bool leaves_room = false;
 };
 
 template <typename Params>

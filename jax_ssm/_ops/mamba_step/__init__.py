@@ -1,0 +1,1 @@
+"""Private: one token of a Mamba-1 layer, as one custom call."""
