@@ -74,8 +74,8 @@ def rows() -> list[Row]:
     inward = [CHANNELS, CHANNELS, STATE_SIZE, STATE_SIZE, HEADS]
     return [
         *(mixer_row(b) for b in (1, 64)),
-        *(project_row(b, WIDTH, inward, output=False) for b in (1, 4)),
-        *(project_row(b, CHANNELS, [WIDTH], output=True) for b in (1, 4)),
+        *(project_row(b, WIDTH, inward, output=False) for b in (1, 4, 8)),
+        *(project_row(b, CHANNELS, [WIDTH], output=True) for b in (1, 4, 8)),
         *(delta_mixer_row(b) for b in (1, 64, 256)),
         project_row(1, 4096, [4096, 2048, 2048, 4096, 32, 32], output=False),
         project_row(1, 4096, [12288, 12288], output=False),

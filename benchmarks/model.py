@@ -29,6 +29,13 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "n_groups": 1,
         "tie_word_embeddings": True,
     },
+    "mamba-2.8b": {
+        "model_type": "mamba",
+        "vocab_size": 50280,
+        "hidden_size": 2560,
+        "num_hidden_layers": 64,
+        "tie_word_embeddings": True,
+    },
     "granite-4.0-h-micro": {
         "model_type": "granitemoehybrid",
         "vocab_size": 100352,
@@ -61,6 +68,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
 }
 MATRICES = {  # the weights in the layers' projections
     "mamba2-2.7b": 64 * 2560 * (10576 + 5120),
+    "mamba-2.8b": 64 * 5120 * (3 * 2560 + 192 + 160),
     "granite-4.0-h-micro": 2048 * (36 * (8512 + 4096) + 4 * (3072 + 2048) + 40 * 3 * 8192),
     "qwen3.5-9b": 4096 * (24 * (12352 + 4096) + 8 * (10240 + 4096) + 32 * 3 * 12288),
 }
@@ -120,6 +128,7 @@ def model_rows(name: str, config: dict[str, Any], matrices: int, b: int, t: int,
 
 def rows() -> list[Row]:
     sizes = {name: [(1, 1024), (64, 256)] for name in CONFIGS} | {"qwen3.5-9b": [(1, 1024)]}
+    sizes |= {"mamba-2.8b": [(1, 1024)], "granite-4.0-h-micro": [(1, 1024), (8, 256), (64, 256)]}
     cases = [(name, CONFIGS[name], MATRICES[name], b, t) for name in CONFIGS for b, t in sizes[name]]
     _, narrow = model_rows(*cases[1], state_dtype="bfloat16")  # as mamba-ssm decodes
     return [*(row for case in cases for row in model_rows(*case)), narrow]
