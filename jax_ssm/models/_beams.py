@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ssm.models._decoding import NOT_FINITE, Weights, prefill, read_token
+from jax_ssm._ops.sample.settings import NOT_FINITE
+from jax_ssm.models._decoding import Weights, prefill, read_token
 from jax_ssm.models._model import CausalLM
 from jax_ssm.models._state import State, take_rows
 

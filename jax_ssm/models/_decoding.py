@@ -1,4 +1,4 @@
-"""The compiled steps that sampling and beam search share."""
+"""The compiled steps of beam search that read prompts and tokens."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -14,8 +14,6 @@ from jax_ssm.models._layer import uses_pages
 from jax_ssm.models._model import CausalLM, last_real, run_layers
 from jax_ssm.models._state import State
 from jax_ssm.nn._batch import Batch
-
-NOT_FINITE = -1  # stands for the token that could not be chosen, because a logit was NaN or infinite
 
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 32, 1024
 _SMALLEST_CACHE = 256
@@ -44,7 +42,7 @@ def _run(step: Callable[..., Any], static: Any, structure: Any, leaves: list[Arr
 
 
 def prefill(
-    model: CausalLM, weights: Weights, prompts: Sequence[np.ndarray], room: int, num_beams: int = 1
+    model: CausalLM, weights: Weights, prompts: Sequence[np.ndarray], room: int, num_beams: int
 ) -> tuple[Array, State]:
     """Each prompt's last hidden features, and a state that can take `room` more tokens.
 
@@ -53,9 +51,9 @@ def prefill(
     """
     lengths = np.array([len(prompt) for prompt in prompts], np.int32)
     longest = int(lengths.max())
-    chunk = min(_bucket(longest, _SHORTEST_CHUNK), _LONGEST_CHUNK)
+    chunk = min(bucket(longest, _SHORTEST_CHUNK), _LONGEST_CHUNK)
     tokens = np.stack([np.pad(prompt, (0, longest + chunk - len(prompt))) for prompt in prompts])
-    capacity = _bucket(longest + room, _SMALLEST_CACHE) if uses_pages(model.layers) else 0
+    capacity = bucket(longest + room, _SMALLEST_CACHE) if uses_pages(model.layers) else 0
     _limits.check_capacity(capacity)
     _, state = weights.shapes(_start, None, batch=len(prompts), capacity=capacity)
     _limits.check_memory(state, len(prompts), num_beams, capacity, model.vocabulary)
@@ -65,7 +63,8 @@ def prefill(
     return carry
 
 
-def _bucket(size: int, smallest: int) -> int:
+def bucket(size: int, smallest: int) -> int:
+    """The next power of two."""
     return max(smallest, 1 << (size - 1).bit_length())
 
 

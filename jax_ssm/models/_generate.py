@@ -1,8 +1,8 @@
-"""The signature and checks of `generate`."""
+"""The signature and checks of `generate`, which runs on the serving engine unless it searches beams."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,15 @@ import numpy as np
 from jax import Array
 
 from jax_ssm._core.checks import Arguments
-from jax_ssm.models import _beams, _limits, _sampling
-from jax_ssm.models._decoding import NOT_FINITE
+from jax_ssm._ops.sample.settings import NOT_FINITE
+from jax_ssm.models import _beams, _limits
+from jax_ssm.models._layer import uses_pages
 from jax_ssm.models._model import CausalLM
 
-# A float32 holds these and their reciprocals. Beyond them, a temperature changes no probability any further.
-_COLDEST, _HOTTEST = 1e-36, 1e36
+if TYPE_CHECKING:
+    from jax_ssm.serving import Engine
+
+_PROMPTS = "a list of lists of token ids, as in [[5, 6]]"
 
 
 def generate(
@@ -49,92 +52,85 @@ def generate(
     Raises:
       FloatingPointError: If the model gives a NaN or infinite logit for a prompt whose answer has not ended.
     """
-    rows = check_prompts(model, prompts)
-    results: list[list[int]] = [[] for _ in rows]
-    for row, token in new_tokens(model, rows, max_new_tokens, temperature, top_k, top_p, num_beams, eos_id, key):
-        results[row].append(token)
-    return results
-
-
-def check_prompts(model: CausalLM, prompts: Iterable[Iterable[int]]) -> list[np.ndarray]:
-    """Reads `prompts` once, and gives each as an array of tokens that `model` has."""
     check = Arguments("generate")
-    if not isinstance(model, CausalLM):
-        check.fail(f"model is a {type(model).__name__}. Pass the CausalLM from load.", TypeError)
+    check_model(check, model)
     if not np.iterable(prompts):
-        check.fail(f"prompts is {prompts!r:.40}. Pass a list of lists of token ids, as in [[5, 6]].", TypeError)
-    return [_check_prompt(check, i, prompt, model.vocabulary) for i, prompt in enumerate(prompts)]
-
-
-def new_tokens(
-    model: CausalLM,
-    rows: Sequence[np.ndarray],
-    max_new_tokens: int,
-    temperature: float,
-    top_k: int | None,
-    top_p: float | None,
-    num_beams: int,
-    eos_id: int | Sequence[int] | None,
-    key: Array | None,
-) -> Iterator[tuple[int, int]]:
-    """`generate` on the rows from `check_prompts`, as each row's index with its next token, once that is known."""
-    check = Arguments("generate")
+        check.fail(f"prompts is {prompts!r:.40}. Pass {_PROMPTS}.", TypeError)
+    rows = [check_prompt(check, f"prompts[{i}]", each, model.vocabulary, _PROMPTS) for i, each in enumerate(prompts)]
     count = check.integer("max_new_tokens", max_new_tokens)
     width = check.integer("num_beams", num_beams, minimum=1)
-    top_k = None if top_k is None else check.integer("top_k", top_k, minimum=1)
-    sampler = _check_sampler(check, temperature, top_p, key)
-    if sampler is not None and width > 1:
+    settings = _check_settings(check, temperature, top_k, top_p, key)
+    if temperature > 0 and width > 1:
         check.fail(f"num_beams is {width} and temperature {temperature}, but beam search does not sample. Drop one.")
     given = np.ravel(np.asarray(model.source.end_tokens(check) if eos_id is None else eos_id)).tolist()
     ends = {check.integer("eos_id", end) for end in given}
 
     if not (rows and count):
-        return
+        return [[] for _ in rows]
     _limits.check_search(count, width, model.vocabulary, can_end=bool(ends))
     if width > 1:
-        for row, tokens in enumerate(_beams.search(model, rows, count, width, ends)):
-            yield from ((row, _check_token(check, model, row, token)) for token in tokens)
-        return
-    going = list(range(len(rows)))
-    for tokens in _sampling.stream(model, rows, count, sampler, top_k):
-        yield from ((row, _check_token(check, model, row, tokens[row])) for row in going)
-        going = [row for row in going if tokens[row] not in ends]
-        if not going:
-            return
+        answers = _beams.search(model, rows, count, width, ends)
+        failed = [NOT_FINITE in answer for answer in answers]
+    else:
+        from jax_ssm.serving import Sampling  # which is built on this package
+
+        _limits.check_answers(0 if ends else len(rows) * count)
+        sampling = Sampling(max_new_tokens=min(count, _limits.MOST_TOKENS), eos_id=tuple(ends), **settings)
+        outputs = engine_for(model, rows, count).generate(rows, sampling)
+        answers, failed = [each.tokens for each in outputs], [each.finish_reason == "error" for each in outputs]
+    if any(failed):
+        fail_not_finite(model, f"prompts[{failed.index(True)}]")
+    return answers
 
 
-def _check_token(check: Arguments, model: CausalLM, row: int, token: int) -> int:
-    if token == NOT_FINITE:
-        advice = "Check its weights for NaN and infinity."
-        if model.dtype == jnp.float16:
-            advice = "It computes in float16, which overflows past 65,504. Load it in bfloat16 or float32."
-        check.fail(f"the model gave a NaN or infinite logit for prompts[{row}]. {advice}", FloatingPointError)
-    return token
+def engine_for(model: CausalLM, prompts: Sequence[Sized], max_new_tokens: int, *, tokenizer: Any = None) -> "Engine":
+    """An engine with just the room and the programs for these prompts. Its requests can have no penalties."""
+    from jax_ssm.serving._engine import EngineForPrompts
+
+    lengths = [len(prompt) for prompt in prompts]
+    if uses_pages(model.layers):
+        _limits.check_capacity(max(lengths) + max_new_tokens)
+    return EngineForPrompts(Arguments("generate"), model, lengths, max_new_tokens, tokenizer)
 
 
-def _check_prompt(check: Arguments, i: int, prompt: Any, vocabulary: int) -> np.ndarray:
+def fail_not_finite(model: CausalLM, prompt: str) -> NoReturn:
+    advice = "Check its weights for NaN and infinity."
+    if model.dtype == jnp.float16:
+        advice = "It computes in float16, which overflows past 65,504. Load it in bfloat16 or float32."
+    Arguments("generate").fail(f"the model gave a NaN or infinite logit for {prompt}. {advice}", FloatingPointError)
+
+
+def check_model(check: Arguments, model: Any) -> None:
+    if not isinstance(model, CausalLM):
+        check.fail(f"model is a {type(model).__name__}. Pass the CausalLM from load.", TypeError)
+
+
+def check_prompt(check: Arguments, name: str, prompt: Any, vocabulary: int, wanted: str) -> np.ndarray:
+    """Reads `prompt` once, and gives it as an int32 array of tokens that the model has."""
     prompt = list(prompt) if isinstance(prompt, Iterator) else prompt
-    tokens = np.asarray(prompt)
+    try:
+        tokens = np.asarray(prompt)
+    except ValueError:  # it is ragged
+        tokens = np.asarray(None)
     if tokens.size == 0:
-        check.fail(f"prompts[{i}] is empty. Give it at least one token, such as the one that starts a text.")
+        check.fail(f"{name} is empty. Give it at least one token, such as the one that starts a text.")
     if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
-        check.fail(f"prompts[{i}] is {prompt!r:.40}. Pass a list of lists of token ids, as in [[5, 6]].", TypeError)
+        check.fail(f"{name} is {prompt!r:.40}. Pass {wanted}.", TypeError)
     for token in tokens[(tokens < 0) | (tokens >= vocabulary)]:
-        check.fail(f"prompts[{i}] has token {token}, outside the model's {vocabulary}. Use the model's own tokenizer.")
+        check.fail(f"{name} has token {token}, outside the model's {vocabulary}. Use the model's own tokenizer.")
     return tokens.astype(np.int32)
 
 
-def _check_sampler(check: Arguments, temperature: float, top_p: float | None, key: Any) -> _sampling.Sampler | None:
+def _check_settings(check: Arguments, temperature: float, top_k: Any, top_p: Any, key: Any) -> dict[str, Any]:
+    """The keywords for `Sampling`."""
+    top_k = None if top_k is None else check.integer("top_k", top_k, minimum=1)
     if not 0 <= check.real("temperature", temperature) < math.inf:
         check.fail(f"temperature is {temperature}, but must be finite and at least 0.")
     if top_p is not None and not 0 < check.real("top_p", top_p) <= 1:
         check.fail(f"top_p is {top_p}, but must be above 0 and at most 1.")
     if temperature == 0:
-        return None
+        return {}
     if not isinstance(key, jax.Array):
         check.fail(f"temperature is {temperature}, but key is {key!r}. Pass key=jax.random.key(seed) to sample.")
-    return _sampling.Sampler(
-        jax.random.fold_in(key, 0),  # the sampler is donated, so it gets a key of its own
-        jnp.float32(min(max(float(temperature), _COLDEST), _HOTTEST)),
-        None if top_p is None or top_p == 1 else jnp.float32(float(top_p)),
-    )
+    high, low = jax.random.bits(key, (2,), jnp.uint32).tolist()
+    return {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": high << 32 | low}

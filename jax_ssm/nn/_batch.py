@@ -27,7 +27,8 @@ class Batch:
       past: The tokens that each sequence already holds.
       table: Each sequence's pages. Without it, sequence `i` has page `i` and no other.
       beams: As for `decode_attention`. The token of index `j` is at `j % c` on its last axis.
-      num_decoding: With `offsets` and `slots`: this many leading sequences have one token each, from token 0 on.
+      num_decoding: With `offsets` and `slots`: this many leading sequences have one token each, from token 0 on. If
+        other sequences follow, the last of these may instead be idle, with no token and negative slots.
     """
 
     lengths: Array | None = None
@@ -78,7 +79,8 @@ class Batch:
         # To the other sequences the decoded tokens are padding, so the inputs need no slicing.
         prompts = replace(self, offsets=self.offsets[n:], slots=(read[n:], write[n:]), num_decoding=0)
         y, state = mix(prompts, state, *inputs)
-        return lax.dynamic_update_slice_in_dim(y, decoded, 0, axis=1), state
+        is_decoded = (jnp.arange(n) < gathered(self.offsets, 0)[n]).reshape(1, n, *[1] * (y.ndim - 2))
+        return lax.dynamic_update_slice_in_dim(y, jnp.where(is_decoded, decoded, y[:, :n]), 0, axis=1), state
 
     def new_tokens(self, t: int) -> Array | int:
         """How many real tokens each sequence has, if `lengths` or `offsets` have been clipped to `t`."""

@@ -1,0 +1,154 @@
+"""Chooses an engine's sizes from its model, its device and any that the user gives."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jax_ssm._core.checks import Arguments
+from jax_ssm.models._decoding import bucket
+from jax_ssm.models._limits import MOST_TOKENS, check_fits, device_memory
+from jax_ssm.models._model import CausalLM
+from jax_ssm.serving._runner import SCORED_AT_ONCE, allocator
+from jax_ssm.serving._sizes import MOST_STEPS, PAGE, Shape, Sizes, pages_for
+from jax_ssm.serving._weights import Weights
+
+
+class _Defaults(NamedTuple):
+    max_requests: int
+    step_tokens: int
+    cache_tokens: int  # at most
+
+
+_ON_ACCELERATOR, _ON_CPU = _Defaults(256, 2048, 2**22), _Defaults(8, 256, 2**14)
+_CONTEXT = 2**15  # of a model whose config states none
+_MOST_REQUESTS, _MOST_STEP_TOKENS = 2**14, 2**20
+_MOST_PROMPTS_AT_ONCE = 1024  # for `generate`
+# The host takes milliseconds over a call's hundreds of arrays. So a call decodes until it has moved about this much.
+_BYTES_A_CALL = 48e9
+
+
+class _Costs:
+    """In bytes on each device.
+
+    Attributes:
+      memory: All that the device has.
+      free: What the pool and a step's temporary arrays may take.
+    """
+
+    def __init__(self, model: CausalLM, weights: Weights) -> None:
+        probe = allocator(weights, Sizes(1, PAGE, 1, 1, (), prefix_cache=False, penalties=False))
+        # Only compiling shows how a mesh splits the pool.
+        carry = probe(weights.leaves) if len(weights.home.device_set) > 1 else probe.eval_shape(weights.leaves)
+        self.slot = _bytes([layer.by_slot for layer in carry.layers])
+        self.page = _bytes([layer.by_page for layer in carry.layers])
+        self.weights, self._model = _bytes(weights.leaves), model
+
+        device = min(weights.home.addressable_devices, key=lambda device: device.id)
+        self.on_cpu, self.memory = device.platform == "cpu", device_memory(device)
+        used = (device.memory_stats() or {}).get("bytes_in_use", 0)
+        self.free = self.memory / 4 if self.on_cpu else 0.9 * (self.memory - used)
+
+    def scratch(self, rows: int, step_tokens: int) -> int:
+        """An allowance for logits and activations."""
+        return 16 * rows * self._model.vocabulary + 128 * step_tokens * self._model.width
+
+    def pool(self, seats: int, slots: int, pages: int, max_length: int) -> int:
+        return slots * self.slot + pages * self.page + (4 * seats * pages_for(max_length) if self.page else 0)
+
+    def decoding_shape(self, rows: int) -> Shape:
+        steps = 1 if self.on_cpu else math.ceil(_BYTES_A_CALL / (self.weights + 2 * rows * self.slot))
+        return Shape(rows, 0, rows, min(steps, MOST_STEPS))
+
+
+def for_serving(
+    check: Arguments, model: CausalLM, weights: Weights, *, prefix_cache: bool, **given: int | None
+) -> Sizes:
+    """`given` has `max_requests`, `max_length`, `cache_tokens` and `step_tokens`, each None for its default."""
+    seats, length, cache, step = (
+        _check_size(check, name, given[name], most)
+        for name, most in {
+            "max_requests": _MOST_REQUESTS,
+            "max_length": MOST_TOKENS,
+            "cache_tokens": MOST_TOKENS,
+            "step_tokens": _MOST_STEP_TOKENS,
+        }.items()
+    )
+    costs = _Costs(model, weights)
+    defaults = _ON_CPU if costs.on_cpu else _ON_ACCELERATOR
+    step = step or max(defaults.step_tokens, 2 * (seats or 0))
+    free = max(costs.free - costs.scratch((seats or defaults.max_requests) + SCORED_AT_ONCE // 2, step), 0)
+    for_pages = 0 if not costs.page else pages_for(cache) * costs.page if cache else free / 2
+    room = max(free - for_pages, 0) / costs.slot if costs.slot else math.inf  # in slots
+
+    if seats is None:
+        seats = defaults.max_requests
+        while seats > 1 and seats * (1.25 if prefix_cache else 1) > room:
+            seats //= 2
+    seats = min(seats, step)  # each takes a token of every step
+    spare = int(max(min(room - seats, max(2 * seats, 8)), 2)) if prefix_cache else 0
+    slots = seats + spare if costs.slot else 0
+
+    context = length or _context(model)
+    if costs.page and cache is None:
+        wanted = min((2 if prefix_cache else 1) * seats * pages_for(context) * PAGE, defaults.cache_tokens)
+        cache = max(int(min(wanted, (free - slots * costs.slot) / costs.page * PAGE)) // PAGE * PAGE, length or PAGE)
+    pages = pages_for(cache or 0) if costs.page else 0
+    length = min(context, pages * PAGE) if pages else context
+    needed = costs.weights + costs.pool(seats, slots, pages, length) + 4 * seats * model.vocabulary
+    check_fits(check, needed, costs.memory, ["max_requests", *["max_length", "cache_tokens"] * bool(pages)])
+    return Sizes(seats, length, slots, pages, _shapes(costs, seats, step), prefix_cache)
+
+
+def for_prompts(check: Arguments, model: CausalLM, weights: Weights, lengths: Sequence[int], count: int) -> Sizes:
+    """Room to add `count` tokens to prompts of these lengths, with two programs.
+
+    The sizes are powers of two, so that other prompts often have the same.
+    """
+    costs = _Costs(model, weights)
+    needs = sorted((bucket(length + count, 256) for length in lengths), reverse=True)
+    length = needs[0] if costs.page else 2 * MOST_TOKENS
+    seats = min(bucket(len(lengths), 1), _MOST_PROMPTS_AT_ONCE)
+    most_tokens = (_ON_CPU if costs.on_cpu else _ON_ACCELERATOR).step_tokens
+    step = max(min(bucket(sum(lengths), 128), most_tokens), 2 * seats)
+    while True:
+        pages = bucket(sum(needs[:seats]), 1) // PAGE if costs.page else 0
+        needed = costs.pool(seats, seats, pages, length)
+        if seats == 1 or needed + costs.scratch(seats, step) <= costs.free:
+            break
+        seats //= 2
+    check_fits(check, costs.weights + needed, costs.memory, ["max_new_tokens", "the length of the longest prompt"])
+    shapes = costs.decoding_shape(seats), Shape(seats, seats, step)
+    return Sizes(seats, length, seats if costs.slot else 0, pages, shapes, prefix_cache=False, penalties=False)
+
+
+def _shapes(costs: _Costs, seats: int, step_tokens: int) -> tuple[Shape, ...]:
+    """Few rows cost little more than one, since reading the weights takes the time. So the small sizes lie far apart."""
+    rows = {size for size in (1, 4, 16, *(64 << i for i in range(8))) if size < seats} | {seats}
+    prompts = min(seats, max(4, step_tokens // 64))
+    mixed = [
+        Shape(decoding, prompts, tokens)
+        for decoding in ((seats // 8, seats) if seats >= 64 else (seats,))
+        for tokens in (step_tokens >> i for i in range(4))
+        if tokens == step_tokens or tokens >= max(64, 2 * decoding)
+    ]
+    return tuple(sorted([*map(costs.decoding_shape, rows), *mixed]))
+
+
+def _check_size(check: Arguments, name: str, value: Any, most: int) -> int | None:
+    if value is not None and check.integer(name, value, minimum=1) > most:
+        check.fail(f"{name} is {value}, but must be at most {most}.")
+    return None if value is None else int(value)
+
+
+def _context(model: CausalLM) -> int:
+    stated = model.config.get("max_position_embeddings")
+    return min(stated, MOST_TOKENS) if type(stated) is int and stated > 1 else _CONTEXT
+
+
+def _bytes(tree: Any) -> int:
+    def on_one_device(x: Any) -> tuple[int, ...]:
+        return x.sharding.shard_shape(x.shape) if isinstance(x, jax.Array) else x.shape
+
+    return sum(math.prod(on_one_device(x)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
