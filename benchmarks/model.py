@@ -1,11 +1,10 @@
 """Whole models with random bfloat16 weights, in wall time. A case is the model, the batch and the tokens of a call.
 
-Prefill reads a chunk of a prompt, and decoding is one step of `generate`. Attention has 1,024 tokens behind it. The
+Prefill reads a chunk of a prompt, and decoding is one step of the engine that `generate` uses. Attention has 1,024 tokens behind it. The
 scan's state is float32, unless a row names another dtype. Of an embedding that is not also the head, the floor counts
 only the tokens' rows.
 """
 
-import dataclasses
 import functools
 import json
 from typing import Any
@@ -17,9 +16,20 @@ from flax import nnx
 from jax import Array
 
 from benchmarks.harness import Row, case_name, implementations, normal, random_parameters
-from jax_ssm.models import CausalLM, _sampling
+from benchmarks.harness.timing import on_gpu
+from jax_ssm.models import CausalLM, State
+from jax_ssm.models._layer import uses_pages
+from jax_ssm.serving import _inputs, _programs
+from jax_ssm.serving._sizes import MOST_STEPS, Shape, Sizes, pages_for
 
 CONFIGS: dict[str, dict[str, Any]] = {
+    "mamba-2.8b": {
+        "model_type": "mamba",
+        "vocab_size": 50280,
+        "hidden_size": 2560,
+        "num_hidden_layers": 64,
+        "tie_word_embeddings": True,
+    },
     "mamba2-2.7b": {
         "model_type": "mamba2",
         "vocab_size": 50288,
@@ -27,13 +37,6 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "num_hidden_layers": 64,
         "num_heads": 80,
         "n_groups": 1,
-        "tie_word_embeddings": True,
-    },
-    "mamba-2.8b": {
-        "model_type": "mamba",
-        "vocab_size": 50280,
-        "hidden_size": 2560,
-        "num_hidden_layers": 64,
         "tie_word_embeddings": True,
     },
     "granite-4.0-h-micro": {
@@ -67,8 +70,8 @@ CONFIGS: dict[str, dict[str, Any]] = {
     },
 }
 MATRICES = {  # the weights in the layers' projections
-    "mamba2-2.7b": 64 * 2560 * (10576 + 5120),
     "mamba-2.8b": 64 * 5120 * (3 * 2560 + 192 + 160),
+    "mamba2-2.7b": 64 * 2560 * (10576 + 5120),
     "granite-4.0-h-micro": 2048 * (36 * (8512 + 4096) + 4 * (3072 + 2048) + 40 * 3 * 8192),
     "qwen3.5-9b": 4096 * (24 * (12352 + 4096) + 8 * (10240 + 4096) + 32 * 3 * 12288),
 }
@@ -82,40 +85,48 @@ def abstract(config: str, implementation: Any = None) -> CausalLM:
 
 
 def model_rows(name: str, config: dict[str, Any], matrices: int, b: int, t: int, state_dtype: str = "") -> list[Row]:
-    key, steps = json.dumps(config), _sampling.steps_per_call()
-    label = [state_dtype] if state_dtype else []
+    key, label = json.dumps(config), [state_dtype] if state_dtype else []
+    shape, pages = Shape(b, 0, b, MOST_STEPS if on_gpu() else 1), pages_for(PAST + MOST_STEPS)
 
-    def inputs(new: int) -> dict[str, Any]:
+    def randomized(layers: Any) -> Any:
+        return jax.tree.map(lambda x: normal(*x.shape, dtype=state_dtype or x.dtype), layers)
+
+    def prefill_inputs() -> dict[str, Any]:
         model = abstract(key)
-        shapes = jax.eval_shape(lambda: model.init_state(b, PAST + t))
-        layers = jax.tree.map(lambda x: normal(*x.shape, dtype=state_dtype or x.dtype), shapes.layers)
-        state = dataclasses.replace(shapes, layers=layers, lengths=jnp.full(b, PAST))
-        tokens = jnp.asarray(np.random.default_rng(0).integers(model.vocabulary, size=(b, new)))
-        return {"weights": random_parameters(model), "tokens": tokens, "state": (normal(b, model.width), state)}
+        layers = randomized(jax.eval_shape(lambda: model.init_state(b, PAST + t)).layers)
+        tokens = jnp.asarray(np.random.default_rng(0).integers(model.vocabulary, size=(b, t)))
+        return {"weights": random_parameters(model), "tokens": tokens, "state": layers}
 
-    def unpack(weights: list[Array], state: Any, implementation: str) -> tuple[CausalLM, Array, Any]:
-        model = jax.tree.unflatten(jax.tree.structure(abstract(key, implementation)), weights)
-        return model, state[0], dataclasses.replace(state[1], lengths=jnp.full(b, PAST))
+    def decode_inputs() -> dict[str, Any]:
+        model, packed = abstract(key), _inputs.idle(shape)
+        rows = _inputs.unpack(shape, packed)
+        rows.seat[:] = rows.read[:] = rows.write[:] = np.arange(b)
+        rows.past[:], rows.length[:], rows.tokens[:] = PAST, shape.steps, _inputs.ON_DEVICE
+        sizes = Sizes(b, PAST + MOST_STEPS, b, b * pages, (), prefix_cache=False, penalties=False)
+        layers = randomized(jax.eval_shape(lambda: _programs.allocate(model, sizes)).layers)
+        table = jnp.arange(b * pages, dtype=jnp.int32).reshape(b, pages) if uses_pages(model.layers) else None
+        carry = _programs.Carry(layers, jnp.arange(b, dtype=jnp.int32), table, None)
+        return {"weights": random_parameters(model), "packed": jnp.asarray(packed), "state": carry}
+
+    def unflatten(weights: list[Array], implementation: str) -> CausalLM:
+        return jax.tree.unflatten(jax.tree.structure(abstract(key, implementation)), weights)
 
     def prefill(weights: list[Array], tokens: Array, state: Any, implementation: str) -> tuple[Array, Any]:
-        model, hidden, state = unpack(weights, state, implementation)
-        logits, state = model.extend(tokens, state, logits="last")
-        return logits, (hidden, state)
+        logits, state = unflatten(weights, implementation).extend(
+            tokens, State(state, jnp.full(b, PAST)), logits="last"
+        )
+        return logits, state.layers
 
-    def decode(weights: list[Array], tokens: Array, state: Any, implementation: str) -> tuple[Array, Any]:
-        model, hidden, state = unpack(weights, state, implementation)
-        tokens, (hidden, state, _) = _sampling.decode(model, (hidden, state, None), steps=steps)
-        return tokens, (hidden, state)
+    def decode(weights: list[Array], packed: Array, state: Any, implementation: str) -> tuple[Array, Any]:
+        return _programs.decode(unflatten(weights, implementation), state, packed, shape=shape, alone=b == 1)[::-1]
 
-    def row(new: int, kind: str, call: Any, steps: int = 1) -> Row:
-        calls, make = implementations(call, "cuda"), functools.partial(inputs, new)
-        operations = 2 * b * new * matrices
+    def row(new: int, kind: str, inputs: Any, call: Any, steps: int = 1) -> Row:
         unread_rows = 0 if config.get("tie_word_embeddings") else max(0, config["vocab_size"] - b * new)
         return Row(
             f"{case_name('model', (name, b, new), *label)}/{kind}",
-            make,
-            calls,
-            operations,
+            inputs,
+            implementations(call, "cuda"),
+            2 * b * new * matrices,
             stateful=True,
             wall=True,
             tokens=b * new,
@@ -123,12 +134,17 @@ def model_rows(name: str, config: dict[str, Any], matrices: int, b: int, t: int,
             unread_bytes=2 * unread_rows * config["hidden_size"],
         )
 
-    return [row(t, "prefill", prefill), row(1, "decode", decode, steps)]
+    return [row(t, "prefill", prefill_inputs, prefill), row(1, "decode", decode_inputs, decode, shape.steps)]
 
 
 def rows() -> list[Row]:
-    sizes = {name: [(1, 1024), (64, 256)] for name in CONFIGS} | {"qwen3.5-9b": [(1, 1024)]}
-    sizes |= {"mamba-2.8b": [(1, 1024)], "granite-4.0-h-micro": [(1, 1024), (8, 256), (64, 256)]}
-    cases = [(name, CONFIGS[name], MATRICES[name], b, t) for name in CONFIGS for b, t in sizes[name]]
-    _, narrow = model_rows(*cases[1], state_dtype="bfloat16")  # as mamba-ssm decodes
-    return [*(row for case in cases for row in model_rows(*case)), narrow]
+    def both(name: str, b: int, t: int, state_dtype: str = "") -> list[Row]:
+        return model_rows(name, CONFIGS[name], MATRICES[name], b, t, state_dtype)
+
+    return [
+        *(row for name in ("mamba2-2.7b", "granite-4.0-h-micro") for row in both(name, 1, 1024) + both(name, 64, 256)),
+        *both("qwen3.5-9b", 1, 1024),
+        both("mamba2-2.7b", 64, 256, "bfloat16")[1],  # as mamba-ssm decodes
+        both("mamba-2.8b", 1, 1024)[1],
+        both("granite-4.0-h-micro", 8, 1024)[1],
+    ]

@@ -24,6 +24,7 @@ _TITLES = {
     "attention": "Cached attention",
     "layer": "A whole Mamba-2 layer",
     "model": "Whole models",
+    "serving": "Serving",
     "train": "Whole training steps",
     "loss": "Cross-entropy of a linear head",
     "softmax": "Softmax",
@@ -70,6 +71,8 @@ def tables(results: Results) -> str:
         parts += [f"### {_TITLES.get(family, family)}", _markdown(header, lines, text_columns=1)]
         if profiled := {name: row["times"][OURS] for name, row in rows.items() if "kinds" in row["times"][OURS]}:
             parts.append(_profiles(profiled))
+        if served := {name: row["times"][OURS] for name, row in rows.items() if "latencies_ms" in row["times"][OURS]}:
+            parts.append(_latencies(served))
     entries = [entry for row in _measured(results).values() for entry in row["times"].items()]
     if versions := {(who, entry["version"]) for who, entry in entries if who != OURS}:
         listed = ", ".join(f"{who} ({version})" for who, version in sorted(versions))
@@ -132,6 +135,15 @@ def _profiles(figures: Rows) -> str:
     return _markdown(["our kernels by kind", "tracing and compiling, s", *kinds], lines, text_columns=1)
 
 
+def _latencies(figures: Rows) -> str:
+    kinds = list(dict.fromkeys(kind for each in figures.values() for kind in each["latencies_ms"]))
+    lines = [
+        [_case(name), *(_figure(each["latencies_ms"][kind]) if kind in each["latencies_ms"] else "" for kind in kinds)]
+        for name, each in figures.items()
+    ]
+    return _markdown(["our latencies, ms", *kinds], lines, text_columns=1)
+
+
 def _case(name: str) -> str:
     return name.partition("/")[2].replace(",", ", ").replace("/", ": ")
 
@@ -146,7 +158,7 @@ def _cells(name: str, row: dict[str, Any], others: list[str]) -> list[str]:
         _figure(row["floor_us"]),
         f"{min(times.values()) / ours:.2f}" if times else "",
         f"{ours / row['floor_us']:.2f}" if row["floor_us"] else "",
-        f"{row['times'][OURS]['scratch_mib']:.0f}",
+        f"{row['times'][OURS]['scratch_mib']:.0f}" if "scratch_mib" in row["times"][OURS] else "",
         *([f"{rate:,}"] if (rate := row["times"][OURS].get("tokens_per_second")) else []),
     ]
 

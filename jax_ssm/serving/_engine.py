@@ -19,13 +19,12 @@ from jax_ssm.serving._request import Request
 from jax_ssm.serving._runner import Runner
 from jax_ssm.serving._sampling import Sampling, device_settings, has_penalty
 from jax_ssm.serving._sizes import Sizes
-from jax_ssm.serving._text import Chat, Decoder, Encoder
 from jax_ssm.serving._weights import Weights, without_adapters
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Prompt = Iterable[int] | str | Chat
+Prompt = Iterable[int] | str | Sequence[Mapping[str, Any]]
 
 
 class Stats(NamedTuple):
@@ -97,7 +96,11 @@ class Engine:
         self.max_requests, self.max_length = sizes.seats, sizes.max_length
         self._weights, self._source, self._vocabulary = weights, model.source, model.vocabulary
         self._tokenizer = tokenizer
-        self._encoder, self._decoder = (None, None) if tokenizer is None else (Encoder(tokenizer), Decoder(tokenizer))
+        self._encoder = self._decoder = None
+        if tokenizer is not None:
+            from jax_ssm.serving._text import Decoder, Encoder  # they need `tokenizers`, and tokens alone do not
+
+            self._encoder, self._decoder = Encoder(tokenizer), Decoder(tokenizer)
         self._loop, self._ids = Loop(Runner(weights, sizes), model.vocabulary), itertools.count()
 
     @property

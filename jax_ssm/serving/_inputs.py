@@ -1,5 +1,6 @@
 """A plan as one array of integers, so that a step takes one transfer to the device."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,13 +37,13 @@ class Inputs(NamedTuple):
 def unpack(shape: Shape, packed: Any) -> Inputs:
     parts, start = [], 0
     for each in _shapes(shape):
-        parts.append(packed[start : (start := start + int(np.prod(each)))].reshape(each))
+        parts.append(packed[start : (start := start + math.prod(each))].reshape(each))
     return Inputs(*parts[0], *parts[1:])
 
 
 def idle(shape: Shape) -> np.ndarray:
     """The inputs of a call that changes nothing."""
-    packed = np.zeros(sum(int(np.prod(each)) for each in _shapes(shape)), np.int32)
+    packed = np.zeros(sum(math.prod(each) for each in _shapes(shape)), np.int32)
     inputs = unpack(shape, packed)
     for part in inputs.seat, inputs.read, inputs.write, inputs.new_pages:
         part[:] = -1

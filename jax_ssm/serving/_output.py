@@ -2,14 +2,16 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jax_ssm._ops.sample.settings import NOT_FINITE
 from jax_ssm.serving._request import Request
 from jax_ssm.serving._sampling import Sampling
-from jax_ssm.serving._text import TextStream
+
+if TYPE_CHECKING:
+    from jax_ssm.serving._text import TextStream
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +47,9 @@ class Output:
 class Answer:
     """Turns the device's reports on one request into its outputs, and decides when it ends."""
 
-    def __init__(self, request: Request, sampling: Sampling, ends: Collection[int], stream: TextStream | None) -> None:
+    def __init__(
+        self, request: Request, sampling: Sampling, ends: Collection[int], stream: "TextStream | None"
+    ) -> None:
         self.request, self._sampling, self._ends, self._stream = request, sampling, ends, stream
         self.finish_reason: str | None = None
         self._told = request.prompt_length  # the tokens that are in no further output

@@ -26,7 +26,7 @@ def test_decoding_is_recorded_in_tokens_per_second(tmp_path):
 
 def test_decoding_keeps_a_narrow_state():
     _, row = model.model_rows("tiny", CONFIGS["mamba2"], 1, 2, 4, "bfloat16")
-    _, (_, state) = jax.eval_shape(row.calls["cuda"], **jax.eval_shape(row.inputs))
+    _, state = jax.eval_shape(row.calls["cuda"], **jax.eval_shape(row.inputs))
     assert row.name == "model/tiny,2,1,bfloat16/decode"
     assert {layer.mamba.ssm.dtype.name for layer in state.layers} == {"bfloat16"}
 

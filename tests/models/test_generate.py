@@ -1,7 +1,6 @@
 """`generate`, against the model's plain call on each whole text."""
 
 import dataclasses
-import itertools
 
 import jax
 import numpy as np
@@ -9,8 +8,10 @@ import pytest
 from flax import nnx
 
 from jax_ssm import models
-from jax_ssm.models import _decoding, _generate, _sampling
+from jax_ssm.models import _decoding
+from jax_ssm.serving import _sizing
 from tests.models.families import VOCABULARY, random_model, random_tokens
+from tests.support.compilation import compilations
 
 PROMPTS = [random_tokens(size, seed=size).tolist() for size in (1, 45, 32)]
 
@@ -61,20 +62,19 @@ def test_greedy_prompts_of_different_lengths_and_end_tokens(model):
     assert models.generate(model, [], max_new_tokens=6) == []
 
 
-@pytest.mark.parametrize("count", [3, 8, 9])
-def test_the_steps_in_a_call_change_no_token(model, monkeypatch, count):
-    def sample(steps):
-        monkeypatch.setattr(_sampling, "steps_per_call", lambda: steps)
-        return models.generate(model, PROMPTS, max_new_tokens=count, eos_id=(), temperature=1.0, key=jax.random.key(0))
-
-    assert sample(4) == sample(1)
+def test_prompts_take_turns_if_memory_is_short(model, monkeypatch):
+    want = models.generate(model, PROMPTS, max_new_tokens=6, eos_id=())
+    monkeypatch.setattr(_sizing, "device_memory", lambda device: 10**5)
+    assert models.generate(model, PROMPTS, max_new_tokens=6, eos_id=()) == want
+    with pytest.raises(ValueError, match=r"generate: .*GiB of memory. Lower max_new_tokens"):
+        models.generate(model, PROMPTS, max_new_tokens=10**4)
 
 
 def test_new_prompts_and_limits_compile_nothing(model):
     models.generate(model, PROMPTS, max_new_tokens=2)
-    programs = _decoding._run._cache_size()
-    models.generate(model, [[1, 2], [3] * 70, [4]], max_new_tokens=9, eos_id=5)
-    assert _decoding._run._cache_size() == programs
+    with compilations() as compiled:
+        models.generate(model, [[1, 2], [3] * 70, [4], [5]], max_new_tokens=9, eos_id=5)
+    assert not compiled
 
 
 def test_the_end_token_comes_from_the_generation_config_and_then_the_config(model):
@@ -145,16 +145,6 @@ def test_nan_in_padding_or_after_the_end_is_no_error(model, mode):
     want = answers(model, ends)
     assert min(map(len, want)) < max(map(len, want))
     assert answers(with_nan_embedding(model, set(ends) - {1, 2, 3, 4}), ends) == want
-
-
-def test_a_stream_gives_its_good_tokens_before_the_error(model):
-    want = models.generate(model, [[1]] * 3, max_new_tokens=5, eos_id=())[0]
-    good = next(i for i, token in enumerate(want) if token not in (1, want[0])) + 1
-    broken = with_nan_embedding(model, [want[good - 1]])
-    stream = _generate.new_tokens(broken, [np.int32([1])] * 3, 9, 0.0, None, None, 1, (), None)
-    assert [token for _, token in itertools.islice(stream, 3 * good)][::3] == want[:good]
-    with pytest.raises(FloatingPointError, match=r"prompts\[0\]"):
-        next(stream)
 
 
 def test_a_float16_overflow_is_an_error_that_names_the_dtype():
