@@ -1,6 +1,6 @@
 """Whole models with random bfloat16 weights, in wall time. A case is the model, the batch and the tokens of a call.
 
-Prefill reads a chunk of a prompt, and decoding is one step of the engine that `generate` uses. Attention has 1,024 tokens behind it. The
+Prefill reads a chunk of a prompt, and decoding is one step of the engine. Attention has 1,024 tokens behind it. The
 scan's state is float32, unless a row names another dtype. Of an embedding that is not also the head, the floor counts
 only the tokens' rows.
 """

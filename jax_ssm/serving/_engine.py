@@ -215,7 +215,7 @@ class Engine:
         self._loop.release()
 
     def stats(self) -> Stats:
-        """The numbers of `running` and `waiting` requests, the `cache_usage` from 0 to 1, and the `preemptions` so far."""
+        """The counts of `running` and `waiting` requests and of `preemptions`, and `cache_usage` from 0 to 1."""
         scheduler = self._loop.scheduler
         pool = scheduler.memory.pages if scheduler.sizes.pages else scheduler.memory.slots
         usage = 1 - pool.available / pool.size if pool.size else 0.0
@@ -266,7 +266,7 @@ class Engine:
 
     @functools.cached_property
     def _default_ends(self) -> frozenset[int]:
-        """A chat model's config often keeps the base model's end token, while its tokenizer has the one that ends a turn."""
+        """A chat model's config often has the base model's end token, and its tokenizer the one that ends a turn."""
         own = getattr(self._tokenizer, "eos_token_id", None)
         return frozenset([*self._source.end_tokens(Arguments("Engine")), *([] if own is None else [own])])
 

@@ -1,4 +1,4 @@
-"""The decoding loop. It starts each step before it reads the results of the last, so the device never waits for the host."""
+"""The decoding loop. It starts each step before it reads the results of the last, to keep the device busy."""
 
 from collections.abc import Container
 from typing import NamedTuple

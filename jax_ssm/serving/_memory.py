@@ -1,9 +1,9 @@
 """Which request holds which pages and slots, and the prefix cache.
 
 A prefix can be reused if the pool has all its pages, and a recurrent state at exactly its end. Every full page is
-shared. A state is large, so one is kept only where it is likely to be used: where two prompts are seen to branch, at the
-end of a long prompt, and at the end of an answer. Keeping it copies nothing, since the request's next step reads that slot
-and writes another. Pages and states are evicted separately.
+shared. A state is large, so one is kept only where it is likely to be used: where two prompts are seen to branch, at
+the end of a long prompt, and at the end of an answer. Keeping it copies nothing, since the request's next step reads
+that slot and writes another. Pages and states are evicted separately.
 
 Pages are keyed by a chain of hashes, as in vLLM (Kwon and others, 2023). Where to keep states follows Marconi (Pan and
 others, 2025).
@@ -52,7 +52,7 @@ class Memory:
         return set() if request.scoring else {key for key in keys if key not in cached}
 
     def admit(self, request: Request, spare_pages: int) -> bool:
-        """Gives the request a seat, its longest cached prefix, and room for its tokens, if `spare_pages` then remain."""
+        """Gives the request a seat, its longest cached prefix, and room for its tokens, if `spare_pages` remain."""
         position, pages, source = self._longest_prefix(request)
         new_pages = pages_for(len(request.tokens)) - len(pages) if self.sizes.pages else 0
         needed = new_pages + sum(not self.pages.is_held(page) for page in pages) + spare_pages

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Output:
     """A request's answer: all of it from `Engine.generate`, and what is new from `Engine.step`.
 
-    A list of log-probabilities is None unless `Sampling` asks for it. Those of the prompt come whole, in the first output.
+    A list of log-probabilities is None unless `Sampling` asks for it. The prompt's come whole, in the first output.
 
     Attributes:
       id: What `submit` returned.

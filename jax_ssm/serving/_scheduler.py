@@ -116,7 +116,7 @@ class Scheduler:
         return decoding, reading
 
     def _grow(self, request: Request, tokens: int) -> bool:
-        """Preempts the newest requests until there is room. The oldest always gets it, since each fits the pool alone."""
+        """Preempts the newest requests until there is room. The oldest always gets it, as each fits alone."""
         while not self.memory.grow(request, tokens):
             _, newest = self.running.popitem()
             self.memory.release(newest)

@@ -61,7 +61,7 @@ class Sizes:
         return next(shape for shape in self.shapes if not shape.prompts and shape.decoding >= decoding)
 
     def mixed_shape(self, decoding: int, tokens: int) -> Shape:
-        """The shape for a step that could read `tokens` in all. It leaves some for later rather than compute much padding."""
+        """For a step that could read `tokens` in all. It leaves some for later rather than compute much padding."""
         rows = next(shape.decoding for shape in self.shapes if shape.prompts and shape.decoding >= decoding)
         shapes = [shape for shape in self.shapes if shape.prompts and shape.decoding == rows]
         i = next(i for i, shape in enumerate(shapes) if shape.tokens >= tokens)

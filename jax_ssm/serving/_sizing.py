@@ -124,7 +124,7 @@ def for_prompts(check: Arguments, model: CausalLM, weights: Weights, lengths: Se
 
 
 def _shapes(costs: _Costs, seats: int, step_tokens: int) -> tuple[Shape, ...]:
-    """Few rows cost little more than one, since reading the weights takes the time. So the small sizes lie far apart."""
+    """The small sizes lie far apart, since with few rows the time goes to reading the weights."""
     rows = {size for size in (1, 4, 16, *(64 << i for i in range(8))) if size < seats} | {seats}
     prompts = min(seats, max(4, step_tokens // 64))
     mixed = [

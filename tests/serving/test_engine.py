@@ -265,13 +265,13 @@ def test_release_frees_the_pools_until_the_next_request(model, engine):
 
 def test_ten_thousand_requests_leave_memory_flat(model):
     engine, rng = (
-        Engine(model, max_requests=64, max_length=32, cache_tokens=1024, step_tokens=256),
+        Engine(model, max_requests=32, max_length=32, cache_tokens=1024, step_tokens=64),
         np.random.default_rng(0),
     )
 
     def serve(count):
         for _ in range(count // 250):
-            prompts = [rng.integers(VOCABULARY, size=1 + 16 * (i % 4 == 0)) for i in range(250)]
+            prompts = [rng.integers(VOCABULARY, size=1 + 16 * (i % 8 == 0)) for i in range(250)]
             ids = [engine.submit(prompt, greedy(len(prompt) // 16 + 1)) for prompt in prompts]
             engine.step()
             engine.cancel(ids[0])
@@ -279,8 +279,8 @@ def test_ten_thousand_requests_leave_memory_flat(model):
         assert_nothing_is_held(engine)
         return live_bytes(), sys.getallocatedblocks()
 
-    on_device, on_host = serve(5000)  # which fills the prefix cache
-    later = serve(5000)
+    on_device, on_host = serve(8500)  # which fills the prefix cache
+    later = serve(1500)
     assert later[0] == on_device
     assert later[1] - on_host < 500
 

@@ -50,7 +50,7 @@ class Device:
         self.table |= {(seat, i): page for seat, i, page in inputs.new_pages.tolist()}
         report, given = np.zeros((shape.steps, shape.rows, 42), np.int32), iter(inputs.tokens.tolist())
         rows = [row for row in zip(range(shape.rows), *(x.tolist() for x in inputs[:7]), strict=True) if row[3]]
-        for (*_, read, write, _), (*_, other_read, other_write, _) in itertools.permutations(rows, 2):
+        for (*_, write, _), (*_, other_read, other_write, _) in itertools.permutations(rows, 2):
             assert not self.sizes.slots or write not in (other_read, other_write)
         for i, seat, past, length, samples, read, write, keep in rows:
             is_prompt = i >= shape.decoding
@@ -131,7 +131,7 @@ def test_a_random_mix_gives_each_request_what_it_gets_alone(kind, seed):
         prompt = rng.choice(texts)[: rng.choice([0, 16, 35, 48, 70])] + text(
             rng.choice([0, 1, 1, 16, 20]), rng.random()
         )
-        prompt, count, ends = prompt or [1], rng.choice([0, 1, 2, 17, 90, 120]), rng.choice([(), (END,)])
+        prompt, count, ends = prompt or [1], rng.choice([0, 1, 17, 90, 120, 120]), rng.choice([(), (), (END,)])
         if rng.random() < 0.1:
             wanted[harness.submit([*prompt, POISON], 5)] = []
         else:
@@ -139,7 +139,7 @@ def test_a_random_mix_gives_each_request_what_it_gets_alone(kind, seed):
             texts.append(prompt + wanted[id])
         if rng.random() < 0.2 and harness.loop.answers:
             harness.loop.end(rng.choice(list(harness.loop.answers.values())), "cancelled")
-        for _ in range(rng.choice([0, 0, 1, 6])):
+        for _ in range(rng.choice([0, 0, 1, 12])):
             harness.step()
     harness.finish()
 

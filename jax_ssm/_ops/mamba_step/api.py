@@ -16,7 +16,13 @@ from jax_ssm._ops.project.pair import Matrices, check_pair
 MAMBA_LAYER_STEP = Op("mamba_layer_step", xla.layer, cuda.layer)
 
 _LETTERS = {
-    "conv_kernel": "ke", "conv_bias": "e", "x_proj": "ef", "dt_proj": "re", "A_log": "en", "D": "e", "dt_bias": "e",
+    "conv_kernel": "ke",
+    "conv_bias": "e",
+    "x_proj": "ef",
+    "dt_proj": "re",
+    "A_log": "en",
+    "D": "e",
+    "dt_bias": "e",
     **dict(zip(xla.SCALES, "rnn", strict=True)),
 }
 
