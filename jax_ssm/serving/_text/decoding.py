@@ -31,6 +31,7 @@ class Decoder:
             self.decode = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
             self._piece = lambda token: tokenizer.convert_ids_to_tokens(token) if token < size else None
         self._letter = tokenizer.encode("a", add_special_tokens=False)
+        self._bytes: dict[int, bytes] = {}
 
     def stream(self, prompt: Sequence[int], stop: Sequence[str] = ()) -> "TextStream":
         return TextStream(self, prompt, stop)
@@ -44,6 +45,11 @@ class Decoder:
 
     def token_bytes(self, token: int) -> bytes:
         """The UTF-8 of one token in the middle of a text, which may be part of a character, or a special token."""
+        if token not in self._bytes:
+            self._bytes[token] = self._find_bytes(token)
+        return self._bytes[token]
+
+    def _find_bytes(self, token: int) -> bytes:
         if not self.has_text(token):
             return self.special.get(token, "").encode()
         piece = self._piece(token)
