@@ -60,7 +60,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--max-length", type=int, metavar="N", help="of a prompt with its answer (default: suits the model and memory)")
     add("--max-requests", type=int, metavar="N", help="that run at once (default: suits the model and memory)")
-    add("--max-queue", type=int, default=1024, metavar="N", help="further requests that may wait (default: %(default)s)")
+    add(
+        "--max-queue", type=int, default=1024, metavar="N", help="further requests that may wait (default: %(default)s)"
+    )
     add("--tensor-parallel", type=int, default=1, metavar="N", help="how many devices share the model")
     return parser
 

@@ -56,7 +56,9 @@ def _build(check: Arguments, arguments: argparse.Namespace) -> Server:
             mesh_axes = MeshAxes(tensor="tensor")
         model = checkpoint.named_model(arguments, mesh_axes)
         defaults = default_sampling(check, model.source)
-        engine = Engine(model, tokenizer=tokenizer, max_length=arguments.max_length, max_requests=arguments.max_requests)
+        engine = Engine(
+            model, tokenizer=tokenizer, max_length=arguments.max_length, max_requests=arguments.max_requests
+        )
         print(f"Compiling for {engine.max_requests} requests of up to {engine.max_length} tokens.", file=sys.stderr)
         engine.warm_up()
     options = {"max_queue": arguments.max_queue, "api_key": arguments.api_key}

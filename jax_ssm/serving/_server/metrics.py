@@ -17,7 +17,9 @@ class Metrics:
             return Gauge(name, meaning, namespace="jax_ssm", registry=self.registry)
 
         def seconds(name: str, meaning: str) -> Histogram:
-            return Histogram(name, meaning, namespace="jax_ssm", unit="seconds", registry=self.registry, buckets=_SECONDS)
+            return Histogram(
+                name, meaning, namespace="jax_ssm", unit="seconds", registry=self.registry, buckets=_SECONDS
+            )
 
         self.finished = counter("requests", "Requests that have ended, one for each choice.", "finish_reason")
         self.errors = counter("http_errors", "Responses with an error's status.", "status")

@@ -37,12 +37,15 @@ class Encoder:
             return self._encode(check, prompt, max_length, add_special_tokens=True)
         self._check_chat(check, prompt, chat_template_kwargs := chat_template_kwargs or {})
         chat = [[dict(message) for message in prompt], dict(chat_template_kwargs)]
-        tokens = self._encode(check, self._render(check, *chat), max_length, add_special_tokens=False)
+        rendered = self._render(check, *chat)
+        tokens = self._encode(check, rendered, max_length, add_special_tokens=False)
         masks = self._masking.masks(check, chat)
         if not masks:
             return tokens
         masked = self._render(check, *self._masking.mask(chat, masks))
-        return tokens if self._masking.agrees(tokens, masked) else self._masking.encode(check, masked, masks)
+        if self._masking.agrees(tokens, rendered, masked):
+            return tokens
+        return self._masking.encode(check, masked, masks)
 
     @functools.cached_property
     def _masking(self) -> Masking:

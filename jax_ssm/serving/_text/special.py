@@ -1,5 +1,6 @@
 """Keeps the text of a special token inside a chat message from becoming that token."""
 
+import contextlib
 import re
 import secrets
 from collections.abc import Iterator, Mapping
@@ -37,7 +38,10 @@ class Masking:
         self._normalizer = self._backend.normalizer if self._backend and normalized else None
         self._starts = {self._normalize(content[0]) for content in self._ids}
         self._secret = secrets.token_hex(16)
+        self._control = set(self._special)  # those that no text should give, unlike the one for unknown characters
         if self._backend:
+            with contextlib.suppress(Exception):  # from a model that has no such token
+                self._control -= {token.id for token in self._backend.model.tokenize(chr(_PRIVATE_USE[-1]))}
             self._renamed, self._original_ids = self._rename(self._backend, tokenizer.added_tokens_decoder)
 
     def masks(self, check: Arguments, value: Any) -> dict[int, int]:
@@ -57,9 +61,11 @@ class Masking:
             return {self.mask(k, masks, True): self.mask(v, masks, k in ("role", "type")) for k, v in value.items()}
         return [self.mask(item, masks) for item in value] if isinstance(value, list | tuple) else value
 
-    def agrees(self, tokens: list[int], masked: str) -> bool:
-        """Whether the special ones among `tokens` are just those of the rendered chat `masked`."""
-        return [i for i in tokens if i in self._special] == [self._ids[text] for text in self._pattern.findall(masked)]
+    def agrees(self, tokens: list[int], rendered: str, masked: str) -> bool:
+        """Whether a rendered chat, and its tokens, have just the special tokens that the masked one has."""
+        own = self._pattern.findall(masked)
+        wanted = [self._ids[text] for text in own if self._ids[text] in self._control]
+        return self._pattern.findall(rendered) == own and [i for i in tokens if i in self._control] == wanted
 
     def encode(self, check: Arguments, masked: str, masks: dict[int, int]) -> list[int]:
         """The special tokens of `masked`, with all between them unmasked and encoded as text."""
@@ -69,8 +75,10 @@ class Masking:
         text = text.translate({mask: code for code, mask in masks.items()})
         tokens = []
         for i in self._renamed.encode_batch_fast([text])[0].ids:
-            if i in self._special and i not in self._original_ids:  # a Unigram model has them among its own pieces
-                tokens += self._spell(i)
+            if i in self._control and i not in self._original_ids:  # a Unigram model has them among its own pieces
+                tokens += [
+                    piece.id for part in self._special[i].content for piece in self._backend.model.tokenize(part)
+                ]
             else:
                 tokens.append(self._original_ids.get(i, i))
         return tokens
@@ -90,12 +98,6 @@ class Masking:
             tokens[i] = tokenizers.AddedToken(name, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
         renamed.add_tokens(list(tokens.values()))
         return renamed, {renamed.token_to_id(token.content): i for i, token in tokens.items()}
-
-    def _spell(self, i: int) -> list[int]:
-        model = self._renamed.model
-        if [token.id for token in model.tokenize(chr(_PRIVATE_USE[-1]))] == [i]:
-            return [i]  # the token for unknown characters
-        return [token.id for character in self._special[i].content for token in model.tokenize(character)]
 
 
 def _strings(value: Any) -> Iterator[str]:

@@ -1,0 +1,50 @@
+import contextlib
+import importlib.util
+import threading
+
+import pytest
+
+from tests.server.scripted import ScriptedEngine, byte_tokenizer, wait_until
+
+if not all(map(importlib.util.find_spec, ("fastapi", "openai", "uvicorn"))):
+    collect_ignore_glob = ["test_*"]
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return byte_tokenizer()
+
+
+@pytest.fixture
+def engine(tokenizer):
+    return ScriptedEngine(tokenizer)
+
+
+@pytest.fixture
+def serve():
+    """A function that runs a server on a thread and on a free port of loopback, and returns it with its client."""
+    import openai
+
+    from jax_ssm.serving import Sampling
+    from jax_ssm.serving._server import Server, bind
+
+    def start(engine, tokenizer, **options):
+        options = {"name": "some/model", "defaults": Sampling(temperature=1), "max_queue": 8} | options
+        server, listener = Server(engine, tokenizer, **options), stack.enter_context(bind("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        stack.callback(thread.join)
+        stack.callback(setattr, server, "should_exit", True)
+        wait_until(lambda: server.started)
+        http = openai.DefaultHttpxClient(trust_env=False, verify=False)  # no proxy, and no time spent on certificates
+        client = openai.OpenAI(base_url=url, api_key="key", max_retries=0, timeout=60, http_client=http)
+        return server, stack.enter_context(client)
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def client(serve, engine, tokenizer):
+    return serve(engine, tokenizer)[1]
