@@ -55,9 +55,9 @@ def test_a_streamed_chat(client):
         ChatCompletionChunk.model_validate(chunk.to_dict())
     for index in range(2):
         own = [choice for chunk in chunks for choice in chunk.choices if choice.index == index]
-        assert [choice.delta.content for choice in own] == ["O", "ù", "?", " ", ""]
-        assert [choice.delta.role for choice in own] == ["assistant", *[None] * 4]
-        assert [choice.finish_reason for choice in own] == [*[None] * 4, "stop"]
+        assert [choice.delta.content for choice in own] == ["", "O", "ù", "?", " ", ""]
+        assert [choice.delta.role for choice in own] == ["assistant", *[None] * 5]
+        assert [choice.finish_reason for choice in own] == [*[None] * 5, "stop"]
     assert (last.choices, usage(last)) == ([], (18, 1, 14))
     assert len({chunk.id for chunk in chunks}) == 1
 

@@ -45,10 +45,13 @@ class Reply:
         """Nothing, if all that the output adds is text that is still held back."""
         is_news = output.text or output.logprobs or output.finish_reason or index not in self._cached
         choice = self._choice(index, output, streamed=True)
-        return event(self._head | {"object": self.CHUNK, "choices": [choice]}) if is_news else b""
+        return self._event(choices=[choice]) if is_news else b""
 
     def usage_chunk(self) -> bytes:
-        return event(self._head | {"object": self.CHUNK, "choices": [], "usage": self._usage()})
+        return self._event(choices=[], usage=self._usage())
+
+    def _event(self, **fields: Any) -> bytes:
+        return event({**self._head, "object": self.CHUNK, **fields})
 
     def _choice(self, index: int, output: Output, streamed: bool) -> Json:
         content = self._content(index, output, streamed, is_first=index not in self._cached)
@@ -94,8 +97,15 @@ def _token_name(data: bytes) -> str:
 class ChatReply(Reply):
     PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
+    def chunk(self, index: int, output: Output) -> bytes:
+        """The role has a chunk of its own. The `openai` client counts log-probabilities in a first chunk twice."""
+        if index in self._cached:
+            return super().chunk(index, output)
+        role = {"index": index, "delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return self._event(choices=[role]) + super().chunk(index, output)
+
     def _content(self, index: int, output: Output, streamed: bool, is_first: bool) -> Json:
-        message = {"role": "assistant", "content": output.text} if is_first else {"content": output.text}
+        message = {"content": output.text} if streamed else {"role": "assistant", "content": output.text}
         logprobs = None
         if output.logprobs is not None:
             entries = [

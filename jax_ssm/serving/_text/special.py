@@ -73,14 +73,15 @@ class Masking:
             check.fail("a message spells a special token. Remove it, or use a tokenizer that has a tokenizer.json.")
         text = self._pattern.sub(lambda match: self._secret + match[0], masked)
         text = text.translate({mask: code for code, mask in masks.items()})
+        (encoding,) = self._renamed.encode_batch([text])  # unlike `encode`, this lets other threads run
         tokens = []
-        for i in self._renamed.encode_batch_fast([text])[0].ids:
-            if i in self._control and i not in self._original_ids:  # a Unigram model has them among its own pieces
-                tokens += [
-                    piece.id for part in self._special[i].content for piece in self._backend.model.tokenize(part)
-                ]
+        for i, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if i in self._original_ids:
+                tokens.append(self._original_ids[i])
+            elif i in self._control or self._ids.get(text[start:end]) == i:  # a Unigram model has them as pieces too
+                tokens += [token.id for part in self._special[i].content for token in self._backend.model.tokenize(part)]
             else:
-                tokens.append(self._original_ids.get(i, i))
+                tokens.append(i)
         return tokens
 
     def _normalize(self, character: str) -> str:
