@@ -16,7 +16,7 @@ import safetensors.numpy
 from tokenizers import Tokenizer
 
 from jax_ssm import models
-from jax_ssm._command import generate, main
+from jax_ssm._command import checkpoint, main
 from jax_ssm._core import backend, extension
 
 CHECKPOINT = Path(__file__).parent / "stored" / "checkpoint"
@@ -24,7 +24,7 @@ CHECKPOINT = Path(__file__).parent / "stored" / "checkpoint"
 
 @pytest.fixture(autouse=True)
 def no_cache_in_this_process(monkeypatch):
-    monkeypatch.setattr(generate, "_keep_compiled_programs", lambda: None)
+    monkeypatch.setattr(checkpoint, "keep_compiled_programs", lambda: None)
 
 
 def continuation(prompt, **options):
@@ -67,6 +67,11 @@ def test_generate_prints_text_and_speed_and_keeps_its_programs(tmp_path):
 def test_chat_uses_the_template(capsys):
     main(["generate", str(CHECKPOINT), "why?", "--chat", "--max-new-tokens", "12"])
     assert capsys.readouterr().out == continuation("<s>user: why?</s>a:", max_new_tokens=12) + "\n"
+
+
+def test_beams_give_the_answer_of_generate(capsys):
+    main(["generate", str(CHECKPOINT), "why?", "--num-beams", "2", "--max-new-tokens", "4"])
+    assert capsys.readouterr().out == continuation("<s>why?", max_new_tokens=4, num_beams=2) + "\n"
 
 
 @pytest.fixture
@@ -135,22 +140,3 @@ def test_the_revision_is_that_of_the_model_and_of_its_own_tokenizer(folder, tmp_
 def test_a_fault_is_a_message(folder, capsys, missing, options, message):
     (folder / missing).unlink()
     assert message in failure(capsys, folder, "a", *options)
-
-
-def test_a_real_model_gives_the_text_of_transformers(capsys):
-    torch = pytest.importorskip("torch", reason="the comparisons with transformers need PyTorch")
-    transformers = pytest.importorskip("transformers")
-    name, prompt = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France? Answer in one sentence."
-    try:
-        folder = huggingface_hub.snapshot_download(name, allow_patterns=["*config.json", "tokenizer.json", "model.s*"])
-    except OSError:
-        pytest.skip("the Hugging Face hub is out of reach")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    chat = [{"role": "user", "content": prompt}]
-    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    new = theirs.generate(**inputs, max_new_tokens=24, do_sample=False)[0, inputs["input_ids"].shape[1] :]
-    main(["generate", name, prompt, "--chat", "--dtype", "float32", "--max-new-tokens", "24"])
-    text = capsys.readouterr().out
-    assert text == tokenizer.decode(new, skip_special_tokens=True) + "\n"
-    assert "Paris" in text

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from tests.server.scripted import ScriptedEngine, byte_tokenizer, wait_until
+from tests.server.scripted import ScriptedEngine, byte_tokenizer, local_client, wait_until
 
 if not all(map(importlib.util.find_spec, ("fastapi", "openai", "uvicorn"))):
     collect_ignore_glob = ["test_*"]
@@ -23,8 +23,6 @@ def engine(tokenizer):
 @pytest.fixture
 def serve():
     """A function that runs a server on a thread and on a free port of loopback, and returns it with its client."""
-    import openai
-
     from jax_ssm.serving import Sampling
     from jax_ssm.serving._server import Server, bind
 
@@ -37,9 +35,7 @@ def serve():
         stack.callback(thread.join)
         stack.callback(setattr, server, "should_exit", True)
         wait_until(lambda: server.started)
-        http = openai.DefaultHttpxClient(trust_env=False, verify=False)  # no proxy, and no time spent on certificates
-        client = openai.OpenAI(base_url=url, api_key="key", max_retries=0, timeout=60, http_client=http)
-        return server, stack.enter_context(client)
+        return server, stack.enter_context(local_client(url))
 
     with contextlib.ExitStack() as stack:
         yield start

@@ -5,12 +5,12 @@ import itertools
 import json
 import math
 import time
-import types
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from jax_ssm.serving import Output
+from jax_ssm.serving._engine import Stats
 from jax_ssm.serving._text import Decoder
 
 ANSWER = "Où? Ici."  # 9 tokens, and then the end token
@@ -45,7 +45,7 @@ class ScriptedEngine:
         return bool(self.running)
 
     def stats(self):
-        return types.SimpleNamespace(running=len(self.running), waiting=0, cache_usage=0.5, preemptions=3)
+        return Stats(running=len(self.running), waiting=0, cache_usage=0.5, preemptions=3)
 
     def submit(self, prompt, sampling, *, index):
         if not prompt or not all(0 <= token < len(self._tokenizer) for token in prompt):
@@ -90,7 +90,7 @@ class ScriptedEngine:
 
 
 def _output(request, **fields):
-    blank = dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs"))
+    blank = dict.fromkeys(("logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs", "finish_reason"))
     return Output(id=request, cached_tokens=1, **blank | {"tokens": [], "text": ""} | fields)
 
 
@@ -99,6 +99,13 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.002)
+
+
+def local_client(url):
+    import openai  # which the GPU suite does without
+
+    http = openai.DefaultHttpxClient(trust_env=False)  # no proxy
+    return openai.OpenAI(base_url=url, api_key="key", max_retries=0, timeout=60, http_client=http)
 
 
 def send(client, path, body=None, headers=None):

@@ -135,8 +135,8 @@ class Worker:
                 metrics.finished.labels(output.finish_reason).inc()
                 metrics.duration.observe(now - job.arrived)
             if index in job.last_token:
-                if output.tokens:
-                    metrics.between_tokens.observe(now - job.last_token[index])
+                for _ in output.tokens:  # a step may decode several
+                    metrics.between_tokens.observe((now - job.last_token[index]) / len(output.tokens))
             elif output.finish_reason != "cancelled":
                 metrics.first_token.observe(now - job.arrived)
                 metrics.prompt_tokens.inc(job.prompt_lengths[index])

@@ -78,8 +78,9 @@ class Masking:
         for i, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             if i in self._original_ids:
                 tokens.append(self._original_ids[i])
-            elif i in self._control or self._ids.get(text[start:end]) == i:  # a Unigram model has them as pieces too
-                tokens += [token.id for part in self._special[i].content for token in self._backend.model.tokenize(part)]
+            elif i in self._control or self._ids.get(text[start:end]) == i:  # a piece of a Unigram model
+                characters = map(self._backend.model.tokenize, self._special[i].content)
+                tokens += [token.id for character in characters for token in character]
             else:
                 tokens.append(i)
         return tokens
