@@ -253,7 +253,7 @@ class Engine:
             scoring=sampling.prompt_logprobs and length > 1,
         )
         ends: Any = self._default_ends if sampling.eos_id is None else sampling.eos_id
-        stream = self._decoder and self._decoder.stream(request.tokens, sampling.stop)
+        stream = None if self._decoder is None else self._decoder.stream(request.tokens, sampling.stop)
         return Answer(request, sampling, frozenset(ends), stream)
 
     def _tokenize(self, check: Arguments, name: str, prompt: Any, template: Mapping[str, Any] | None) -> np.ndarray:

@@ -92,11 +92,9 @@ class Runner:
     def _step(self, shape: Shape) -> Any:
         if shape not in self._programs:
             sizes, (shardings, tree) = self.sizes, jax.tree.flatten(jax.tree.map(lambda x: x.sharding, self.carry))
-            if shape.prompts:
-                function, static = _programs.extend, {"step_tokens": sizes.step_tokens}
-            else:
-                function, static = _programs.decode, {"alone": sizes.seats == 1 and not sizes.prefix_cache}
-            options = (("shape", shape), *static.items())
+            alone = sizes.seats == 1 and not sizes.prefix_cache
+            function: Any = _programs.extend if shape.prompts else _programs.decode
+            options = ("shape", shape), ("step_tokens", sizes.step_tokens) if shape.prompts else ("alone", alone)
             self._programs[shape] = _jit_step(function, options, *self._model(), tree, tuple(shardings))
         return self._programs[shape]
 

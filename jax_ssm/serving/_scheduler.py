@@ -5,7 +5,7 @@ Every request that is decoding gets a token. Prompts share the rest of the step,
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jax_ssm.serving._memory import Memory
@@ -75,7 +75,8 @@ class Scheduler:
     def plan(self) -> Plan | None:
         """The next call, if any request can move before the results of the last one are known."""
         decoding, reading = self._sort_running()
-        chunks, admitted = self._fill(reading, self.sizes.step_tokens - len(decoding))
+        admitted: list[tuple[Request, list[int]]] = []
+        chunks = self._fill(itertools.chain(reading, self._admit(admitted)), self.sizes.step_tokens - len(decoding))
         if chunks:
             shape = self.sizes.mixed_shape(len(decoding), len(decoding) + sum(count for _, count in chunks))
         elif decoding:
@@ -127,20 +128,18 @@ class Scheduler:
                 return False
         return True
 
-    def _fill(
-        self, reading: list[Request], room: int
-    ) -> tuple[list[tuple[Request, int]], list[tuple[Request, list[int]]]]:
-        """Chunks of prompts for this many tokens, and the requests that were admitted for them."""
-        chunks, admitted, most = [], [], self.sizes.step_prompts
-        for request in itertools.chain(reading, self._admit(admitted)):
+    def _fill(self, requests: Iterable[Request], room: int) -> list[tuple[Request, int]]:
+        """Chunks of prompts for this many tokens. It asks for no request that it has no room for."""
+        chunks, most = [], self.sizes.step_prompts
+        for request in requests:
             chunks.append((request, min(self.memory.next_stop(request) - request.position, room)))
             room -= chunks[-1][1]
             if room == 0 or len(chunks) == most:
                 break
-        return chunks, admitted
+        return chunks
 
     def _admit(self, admitted: list[tuple[Request, list[int]]]) -> Iterator[Request]:
-        """Admits waiting requests in order, one for each that is asked for.
+        """Admits waiting requests in order, one for each that is asked for, and lists them in `admitted`.
 
         It passes over those whose prefix another request is about to compute.
         """

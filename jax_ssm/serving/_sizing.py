@@ -45,7 +45,8 @@ class _Costs:
         self.page = _bytes([layer.by_page for layer in carry.layers])
         self.weights, self._model = _bytes(weights.leaves), model
 
-        device = min(weights.home.addressable_devices, key=lambda device: device.id)
+        devices: Any = weights.home.addressable_devices
+        device = min(devices, key=lambda device: device.id)
         self.on_cpu, self.memory = device.platform == "cpu", device_memory(device)
         used = (device.memory_stats() or {}).get("bytes_in_use", 0)
         self.free = self.memory / 4 if self.on_cpu else 0.9 * (self.memory - used)

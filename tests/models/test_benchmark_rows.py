@@ -6,7 +6,7 @@ import functools
 import jax
 import pytest
 
-from benchmarks import layer, loss, model, train
+from benchmarks import layer, loss, model, report, serving, train
 from benchmarks.harness.kernel_times import by_kind
 from benchmarks.harness.results import Results
 from benchmarks.harness.sweep import time_all
@@ -35,6 +35,22 @@ def test_the_floor_of_a_token_counts_one_table_of_the_vocabulary():
     configs = (CONFIGS["qwen3_5_text"] | {"tie_word_embeddings": tied} for tied in (True, False))
     tied, untied = (model.model_rows("tiny", each, 1, 1, 4)[1].fewest_bytes("cuda") for each in configs)
     assert untied == tied + 2 * 16  # the embedding's one row
+
+
+def test_the_engine_is_recorded_with_its_latencies(tmp_path, monkeypatch):
+    monkeypatch.setitem(model.CONFIGS, "tiny", CONFIGS["llama"] | {"num_hidden_layers": 1})
+    monkeypatch.setitem(model.MATRICES, "tiny", 1)
+    monkeypatch.setattr("benchmarks.harness.results.RECORDED", tmp_path)
+    common = ["--model", "tiny", "--out", str(tmp_path), "--input", "5"]
+    sizes = ["--requests", "3", "--max-requests", "1", "--max-length", "32", "--step-tokens", "16"]
+    serving.main(["many", *common, *sizes, "--output", "4", "--kernels"])
+    serving.main(["uneven", *common, *sizes, "--long", "20"])
+    serving.main(["token", *common, "--requests", "3", "--output", "8"])
+    results = Results.read(tmp_path)
+    figures = results.rows["serving/tiny,3,5,4/engine"]["times"]["cuda"]
+    assert figures["tokens_per_second"] == pytest.approx(27e6 / figures["us"], abs=1)
+    assert len(results.rows) == len(figures["latencies_ms"]) == 4
+    assert "between tokens, 99th percentile" in report.tables(results)
 
 
 def test_prefill_and_the_layer_give_their_shapes():

@@ -13,7 +13,7 @@ import pytest
 from flax import nnx
 
 from jax_ssm import models
-from jax_ssm.serving import Engine, Sampling, _sizing
+from jax_ssm.serving import Engine, Sampling, _memory, _sizing
 from jax_ssm.serving._runner import Runner
 from tests.models.families import CONFIGS, VOCABULARY, random_model, random_tokens
 from tests.support.compilation import compilations
@@ -263,24 +263,27 @@ def test_release_frees_the_pools_until_the_next_request(model, engine):
     assert engine.generate([text(40)], greedy(9))[0].tokens == want
 
 
-def test_ten_thousand_requests_leave_memory_flat(model):
+def test_ten_thousand_requests_leave_memory_flat(model, monkeypatch):
+    monkeypatch.setattr(_memory, "_MOST_SEEN", 200)
     engine, rng = (
         Engine(model, max_requests=32, max_length=32, cache_tokens=1024, step_tokens=64),
         np.random.default_rng(0),
     )
 
-    def serve(count):
+    sampling = greedy(1), greedy(2)
+
+    def serve(count, long_every):
         for _ in range(count // 250):
-            prompts = [rng.integers(VOCABULARY, size=1 + 16 * (i % 8 == 0)) for i in range(250)]
-            ids = [engine.submit(prompt, greedy(len(prompt) // 16 + 1)) for prompt in prompts]
+            prompts = [rng.integers(VOCABULARY, size=1 if i % long_every else 17) for i in range(250)]
+            ids = [engine.submit(prompt, sampling[len(prompt) > 1]) for prompt in prompts]
             engine.step()
             engine.cancel(ids[0])
             drain(engine)
         assert_nothing_is_held(engine)
         return live_bytes(), sys.getallocatedblocks()
 
-    on_device, on_host = serve(8500)  # which fills the prefix cache
-    later = serve(1500)
+    on_device, on_host = serve(250, 1)  # which fills the prefix cache
+    later = serve(10_000, 25)
     assert later[0] == on_device
     assert later[1] - on_host < 500
 

@@ -1,6 +1,7 @@
 """A hybrid model on meshes: loading, training with time split, and generating."""
 
 import itertools
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from jax_ssm import models
 from jax_ssm.nn import MeshAxes
+from jax_ssm.serving import Engine, Sampling
 from tests.models.families import random_model, random_tokens
 from tests.support.accuracy import assert_close
 from tests.support.meshes import cpu_mesh, place, run, training
@@ -115,6 +117,21 @@ def test_generate(folder, generate, mode):
     texts, want = generate
     with jax.set_mesh(cpu_mesh(mode, data=2, model=2)):
         assert texts(models.load(folder, mesh_axes=AXES)) == want
+
+
+@BOTH_MODES
+def test_an_engine_remembers_its_mesh_and_takes_weights_that_are_not_sharded(folder, generate, mode):
+    with jax.set_mesh(cpu_mesh(mode, model=2)):
+        model = models.load(folder, mesh_axes=MeshAxes(tensor="model"))
+        blank = jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype), x.sharding), model)
+        engine = Engine(blank, max_requests=1, max_length=32, step_tokens=32)
+    with jax.default_device(jax.devices("cpu")[0]):
+        engine.set_weights(models.load(folder))
+    sampling = Sampling(max_new_tokens=4, eos_id=())
+    assert [output.tokens for output in engine.generate([[1, 2, 3], [4]], sampling)] == generate[1]
+    penalized = replace(sampling, presence_penalty=1.0)
+    first, _, last = engine.generate([[5] * 20] * 3, [replace(penalized, prompt_logprobs=True), penalized, penalized])
+    assert (last.tokens, last.cached_tokens, len(first.prompt_logprobs)) == (first.tokens, 16, 20)
 
 
 def last_logits(model, tokens, num_decoding=0, **options):
