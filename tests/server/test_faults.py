@@ -84,6 +84,11 @@ def test_a_large_body_is_refused_before_it_has_come(client):
     assert refusal(client, TEXT, iter([b" " * 2**20] * 9))[0] == 413  # in chunks, with no length
 
 
+def test_a_body_that_stalls_is_refused(client, monkeypatch):
+    monkeypatch.setattr(endpoints, "MAX_BODY_SECONDS", 0.01)
+    assert refusal(client, TEXT, b"{", {"Content-Length": "9"})[0] == 408
+
+
 def test_a_request_cannot_ask_for_a_huge_reply(client, monkeypatch):
     monkeypatch.setattr(endpoints, "MAX_PROMPT_TOKENS", 99)
     body = {"prompt": ["abcde"] * 2, "n": 2, "logprobs": 4}

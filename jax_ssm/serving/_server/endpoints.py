@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 MAX_BODY_BYTES = 8 * 2**20
+MAX_BODY_SECONDS = 60  # so that a stalled client cannot keep the server from ending
 MAX_PROMPT_TOKENS = 2**22  # over all choices of a request, with each log-probability that is asked of them
 _CLIENT_LEFT = 499, "The client has closed the connection."  # nginx's status for it
 
@@ -63,9 +64,12 @@ class Endpoints:
         data = bytearray()
         _check_size(int(request.headers.get("content-length", 0)))
         try:
-            async for chunk in request.stream():
-                data += chunk
-                _check_size(len(data))
+            async with asyncio.timeout(MAX_BODY_SECONDS):
+                async for chunk in request.stream():
+                    data += chunk
+                    _check_size(len(data))
+        except TimeoutError:
+            raise APIError(408, f"The body did not come within {MAX_BODY_SECONDS} seconds. Send it again.") from None
         except ClientDisconnect:
             raise APIError(*_CLIENT_LEFT) from None
         body = kind.parse(data)

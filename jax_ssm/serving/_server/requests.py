@@ -49,10 +49,10 @@ class _Object(BaseModel):
         if not isinstance(fields, dict):
             raise ValueError("Input should be an object")
         given = {name: value for name, value in fields.items() if value is not None}
-        for name in given.keys() - cls.model_fields.keys() - set(cls.IGNORED):
-            if given[name] not in cls.NEUTRAL.get(name, ()):
-                name = name[:100]
-                raise APIError(400, f"{name} is not supported. Leave it out.", name, "unsupported_parameter")
+        known = {*cls.model_fields, *cls.IGNORED}
+        for name, value in given.items():
+            if name not in known and value not in cls.NEUTRAL.get(name, ()):
+                raise APIError(400, f"{name:.100} is not supported. Leave it out.", name[:100], "unsupported_parameter")
         return given
 
 

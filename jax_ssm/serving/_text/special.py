@@ -90,7 +90,7 @@ class Masking:
 
     def _rename(
         self, backend: tokenizers.Tokenizer, added: Mapping[int, tokenizers.AddedToken]
-    ) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+    ) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
         """A tokenizer whose special tokens start with the secret, and the true id of each of its added tokens."""
         renamed = tokenizers.Tokenizer(backend.model)
         renamed.normalizer, renamed.pre_tokenizer = backend.normalizer, backend.pre_tokenizer

@@ -1,0 +1,106 @@
+"""Times the server on random bfloat16 weights, in wall time: `python -m benchmarks.http_serving`.
+
+Another process keeps a number of streams going. It sends text, and gets text. The work is otherwise that of
+`benchmarks.serving many`, which also runs here first, on the same engine, to give the rate without HTTP.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from benchmarks.harness.results import RECORDED
+from benchmarks.harness.timing import on_gpu
+from benchmarks.model import CONFIGS, MATRICES
+from benchmarks.serving import latencies, random_model, random_prompts, rate, record, serve
+from jax_ssm.serving import Engine, Sampling
+
+if TYPE_CHECKING:
+    from jax_ssm.serving._server import Server
+
+_COUNTS = {"requests": 1000, "input": 1024, "output": 128, "streams": 256}
+
+
+def word_tokenizer(vocabulary: int) -> Any:
+    """Each token is its id in digits."""
+    import tokenizers
+    import transformers
+
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(vocabulary)}, unk_token="0"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
+def through_http(
+    engine: Engine, tokenizer: Any, prompts: Sequence[list[int]], count: int, streams: int
+) -> dict[str, Any]:
+    from jax_ssm.serving._server import Server, bind  # `python -m benchmarks` imports this file without the extra
+
+    server = Server(engine, tokenizer, name="random", defaults=Sampling(), max_queue=streams)
+    with bind("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as pool:
+        task = {
+            "url": f"http://127.0.0.1:{listener.getsockname()[1]}/v1/completions",
+            "prompts": [" ".join(map(str, prompt)) for prompt in prompts],
+            "count": count,
+            "streams": streams,
+        }
+        load, started = pool.submit(_load, server, task), time.thread_time()
+        try:
+            server.run([listener])
+        finally:
+            server.should_exit = True
+        busy, times = time.thread_time() - started, load.result()
+    print(f"the event loop took {busy:.1f} s of CPU time in {times['seconds']:.1f} s")
+    return rate(times["seconds"], times["tokens"]) | {"latencies_ms": latencies(times["first"], times["between"])}
+
+
+def _load(server: "Server", task: dict[str, Any]) -> dict[str, Any]:
+    while not (server.started or server.should_exit):
+        time.sleep(0.01)
+    command = [sys.executable, "-P", str(Path(__file__).with_name("_http_client.py"))]
+    try:
+        return json.loads(subprocess.check_output(command, input=json.dumps(task), text=True))
+    finally:
+        server.should_exit = True
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    from jax_ssm.serving._server import favor_the_engine
+
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.http_serving", description=__doc__)
+    parser.add_argument("--model", choices=CONFIGS, default="qwen3.5-9b", help="default: %(default)s")
+    parser.add_argument("--out", type=Path, default=RECORDED, help="the folder for timings.json")
+    for name, default in _COUNTS.items():
+        parser.add_argument(f"--{name}", type=int, default=default, metavar="N", help="default: %(default)s")
+    for name in "max-requests", "max-length", "cache-tokens", "step-tokens":
+        parser.add_argument(f"--{name}", type=int, metavar="N", help="as for Engine")
+    parser.add_argument("--only-http", action="store_true", help="leave out the run without HTTP")
+    arguments = parser.parse_args(argv)
+    if not on_gpu() and arguments.out == RECORDED:
+        parser.error("JAX sees no GPU, and the recorded results are a GPU's; pass --out to time this machine")
+
+    model, lengths = random_model(arguments.model), [arguments.input] * arguments.requests
+    tokenizer = word_tokenizer(model.vocabulary)
+    sizes = {name: getattr(arguments, name) for name in ("max_requests", "max_length", "cache_tokens", "step_tokens")}
+    engine = Engine(model, tokenizer=tokenizer, **sizes)
+    engine.warm_up()
+    favor_the_engine()
+
+    alone = None if arguments.only_http else serve(engine, random_prompts(model.vocabulary, lengths), arguments.output)
+    prompts = random_prompts(model.vocabulary, lengths)
+    figures = through_http(engine, tokenizer, prompts, arguments.output, arguments.streams)
+    if alone:
+        print("without HTTP", json.dumps(alone))
+        figures["share_of_engine"] = round(alone["us"] / figures["us"], 3)
+    name = f"serving/{arguments.model},{arguments.requests},{arguments.input},{arguments.output}/http"
+    tokens = arguments.requests * (arguments.input + arguments.output)
+    record(arguments.out, name, figures, 2 * tokens * MATRICES[arguments.model])
+
+
+if __name__ == "__main__":
+    main()
