@@ -41,6 +41,8 @@ nav:
       - finetuning.md
       - checkpoints.md
       - serving.md
+      - server.md
+      - decoding.md
       - sharding.md
   - Reference:
       - api.md

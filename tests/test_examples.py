@@ -111,5 +111,5 @@ def test_finetune_refuses_its_output_before_it_trains(run, capsys, tmp_path):
 
 def test_serve(run):
     out = run("serve.py", CHECKPOINT)
-    assert "Each request got the tokens that it gets alone." in out
+    assert "Each request got the tokens that it gets without drafts." in out
     assert re.search(r"[1-9]\d* accepted, [1-9]\d* rolled back", out)

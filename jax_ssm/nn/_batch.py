@@ -79,7 +79,7 @@ class Batch:
         # To the other sequences the decoded tokens are padding, so the inputs need no slicing.
         prompts = replace(self, offsets=self.offsets[n:], slots=(read[n:], write[n:]), num_decoding=0)
         y, state = mix(prompts, state, *inputs)
-        is_decoded = (jnp.arange(n) < gathered(self.offsets, 0)[n]).reshape(1, n, *[1] * (y.ndim - 2))
+        is_decoded = (jnp.arange(n, dtype=jnp.int32) < gathered(self.offsets, 0)[n]).reshape(1, n, *[1] * (y.ndim - 2))
         return lax.dynamic_update_slice_in_dim(y, jnp.where(is_decoded, decoded, y[:, :n]), 0, axis=1), state
 
     def new_tokens(self, t: int) -> Array | int:

@@ -5,8 +5,7 @@ shared. A state is large, so one is kept only where it is likely to be used: whe
 the end of a long prompt, and at the end of an answer. Keeping it copies nothing, since the request's next step reads
 that slot and writes another. Pages and states are evicted separately.
 
-Pages are keyed by a chain of hashes, as in vLLM (Kwon and others, 2023). Where to keep states follows Marconi (Pan and
-others, 2025).
+Pages are keyed by a chain of hashes, as in vLLM. Where to keep states follows Marconi (Pan and others, 2025).
 """
 
 from collections import OrderedDict

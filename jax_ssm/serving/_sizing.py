@@ -23,6 +23,8 @@ class _Defaults(NamedTuple):
 
 _ON_ACCELERATOR, _ON_CPU = _Defaults(256, 2048, 2**22), _Defaults(8, 256, 2**14)
 _CONTEXT = 2**15  # of a model whose config states none
+_SHORTEST_CONTEXT = 1024  # to which a lack of memory lowers the default
+_UNKNOWN_MEMORY = 2**33  # bytes for the pool, on a device that does not report its memory
 _MOST_REQUESTS, _MOST_STEP_TOKENS = 2**14, 2**20
 _MOST_PROMPTS_AT_ONCE = 1024  # for `generate`
 # The host takes milliseconds over a call's hundreds of arrays. So a call decodes until it has moved about this much.
@@ -79,22 +81,29 @@ def for_serving(
     costs = _Costs(model, weights)
     defaults = _ON_CPU if costs.on_cpu else _ON_ACCELERATOR
     step = step or max(defaults.step_tokens, 2 * (seats or 0))
-    free = max(costs.free - costs.scratch((seats or defaults.max_requests) + SCORED_AT_ONCE // 2, step), 0)
-    for_pages = 0 if not costs.page else pages_for(cache) * costs.page if cache else free / 2
-    room = max(free - for_pages, 0) / costs.slot if costs.slot else math.inf  # in slots
+
+    def budget(seats: int) -> tuple[float, float]:
+        """The bytes for the pool, and how many slots fit beside the pages."""
+        free = _UNKNOWN_MEMORY if costs.free == math.inf else costs.free
+        free = max(free - costs.scratch(seats + SCORED_AT_ONCE // 2, step), 0)
+        for_pages = 0 if not costs.page else pages_for(cache) * costs.page if cache else free / 2
+        return free, max(free - for_pages, 0) / costs.slot if costs.slot else math.inf
 
     if seats is None:
         seats = defaults.max_requests
-        while seats > 1 and seats * (1.25 if prefix_cache else 1) > room:
+        # There should be 32 pages for each request, and some slots for the prefix cache.
+        while seats > 1 and (budget(seats)[0] < 32 * seats * costs.page or budget(seats)[1] < 1.25 * seats):
             seats //= 2
     seats = min(seats, step)  # each takes a token of every step
+    free, room = budget(seats)
     spare = int(max(min(room - seats, max(2 * seats, 8)), 2)) if prefix_cache else 0
     slots = seats + spare if costs.slot else 0
 
     context = length or _context(model)
     if costs.page and cache is None:
-        wanted = min((2 if prefix_cache else 1) * seats * pages_for(context) * PAGE, defaults.cache_tokens)
-        cache = max(int(min(wanted, (free - slots * costs.slot) / costs.page * PAGE)) // PAGE * PAGE, length or PAGE)
+        wanted = min((2 if prefix_cache else 1) * seats * pages_for(context), defaults.cache_tokens // PAGE)
+        fitting = int((free - slots * costs.slot) / costs.page)
+        cache = max(min(wanted, fitting) * PAGE, length or min(context, _SHORTEST_CONTEXT))
     pages = pages_for(cache or 0) if costs.page else 0
     length = min(context, pages * PAGE) if pages else context
     needed = costs.weights + costs.pool(seats, slots, pages, length) + 4 * seats * model.vocabulary
@@ -126,7 +135,7 @@ def for_prompts(check: Arguments, model: CausalLM, weights: Weights, lengths: Se
 
 def _shapes(costs: _Costs, seats: int, step_tokens: int) -> tuple[Shape, ...]:
     """The small sizes lie far apart, since with few rows the time goes to reading the weights."""
-    rows = {size for size in (1, 4, 16, *(64 << i for i in range(8))) if size < seats} | {seats}
+    rows = {size for size in (1, 4, 8, 32, *(64 << i for i in range(8))) if size < seats} | {seats}
     prompts = min(seats, max(4, step_tokens // 64))
     mixed = [
         Shape(decoding, prompts, tokens)

@@ -159,6 +159,32 @@ def test_how_requests_end(engine):
     assert engine.step() == []
 
 
+def test_text(model):
+    from tokenizers import Tokenizer, pre_tokenizers
+    from tokenizers.models import WordLevel
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(WordLevel({f"w{i}.": i for i in range(VOCABULARY)}, "w0."))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = "{{ greeting }} {{ messages[0].content }}"
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)
+    engine, sampling = Engine(model, tokenizer=tokenizer, **SIZES), greedy(9, temperature=3.0, seed=0)
+    prompts = [[3, 4], "w3. w4.", [{"role": "user", "content": "w4."}]]
+    whole, *others = engine.generate(prompts, [sampling] * 3, chat_template_kwargs={"greeting": "w3."})
+    assert [each.text for each in others] == [whole.text] * 2 == ["".join(f" w{i}." for i in whole.tokens)] * 2
+
+    stop = f"{whole.tokens[4]}. w{whole.tokens[5]}"
+    engine.submit([3, 4], dataclasses.replace(sampling, stop=stop))
+    pieces = drain(engine)
+    assert ("".join(each.text for each in pieces), pieces[-1].finish_reason) == (whole.text.split(stop)[0], "stop")
+
+    tokenizer.eos_token = f"w{whole.tokens[0]}."
+    (ended,) = Engine(model, tokenizer=tokenizer, **SIZES).generate(
+        [[3, 4]], dataclasses.replace(sampling, eos_id=None)
+    )
+    assert (ended.tokens, ended.finish_reason) == (whole.tokens[:1], "stop")
+
+
 def test_seeds(engine):
     def answers(sampling):
         return [tuple(output.tokens) for output in engine.generate([[1]] * 3, sampling)]
@@ -337,5 +363,12 @@ def test_bad_sizes(model, options, message):
         Engine(model, **options)
 
 
-def test_the_pool_bounds_the_length(model):
-    assert Engine(model, max_length=1000, cache_tokens=64).max_length == 64
+def test_the_defaults_follow_the_pool_and_the_memory(model, monkeypatch):
+    def limits(memory, **options):
+        monkeypatch.setattr(_sizing, "device_memory", lambda device: memory)
+        engine = Engine(model, **options)
+        return engine.max_requests, engine.max_length
+
+    assert limits(2**33) == limits(np.inf) == (8, 2**14)
+    assert limits(2**33, max_length=1000, cache_tokens=64, step_tokens=4) == (4, 64)
+    assert limits(2**20) == (1, 1024)

@@ -4,7 +4,7 @@ import inspect
 from pathlib import Path
 
 import jax_ssm
-from jax_ssm import models, nn, reference
+from jax_ssm import models, nn, reference, serving
 from jax_ssm.nn._part import Part
 
 
@@ -25,7 +25,7 @@ def methods(name, kind):
 
 
 def signatures():
-    for module in (jax_ssm, reference, nn, models):
+    for module in (jax_ssm, reference, nn, models, serving):
         for name in module.__all__:
             member, full = getattr(module, name), f"{module.__name__}.{name}"
             if inspect.isclass(member):
