@@ -6,6 +6,8 @@
 // Each block prepares a small input for itself. A larger one is prepared once, by prepare.cu, and is then streamed
 // through the stages beside the matrix.
 #include <algorithm>
+#include <cstdlib>
+#include <string>
 #include <utility>
 
 #include "common/any_vector.cuh"
@@ -24,7 +26,12 @@ namespace {
 constexpr int kMaxWarps = 32;
 constexpr int kTileRows = 16;                     // of a matrix, in one stage
 constexpr int kInputTile = kTileRows * kMaxRows;  // the elements of a prepared input in one stage
-constexpr int kPrefetchBytes = 12 << 20;          // the most that an early start brings into L2, besides the stages
+
+// For tuning: a number from the environment.
+int tuned(const std::string& name, int otherwise) {
+  const char* value = std::getenv(("JAX_SSM_TUNE_" + name).c_str());
+  return value ? std::atoi(value) : otherwise;
+}
 
 // How a call is divided among blocks and warps.
 struct Plan : Params {
@@ -34,6 +41,7 @@ struct Plan : Params {
   int k_per_warp;  // the most features that a warp has: whole tiles, and all in one group of the norm
   int input_size;  // the elements of the input that a warp keeps in shared memory
   int prefetched;  // the rows that a warp brings into L2 after an early start
+  bool late;
 
   // The distance between the rows of a warp's input. The padding spreads them over the banks.
   __host__ __device__ int input_stride() const { return k_per_warp + kInputVector; }
@@ -98,13 +106,6 @@ class Producer {
     source_ += flat(kTileRows, columns_, 0);
   }
 
-  // Starts to bring the next `rows` rows into L2. The first lane of each 32-byte sector asks for it.
-  __device__ __forceinline__ void prefetch(int rows) const {
-    if (lane_id() % 2) return;
-#pragma unroll 1
-    for (int r = 0; r < min(rows, left_); r += 32 / kVectors) ptx::prefetch(source_ + flat(r, columns_, 0));
-  }
-
  private:
   static constexpr int kVectors = MatrixTile<T, kColumns>::kVectors;
   __device__ __forceinline__ static int row() { return lane_id() / kVectors; }
@@ -114,6 +115,14 @@ class Producer {
   int left_;
   const T* source_;
 };
+
+// Starts to bring `rows` whole rows of a matrix into L2. They are contiguous, and each block asks for one part.
+template <typename T, int kColumns>
+__device__ __forceinline__ void prefetch_rows(const Matrix& matrix, int first_row, int rows, int first_column) {
+  if (rows <= 0 || lane_id() != 0) return;
+  const T* part = static_cast<const T*>(matrix.kernel.data) + flat(first_row, matrix.columns, first_column * rows);
+  ptx::prefetch_bulk(part, min(kColumns, matrix.columns - first_column) * rows * sizeof(T));
+}
 
 // Copies a warp's features of a prepared input into its stages, a tile at a time. It closes no group of copies.
 template <typename T>
@@ -206,9 +215,10 @@ __global__ void __launch_bounds__(32 * kMaxWarps) project_forward(const __grid_c
   Producer<T, kColumns> producer(matrix, begin, length, first_column);
 #pragma unroll
   for (auto& tile : space.stages) producer.start_next(tile);
-  if (plan.pdl.launches_dependents) ptx::pdl_launch_dependents();
+  if (plan.pdl.launches_dependents && !plan.late) ptx::pdl_launch_dependents();
   if (plan.pdl.starts_early) {
-    producer.prefetch(plan.prefetched);
+    constexpr int kStaged = kStages * kTileRows;
+    prefetch_rows<T, kColumns>(matrix, begin + kStaged, min(length - kStaged, plan.prefetched), first_column);
     ptx::pdl_wait();
     if (!kStreams) vector = first_vector();
   }
@@ -252,6 +262,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps) project_forward(const __grid_c
       if (kStreams) input_producer.start_next(input + stage * kInputTile);
       producer.start_next(space.stages[stage]);
     } else {
+      if (plan.late) ptx::pdl_launch_dependents();
       ptx::commit_copies();
     }
   }
@@ -291,14 +302,17 @@ void launch_tiles(Plan plan, int blocks, int sharing, const Device& device) {
   const int input_bytes = kStreams ? 0 : plan.rows * plan.k * sizeof(T);
   const int per_warp = (kStreams ? kStages * kInputTile : plan.rows * (kTileRows + kInputVector)) * sizeof(T);
   const int fitting = ((device.shared_bytes + 1024) / sharing - 1024 - input_bytes) / (kSpace + per_warp);
-  const int wanted = std::min({fitting, kMaxWarps / sharing, 24});
+  const int wanted =
+      std::min({fitting, kMaxWarps / sharing, tuned(plan.pdl.starts_early && sharing <= 2 ? "WARPS" : "FIRST", 24)});
+  plan.late = plan.pdl.launches_dependents && tuned("LATE", 0);
+  if (plan.pdl.launches_dependents && tuned("ROOM", -1) >= 0) plan.pdl.leaves_room = tuned("ROOM", 0);
   plan.group_size = plan.k / plan.groups;
   plan.warps_per_group = std::max(wanted / plan.groups, kMaxRows / plan.groups);
   plan.by_warps_per_group = plan.warps_per_group;
   plan.k_per_warp = kTileRows * ceil_div(plan.group_size, kTileRows * plan.warps_per_group);
   plan.input_size = kStreams ? kStages * kInputTile : plan.rows * plan.input_stride();
   const int warps = plan.groups * plan.warps_per_group;
-  plan.prefetched = sharing <= 2 ? kPrefetchBytes / (blocks * warps * kColumns * sizeof(T)) : 0;
+  plan.prefetched = sharing <= 2 ? (tuned("PREFETCH", 0) << 20) / (blocks * warps * kColumns * sizeof(T)) : 0;
   launch(project_forward<T, kColumns, kStages, kStreams>,
          {.blocks = blocks,
           .threads = 32 * warps,
@@ -308,9 +322,8 @@ void launch_tiles(Plan plan, int blocks, int sharing, const Device& device) {
          device, plan);
 }
 
-template <typename T, bool kStreams>
+template <typename T, bool kStreams, int kColumns = 64 / sizeof(T)>
 void launch_products(const Params& params, const Device& device) {
-  constexpr int kColumns = 64 / sizeof(T);
   Plan plan = {params};
   int blocks = 0;
   std::ranges::fill(plan.first_block, INT_MAX);
@@ -321,6 +334,11 @@ void launch_products(const Params& params, const Device& device) {
   // A kernel that starts early has time to fill more stages, if it has the room.
   const int sharing = std::min(ceil_div(blocks, device.multiprocessors), 4);
   if (params.pdl.starts_early && sharing <= 2) {
+    if constexpr (std::is_same_v<T, bfloat16>) {
+      if (kColumns == 32 && sharing == 1 && tuned("NARROW", 0)) return launch_products<T, kStreams, 16>(params, device);
+      if (tuned("STAGES", 8) == 16) return launch_tiles<T, kColumns, 16, kStreams>(plan, blocks, sharing, device);
+      if (tuned("STAGES", 8) == 4) return launch_tiles<T, kColumns, 4, kStreams>(plan, blocks, sharing, device);
+    }
     return launch_tiles<T, kColumns, 8, kStreams>(plan, blocks, sharing, device);
   }
   launch_tiles<T, kColumns, 4, kStreams>(plan, blocks, sharing, device);
