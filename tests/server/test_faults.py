@@ -154,6 +154,15 @@ def test_running_requests_finish_before_the_server_ends(serve, engine, tokenizer
     assert "".join(chunk.choices[0].text for chunk in running) == ANSWER
 
 
+def test_a_second_interrupt_ends_running_requests_with_an_error(serve, engine, tokenizer):
+    server, client = serve(engine, tokenizer)
+    engine.steps = 1
+    running = client.completions.create(model=MODEL, prompt="a", stream=True)
+    server.should_exit = server.force_exit = True
+    with pytest.raises(openai.APIError, match="The server was stopped"):
+        list(running)
+
+
 def test_an_engine_that_fails_answers_its_requests_and_ends_the_server(serve, engine, tokenizer):
     server, client = serve(engine, tokenizer)
     engine.step = lambda: 1 / 0

@@ -1,5 +1,6 @@
 """The server's life: its socket, its engine's thread, and its end."""
 
+import asyncio
 import gc
 import logging
 import socket
@@ -80,6 +81,16 @@ class Server(uvicorn.Server):
             host, port = listener.getsockname()[:2]
             host = f"[{host}]" if listener.family == socket.AF_INET6 else host
             logging.getLogger("uvicorn.error").info("Ready at http://%s:%d/v1", host, port)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """After a second Ctrl-C, requests end with an error of ours, and not each with a traceback in the log."""
+        closing = asyncio.create_task(super().shutdown(sockets))
+        while not (closing.done() or self.force_exit):
+            await asyncio.wait([closing], timeout=0.1)
+        self.worker.close_all(503, "The server was stopped.")
+        if self.server_state.tasks:
+            await asyncio.wait(self.server_state.tasks, timeout=1)
+        await closing
 
     async def on_tick(self, counter: int) -> bool:
         return await super().on_tick(counter) or self.worker.failure is not None

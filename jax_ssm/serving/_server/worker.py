@@ -110,6 +110,10 @@ class Worker:
             job.notify(error=error)
             self._commands.put(functools.partial(self._cancel, job))
 
+    def close_all(self, status: int, message: str) -> None:
+        for job in list(self._jobs):
+            self.close(job, APIError(status, message))
+
     def check_health(self) -> None:
         if self.failure:
             raise APIError(503, "The engine has failed, and the server is shutting down.")
@@ -145,8 +149,7 @@ class Worker:
 
     def _fail(self, error: BaseException) -> None:
         self.failure = error
-        for job in list(self._jobs):
-            self.close(job, APIError(500, "The engine has failed. The server's log says why."))
+        self.close_all(500, "The engine has failed. The server's log says why.")
 
     # The rest runs on the engine's thread.
 
