@@ -20,7 +20,7 @@ from finetune_data.answers import documents_of
 from finetune_data.batches import Batch, Document, whole_documents, windows
 from finetune_data.files import BadData, read_text, read_transcripts
 from jax_ssm import models
-from jax_ssm._command.text import open_tokenizer  # so that training sees the tokens that `generate` will
+from jax_ssm._command.checkpoint import open_tokenizer  # so that training sees the tokens that `generate` will
 from jax_ssm._core.checks import Arguments
 from jax_ssm.models._checkpoint.save import checked_target
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from jax_ssm import _command, models
-from jax_ssm._command import generate, text
+from jax_ssm._command import checkpoint
 from jax_ssm._core import backend
 from jax_ssm._core.checks import Arguments
 
@@ -63,14 +63,14 @@ def test_finetune_and_then_generate(run, tmp_path, monkeypatch, capsys):
     assert losses[-1] < losses[0] / 10
     assert {x.dtype.name for x in jax.tree.leaves(models.load(tmp_path / "tuned"))} == {"float32"}
 
-    monkeypatch.setattr(generate, "_keep_compiled_programs", lambda: None)
+    monkeypatch.setattr(checkpoint, "keep_compiled_programs", lambda: None)
     _command.main(["generate", str(tmp_path / "tuned"), "abc"])
     assert capsys.readouterr().out == "defgh\n"
 
 
 @jax.numpy_dtype_promotion("standard")
 def test_finetune_adapters_on_chats_with_a_new_token(run, tmp_path, monkeypatch, capsys):
-    tokenizer = text.open_tokenizer(Arguments("test"), str(CHECKPOINT), None)
+    tokenizer = checkpoint.open_tokenizer(Arguments("test"), str(CHECKPOINT), None)
     tokenizer.add_tokens(["<turn>"], special_tokens=True)
     tokenizer.chat_template = (
         "{% for m in messages %}{{ m.content + ('<turn>', eos_token)[loop.index0 % 2] }}{% endfor %}"
@@ -87,7 +87,7 @@ def test_finetune_adapters_on_chats_with_a_new_token(run, tmp_path, monkeypatch,
     before, after = models.load(CHECKPOINT), models.load(tmp_path / "tuned")
     assert after.vocabulary == 41
     np.testing.assert_array_equal(after.norm.scale[...], before.norm.scale[...])
-    monkeypatch.setattr(generate, "_keep_compiled_programs", lambda: None)
+    monkeypatch.setattr(checkpoint, "keep_compiled_programs", lambda: None)
     for question, answer in chats:
         _command.main(["generate", str(tmp_path / "tuned"), question["content"], "--chat"])
         assert capsys.readouterr().out.strip() == answer["content"]

@@ -74,6 +74,11 @@ def test_a_stream_ends_as_openais_does(client):
     assert json.loads(chunk.removeprefix("data: "))["choices"] == [choice]
 
 
+def test_a_body_may_be_a_file_from_windows(client, engine):
+    assert fetch(client, "/v1/completions", '{\r\n"prompt": "é"}\r\n'.encode("utf-8-sig"))[0] == 200
+    assert engine.submitted[0][0] == "é"
+
+
 def test_the_logprobs_of_a_chat(client, tokenizer):
     reply = client.chat.completions.create(model=MODEL, messages=HELLO, logprobs=True, top_logprobs=2)
     entries = ChatCompletion.model_validate(reply.to_dict()).choices[0].logprobs.content

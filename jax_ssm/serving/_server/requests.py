@@ -1,5 +1,6 @@
 """The bodies of requests, and the `Sampling` that each asks for."""
 
+import codecs
 import dataclasses
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -123,7 +124,7 @@ class Body(_Object):
     @classmethod
     def parse(cls, data: bytearray) -> Self:
         try:
-            return cls.model_validate_json(data)
+            return cls.model_validate_json(data.removeprefix(codecs.BOM_UTF8))
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
             param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"])[1:]
