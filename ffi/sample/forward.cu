@@ -3,6 +3,7 @@
 
 #include "common/index.h"
 #include "common/launch.cuh"
+#include "common/ptx/pdl.cuh"
 #include "common/thread_group.cuh"
 #include "sample/params.h"
 #include "sample/select.cuh"
@@ -36,13 +37,13 @@ __device__ __forceinline__ uint32_t race_key(const Settings& settings, int posit
 }
 
 // Writes the row's logits with their penalties to `penalized`.
-__device__ __forceinline__ void penalize(const Row& row, const Settings& settings, const int* counts,
-                                         float* penalized) {
+__device__ __forceinline__ Row penalize(const Row& row, const Settings& settings, const int* counts, float* penalized) {
   struct Token {
     float logit;
     int count;
   };
   const auto load = [&](int64_t id) { return Token{row.logits[id], counts[id]}; };
+  Range range;
   for_own_ids<8>(row.size, load, [&](Token token, int id) {
     float x = token.logit;
     if (token.count != 0) {
@@ -50,8 +51,10 @@ __device__ __forceinline__ void penalize(const Row& row, const Settings& setting
       if (repetition != 0.f) x = x < 0.f ? x * repetition : x / repetition;
       x -= settings.frequency_penalty * times + (times > 0.f ? settings.presence_penalty : 0.f);
     }
-    penalized[id] = fminf(fmaxf(x, -FLT_MAX), FLT_MAX);
+    penalized[id] = x = fminf(fmaxf(x, -FLT_MAX), FLT_MAX);
+    range.add(x, id);
   });
+  return {range.of_block(), penalized, row.size};
 }
 
 // The weights become whole numbers that add up to about 2^31.
@@ -123,6 +126,28 @@ __device__ __forceinline__ void report(const Params& params, const Row& row, His
   params.top_logprobs[flat(blockIdx.x, kMaxLogprobs, rank)] = own < count ? logprob(logits[own]) : 0.f;
 }
 
+// Grid: a block for each part of each row, so that the pass that every row needs uses the whole card.
+// Warps: 32, all alike.
+// Shared memory: the reductions' scratch.
+__global__ void __launch_bounds__(kThreads, 2) sample_ranges(const __grid_constant__ Params params) {
+  if (params.overlaps) ptx::pdl_launch_dependents();
+  const int size = params.part_size, first = blockIdx.x % params.parts * size;
+  const float* logits = params.logits + flat(blockIdx.x / params.parts, params.vocabulary, first);
+  Range range;
+  for_own_ids<8>(
+      min(size, params.vocabulary - first), [&](int64_t i) { return logits[i]; },
+      [&](float x, int i) { range.add(x, first + i); });
+  range = range.of_block();
+  if (threadIdx.x == 0) static_cast<Range*>(params.ranges)[blockIdx.x] = range;
+}
+
+// This block's row, from the ranges of its parts.
+__device__ __forceinline__ Row own_row(const Params& params) {
+  const Range* parts = static_cast<const Range*>(params.ranges) + flat(blockIdx.x, params.parts, 0);
+  const Range part = static_cast<int>(threadIdx.x) < params.parts ? parts[threadIdx.x] : Range{};
+  return {part.of_block(), params.logits + flat(blockIdx.x, params.vocabulary, 0), params.vocabulary};
+}
+
 // Grid: a block for each row.
 // Warps: 32, all alike. Thread i has the tokens whose ids are i modulo 1024, and reads them again in each pass.
 // Shared memory: a histogram of 16 KiB, and the reductions' scratch.
@@ -130,7 +155,8 @@ __global__ void __launch_bounds__(kThreads) sample_forward(const __grid_constant
   __shared__ Histogram histogram;
   const Settings settings = params.settings[blockIdx.x];
   const int size = params.vocabulary, slot = params.counts ? params.slots[blockIdx.x] : -1;
-  const Row own(params.logits + flat(blockIdx.x, size, 0), size);
+  if (params.overlaps) ptx::pdl_wait();
+  const Row own = own_row(params);
 
   int token = kNotFinite;
   if (own.is_finite() && params.given) {
@@ -141,9 +167,7 @@ __global__ void __launch_bounds__(kThreads) sample_forward(const __grid_constant
     const bool has_penalty =
         settings.repetition_penalty != 0.f || settings.presence_penalty != 0.f || settings.frequency_penalty != 0.f;
     if (has_penalty && slot >= 0 && slot < params.count_rows) {
-      float* penalized = params.penalized + flat(blockIdx.x, size, 0);
-      penalize(own, settings, params.counts + flat(slot, size, 0), penalized);
-      row = Row(penalized, size);
+      row = penalize(own, settings, params.counts + flat(slot, size, 0), params.penalized + flat(blockIdx.x, size, 0));
     }
     token = settings.temperature > 0.f ? draw(row, histogram, settings, params.positions[blockIdx.x]) : row.best.id;
   }
@@ -154,7 +178,9 @@ __global__ void __launch_bounds__(kThreads) sample_forward(const __grid_constant
 }  // namespace
 
 void forward(const Params& params, const Device& device) {
-  launch(sample_forward, {params.rows, kThreads}, device, params);
+  static_assert(sizeof(Range) == 3 * sizeof(int));
+  launch(sample_ranges, {int64_t{params.rows} * params.parts, kThreads}, device, params);
+  launch(sample_forward, {.blocks = params.rows, .threads = kThreads, .starts_early = params.overlaps}, device, params);
 }
 
 }  // namespace jax_ssm::sample

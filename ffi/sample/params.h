@@ -22,6 +22,8 @@ struct Settings {
 
 struct Params {
   int rows, vocabulary, count_rows;  // b, v and m; v is below 2^30
+  int parts, part_size;              // how `sample_ranges` divides a row: into at most 1024 parts
+  bool overlaps;                     // whether the second kernel starts early
   const float* logits;               // [b, v]
   const Settings* settings;          // [b]
   const int* positions;              // [b]; null with `given`
@@ -29,6 +31,7 @@ struct Params {
   const int* counts;                 // [m, v]: 2 for each time in the answer, plus 1 if in the prompt; or null
   const int* slots;                  // [b], with `counts`
   float* penalized;                  // [b, v], scratch, with `counts`
+  void* ranges;                      // [b, parts, 3] words, scratch
   int* tokens;                       // [b]
   float* logprobs;                   // [b]
   int* top_tokens;                   // [b, kMaxLogprobs]

@@ -10,21 +10,34 @@ namespace jax_ssm::sample {
 
 constexpr int kThreads = 1024;  // it decides which token a seed gives, and equals GROUPS in the XLA implementation
 
-// Calls `use(load(id), id)` for this thread's ids below `size`, in rising order, with many loads in flight.
+// Calls `use(load(id), id)` for `kCount` of this thread's ids, from `done` on. Unless `kWhole`, some may be past
+// `size`.
+template <int kCount, bool kWhole, typename Load, typename Use>
+__device__ __forceinline__ void for_batch(int done, int size, Load load, Use use) {
+  const int first = done + threadIdx.x;
+  decltype(load(0)) loaded[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    loaded[i] = load(kWhole ? int64_t{first} + i * kThreads : min(first + i * kThreads, size - 1));
+  }
+  __syncwarp();  // or the compiler moves each load to its use, where it is waited for alone
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (kWhole || first + i * kThreads < size) use(loaded[i], first + i * kThreads);
+  }
+}
+
+// The same for all this thread's ids below `size`, in rising order.
 template <int kInFlight, typename Load, typename Use>
 __device__ __forceinline__ void for_own_ids(int size, Load load, Use use) {
+  constexpr int kAtEnd = 4;
+  int done = 0;
 #pragma unroll 1
-  for (int first = threadIdx.x; first < size; first += kInFlight * kThreads) {
-    decltype(load(0)) loaded[kInFlight] = {};
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (i * kThreads < size - first) loaded[i] = load(int64_t{first} + i * kThreads);
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (i * kThreads < size - first) use(loaded[i], first + i * kThreads);
-    }
+  for (; done + kInFlight * kThreads <= size; done += kInFlight * kThreads) {
+    for_batch<kInFlight, true>(done, size, load, use);
   }
+#pragma unroll 1
+  for (; done < size; done += kAtEnd * kThreads) for_batch<kAtEnd, false>(done, size, load, use);
 }
 
 // An integer in the order of the floats, in which -0 equals 0, and NaN lies beyond the infinities.
@@ -74,21 +87,22 @@ struct Best {
   }
 };
 
-// A row, with what one pass over it has found.
-struct Row {
-  const float* logits;
-  int size;
+// The ends of a set of logits.
+struct Range {
   uint32_t lowest = UINT32_MAX;  // key
   Best best;
 
-  __device__ __forceinline__ Row(const float* logits, int size) : logits(logits), size(size) {
-    for_each([&](float x, int id) {
-      lowest = min(lowest, key_of(x));
-      best.offer(key_of(x), id);
-    });
-    lowest = ~block_max(~lowest);
-    best = best.of_block();
+  __device__ __forceinline__ void add(float x, int id) {
+    lowest = min(lowest, key_of(x));
+    best.offer(key_of(x), id);
   }
+
+  __device__ __forceinline__ Range of_block() const { return {~block_max(~lowest), best.of_block()}; }
+};
+
+struct Row : Range {
+  const float* logits;
+  int size;
 
   // Calls `use(logit, id)` for this thread's tokens.
   template <typename Use>

@@ -79,7 +79,7 @@ def assert_reports(found, logits, samplings):
     [
         *((ROWS, SIZE, kind) for kind in LOGITS),
         (8, 1, "spread"),
-        (8, 17_409, "tied"),  # past the loads that a thread has in flight, and the ids that one pass tells apart
+        (8, 17_409, "tied"),  # several parts, a whole batch of loads, and more ids than a histogram has bins
         pytest.param(64, 128_256, "spread", marks=pytest.mark.gpu),
     ],
 )
@@ -192,6 +192,14 @@ def test_a_logit_that_is_not_finite_ends_only_its_row(implementation):
     assert not any(x[broken].any() for x in (found.logprobs, found.top_logprobs, counts))
 
 
+def test_a_logit_that_is_not_finite_is_found_in_any_part_of_a_long_row(cuda):
+    logits = random_logits(8, 17_409)
+    logits[range(4), [0, 9000, 16_384, -1]] = -np.inf, np.nan, -np.nan, np.inf
+    logits[4, 8192:16_384] = np.nan
+    found, _ = run(logits, settings_of([Sampling()], 8), cuda)
+    assert found.tokens.tolist() == [NOT_FINITE] * 5 + logits[5:].argmax(axis=1).tolist()
+
+
 def test_given_tokens_get_the_numbers_that_sampling_reports(implementation):
     logits, settings = random_logits(), settings_of(MIXED)
     sampled, _ = run(logits, settings, implementation)
@@ -223,6 +231,6 @@ def test_logits_sharded_on_the_vocabulary(mode):
     assert found.tokens.tolist() == counts.argmax(axis=1).tolist() == want
 
 
-def test_a_gpu_gets_one_kernel(cuda_calls):
+def test_a_gpu_gets_one_custom_call(cuda_calls):
     (call,) = cuda_calls(api.sample, random_logits(), settings_of(MIXED), np.zeros(ROWS, np.int32))
     assert "sample_forward" in call
