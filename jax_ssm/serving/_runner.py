@@ -31,7 +31,7 @@ class Runner:
     @property
     def carry(self) -> Carry:
         if self._carry is None:
-            self._carry = allocate(self.weights, self.sizes)
+            self._carry = allocator(self.weights, self.sizes)(self.weights.leaves)
         return self._carry
 
     def release(self) -> None:
@@ -107,11 +107,8 @@ class Runner:
         return self.weights.structure, self.weights.shardings, self.weights.home
 
 
-def allocate(weights: Weights, sizes: Sizes) -> Carry:
-    return allocator(weights, sizes)(weights.leaves)
-
-
 def allocator(weights: Weights, sizes: Sizes) -> Any:
+    """The jitted function from the weights' leaves to a fresh `Carry`."""
     return _jit_allocate(weights.structure, weights.shardings, weights.home, sizes)
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import jax
 
@@ -29,6 +30,7 @@ _MOST_REQUESTS, _MOST_STEP_TOKENS = 2**14, 2**20
 _MOST_PROMPTS_AT_ONCE = 1024  # for `generate`
 # The host takes milliseconds over a call's hundreds of arrays. So a call decodes until it has moved about this much.
 _BYTES_A_CALL = 48e9
+_MEASURED: WeakKeyDictionary[Any, tuple[int, int]] = WeakKeyDictionary()
 
 
 class _Costs:
@@ -40,11 +42,7 @@ class _Costs:
     """
 
     def __init__(self, model: CausalLM, weights: Weights) -> None:
-        probe = allocator(weights, Sizes(1, PAGE, 1, 1, (), prefix_cache=False, penalties=False))
-        # Only compiling shows how a mesh splits the pool.
-        carry = probe(weights.leaves) if len(weights.home.device_set) > 1 else probe.eval_shape(weights.leaves)
-        self.slot = _bytes([layer.by_slot for layer in carry.layers])
-        self.page = _bytes([layer.by_page for layer in carry.layers])
+        self.slot, self.page = _unit_bytes(weights)
         self.weights, self._model = _bytes(weights.leaves), model
 
         devices: Any = weights.home.addressable_devices
@@ -155,6 +153,16 @@ def _check_size(check: Arguments, name: str, value: Any, most: int) -> int | Non
 def _context(model: CausalLM) -> int:
     stated = model.config.get("max_position_embeddings")
     return min(stated, MOST_TOKENS) if type(stated) is int and stated > 1 else _CONTEXT
+
+
+def _unit_bytes(weights: Weights) -> tuple[int, int]:
+    """Of a slot and of a page. They are remembered, since `generate` makes an engine at every call."""
+    probe = allocator(weights, Sizes(1, PAGE, 1, 1, (), prefix_cache=False, penalties=False))
+    if probe not in _MEASURED:
+        # Only compiling shows how a mesh splits the pool.
+        layers = (probe if len(weights.home.device_set) > 1 else probe.eval_shape)(weights.leaves).layers
+        _MEASURED[probe] = _bytes([each.by_slot for each in layers]), _bytes([each.by_page for each in layers])
+    return _MEASURED[probe]
 
 
 def _bytes(tree: Any) -> int:

@@ -32,7 +32,6 @@ class Weights:
             for x in leaves
         ]
         self.shardings = tuple(x.sharding for x in self.leaves)
-        self._types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.leaves]
 
     def under_mesh(self) -> contextlib.AbstractContextManager[Any]:
         """The mesh of the model's first use. It is a setting of each thread, and any thread may run the engine."""
@@ -51,7 +50,7 @@ class Weights:
         _check_values(check, jax.tree.leaves(model))
         with self.under_mesh() if jax.sharding.get_mesh().empty else contextlib.nullcontext():
             model = without_adapters(model)
-        ours, theirs = _describe(jax.tree.unflatten(self.structure, self._types)), _describe(model)
+        ours, theirs = _describe(jax.tree.unflatten(self.structure, self.leaves)), _describe(model)
         for name in ours | theirs:
             if ours.get(name) != theirs.get(name):
                 check.fail(
@@ -59,10 +58,10 @@ class Weights:
                     f"and the engine's is {ours.get(name, 'missing')}. Make a new Engine for it."
                 )
         # One at a time, so that the old weights and the new are never both held whole.
-        for i, (x, like) in enumerate(zip(jax.tree.leaves(model), self._types, strict=True)):
-            cast = x.dtype != like.dtype
-            with jax.set_mesh(None):
-                self.leaves[i] = jax.device_put(x.astype(like.dtype), self.shardings[i], may_alias=cast)
+        with jax.set_mesh(None):
+            for i, x in enumerate(jax.tree.leaves(model)):
+                dtype = self.leaves[i].dtype
+                self.leaves[i] = jax.device_put(x.astype(dtype), self.shardings[i], may_alias=x.dtype != dtype)
 
     def _find_home(self, leaves: list[Any]) -> Sharding:
         if not self._mesh.empty:
