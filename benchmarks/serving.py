@@ -154,11 +154,13 @@ def _profile(engine: Engine, prompts: list[list[int]], count: int) -> None:
     def steps() -> None:
         for _ in range(_PROFILED_STEPS):
             engine.step()
+        jax.block_until_ready(engine._loop.runner.carry)  # for the step that is still running
 
     for prompt in prompts:
         engine.submit(prompt, Sampling(max_new_tokens=count, eos_id=()))
     while not any(output.finish_reason for output in engine.step()):
         pass
+    steps()
     started = time.perf_counter()
     steps()
     print(f"a step takes {1e6 * (time.perf_counter() - started) / _PROFILED_STEPS:.0f} us; {engine.stats()}")

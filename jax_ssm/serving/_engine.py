@@ -195,6 +195,7 @@ class Engine:
         """Allocates the pools and compiles every program, in parallel. Without it, each compiles at its first use."""
         self._check_idle(check := Arguments("Engine.warm_up"))
         self._check_weights(check)
+        self._loop.forget()
         with self._weights.under_mesh():
             self._loop.runner.warm_up()
 

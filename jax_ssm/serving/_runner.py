@@ -67,17 +67,20 @@ class Runner:
         self._carry = self.carry._replace(counts=_row_putter(self.weights.home)(self.carry.counts, row))
 
     def warm_up(self) -> None:
-        """Compiles the steps in parallel, and runs every program once, which loads its kernels."""
+        """Compiles the steps in parallel, and runs every program once, which loads its kernels. It clears the pool."""
 
         def compile(lowered: Any) -> Any:
             with self.weights.under_mesh():
                 return lowered.compile()
 
+        steps = {shape: self._step(shape) for shape in reversed(self.sizes.shapes)}
+        carry = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), self.carry)
+        self.release()  # XLA needs memory to try its matrix products out
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             jobs = {
-                shape: threads.submit(compile, step.lower(self.weights.leaves, self.carry, _inputs.idle(shape)))
-                for shape in reversed(self.sizes.shapes)
-                if not isinstance(step := self._step(shape), jax.stages.Compiled)
+                shape: threads.submit(compile, step.lower(self.weights.leaves, carry, _inputs.idle(shape)))
+                for shape, step in steps.items()
+                if not isinstance(step, jax.stages.Compiled)
             }
         self._programs |= {shape: job.result() for shape, job in jobs.items()}
         for shape in self.sizes.shapes:

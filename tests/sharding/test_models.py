@@ -127,6 +127,7 @@ def test_an_engine_remembers_its_mesh_and_takes_weights_that_are_not_sharded(fol
         engine = Engine(blank, max_requests=1, max_length=32, step_tokens=32)
     with jax.default_device(jax.devices("cpu")[0]):
         engine.set_weights(models.load(folder))
+    engine.warm_up()
     sampling = Sampling(max_new_tokens=4, eos_id=())
     assert [output.tokens for output in engine.generate([[1, 2, 3], [4]], sampling)] == generate[1]
     penalized = replace(sampling, presence_penalty=1.0)
