@@ -7,6 +7,8 @@
 namespace jax_ssm {
 namespace {
 
+constexpr int kPrefetchBytes = 6 << 20;  // of the output matrix, while the mixer runs; more is slower
+
 void step(const Call& call) {
   const Buffer z = call.result("z"), x = call.result("x"), B = call.result("B"), C = call.result("C");
   const Buffer dt = call.result("dt"), mixed = call.result("mixed");
@@ -15,7 +17,8 @@ void step(const Call& call) {
                  {.launches_dependents = overlaps});
   mixer::serve(call.part("", {{"x", x}, {"B", B}, {"C", C}, {"dt", dt}, {"y", mixed}}),
                {.starts_early = overlaps, .launches_dependents = overlaps});
-  project::serve(call.part("out_", {{"x", mixed}, {"gate", z}, {"y0", call.result("y")}}), {.starts_early = overlaps});
+  project::serve(call.part("out_", {{"x", mixed}, {"gate", z}, {"y0", call.result("y")}}), {.starts_early = overlaps},
+                 kPrefetchBytes);
 }
 
 const Register<step> kStep("mamba2_step_layer");

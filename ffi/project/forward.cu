@@ -1,13 +1,12 @@
 // A few rows times some matrices, at the speed of reading the matrices.
 //
-// A block computes a few columns over all of k, so no sum crosses blocks. It splits k among its warps, which meet only
-// in the epilogue. The norm's factor is applied there too, so no warp waits for the whole input's sum of squares.
+// A block computes a few columns over all of k. It splits k among its warps, which meet only in the epilogue.
+// The norm's factor is applied there too, so no warp waits for the whole input's sum of squares.
 //
 // Each block prepares a small input for itself. A larger one is prepared once, by prepare.cu, and is then streamed
-// through the stages beside the matrix.
+// through the stages beside the matrix. If the columns would then leave half of the card idle, two blocks share them,
+// each with half of k.
 #include <algorithm>
-#include <cstdlib>
-#include <string>
 #include <utility>
 
 #include "common/any_vector.cuh"
@@ -27,21 +26,15 @@ constexpr int kMaxWarps = 32;
 constexpr int kTileRows = 16;                     // of a matrix, in one stage
 constexpr int kInputTile = kTileRows * kMaxRows;  // the elements of a prepared input in one stage
 
-// For tuning: a number from the environment.
-int tuned(const std::string& name, int otherwise) {
-  const char* value = std::getenv(("JAX_SSM_TUNE_" + name).c_str());
-  return value ? std::atoi(value) : otherwise;
-}
-
 // How a call is divided among blocks and warps.
 struct Plan : Params {
-  int first_block[kMaxMatrices];  // of each matrix; INT_MAX past the last
-  int group_size, warps_per_group;
+  int blocks;                       // that cover the columns once
+  int first_block[kMaxMatrices];    // of each matrix; INT_MAX past the last
+  int group_size, warps_per_group;  // with `exchange`, a block's half of k is its one group
   Divisor by_warps_per_group;
   int k_per_warp;  // the most features that a warp has: whole tiles, and all in one group of the norm
   int input_size;  // the elements of the input that a warp keeps in shared memory
   int prefetched;  // the rows that a warp brings into L2 after an early start
-  bool late;
 
   // The distance between the rows of a warp's input. The padding spreads them over the banks.
   __host__ __device__ int input_stride() const { return k_per_warp + kInputVector; }
@@ -184,7 +177,15 @@ __device__ __forceinline__ void prepare_own(const Plan& plan, int begin, int len
   }
 }
 
-// Grid: a block for each kColumns columns of each matrix.
+// Of the two threads that have half of an output's sum, the later gets the whole and returns true. A sum of two terms
+// has the same bits in either order.
+__device__ __forceinline__ bool join_halves(uint32_t* exchange, float& sum) {
+  const uint32_t other = atomicExch(exchange, __float_as_uint(sum == sum ? sum : not_a_number()));
+  sum += __uint_as_float(other);
+  return other != kNoSum;
+}
+
+// Grid: a block for each kColumns columns of each matrix, or with `exchange` two.
 // Warps: all alike, each with its own range of k. A warp is both producer and consumer of its stages, so the main loop
 //   has no barrier across warps. In the epilogue a thread adds up the warps' accumulators for one output.
 // Shared memory: a Workspace for each warp, and then each warp's features of the input, or with `kStreams` its stages
@@ -198,12 +199,15 @@ __global__ void __launch_bounds__(32 * kMaxWarps) project_forward(const __grid_c
   T* input = reinterpret_cast<T*>(spaces + warps) + warp * plan.input_size;
 
   const int group = warp / plan.by_warps_per_group, within = (warp - group * plan.warps_per_group) * plan.k_per_warp;
-  const int begin = group * plan.group_size + within, length = min(plan.k_per_warp, plan.group_size - within);
+  const bool second_half = kStreams && static_cast<int>(blockIdx.x) >= plan.blocks;
+  const int block = second_half ? blockIdx.x - plan.blocks : blockIdx.x;
+  const int begin = (group + second_half) * plan.group_size + within;
+  const int length = min(plan.k_per_warp, second_half ? plan.k - begin : plan.group_size - within);
   int which = 0;
 #pragma unroll
-  for (int i = 1; i < kMaxMatrices; ++i) which += plan.first_block[i] <= static_cast<int>(blockIdx.x);
+  for (int i = 1; i < kMaxMatrices; ++i) which += plan.first_block[i] <= block;
   const Matrix& matrix = plan.matrices[which];
-  const int first_column = (blockIdx.x - plan.first_block[which]) * kColumns;
+  const int first_column = (block - plan.first_block[which]) * kColumns;
 
   // The input's loads go first, so that they do not queue behind the matrix's. After an early start they must wait for
   // the previous kernel, which writes the input.
@@ -215,7 +219,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps) project_forward(const __grid_c
   Producer<T, kColumns> producer(matrix, begin, length, first_column);
 #pragma unroll
   for (auto& tile : space.stages) producer.start_next(tile);
-  if (plan.pdl.launches_dependents && !plan.late) ptx::pdl_launch_dependents();
+  if (plan.pdl.launches_dependents) ptx::pdl_launch_dependents();
   if (plan.pdl.starts_early) {
     constexpr int kStaged = kStages * kTileRows;
     prefetch_rows<T, kColumns>(matrix, begin + kStaged, min(length - kStaged, plan.prefetched), first_column);
@@ -262,7 +266,6 @@ __global__ void __launch_bounds__(32 * kMaxWarps) project_forward(const __grid_c
       if (kStreams) input_producer.start_next(input + stage * kInputTile);
       producer.start_next(space.stages[stage]);
     } else {
-      if (plan.late) ptx::pdl_launch_dependents();
       ptx::commit_copies();
     }
   }
@@ -279,7 +282,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps) project_forward(const __grid_c
   __syncthreads();
   if (!finishes) return;
 
-  float y = bias.value(matrix.bias);
+  float y = second_half ? 0.f : bias.value(matrix.bias);
 #pragma unroll 1
   for (int first = 0; first < warps; first += plan.warps_per_group) {
     float sum = 0.f, squares = 0.f;
@@ -290,31 +293,33 @@ __global__ void __launch_bounds__(32 * kMaxWarps) project_forward(const __grid_c
     }
     y += plan.scale ? sum * rsqrtf(squares * ptx::reciprocal(plan.group_size) + plan.epsilon) : sum;
   }
+  if (kStreams && plan.exchange && !join_halves(plan.exchange + place, y)) return;
   y = Element<>::rounded({.dtype = plan.rounding}, y);
   matrix.y.store(place, fmaf(plan.multiplier, y, residual.value(plan.residual)));
 }
 
-// `plan` has its blocks, of which `sharing` must fit on one multiprocessor.
+// `sharing` of the plan's blocks must fit on one multiprocessor.
 template <typename T, int kColumns, int kStages, bool kStreams>
-void launch_tiles(Plan plan, int blocks, int sharing, const Device& device) {
+void launch_tiles(Plan plan, int sharing, const Device& device) {
   // All blocks should be on the card at once, with as many warps as then fit.
   constexpr int kSpace = sizeof(Workspace<T, kColumns, kStages>);
   const int input_bytes = kStreams ? 0 : plan.rows * plan.k * sizeof(T);
   const int per_warp = (kStreams ? kStages * kInputTile : plan.rows * (kTileRows + kInputVector)) * sizeof(T);
   const int fitting = ((device.shared_bytes + 1024) / sharing - 1024 - input_bytes) / (kSpace + per_warp);
-  const int wanted =
-      std::min({fitting, kMaxWarps / sharing, tuned(plan.pdl.starts_early && sharing <= 2 ? "WARPS" : "FIRST", 24)});
-  plan.late = plan.pdl.launches_dependents && tuned("LATE", 0);
-  if (plan.pdl.launches_dependents && tuned("ROOM", -1) >= 0) plan.pdl.leaves_room = tuned("ROOM", 0);
+  int wanted = std::min({fitting, kMaxWarps / sharing, 24});
   plan.group_size = plan.k / plan.groups;
+  if (plan.exchange) {
+    plan.group_size = kTileRows * ceil_div(plan.k, 2 * kTileRows);
+    wanted = std::min(wanted, ceil_div(plan.group_size, kStages * kTileRows));  // more would leave stages empty
+  }
   plan.warps_per_group = std::max(wanted / plan.groups, kMaxRows / plan.groups);
   plan.by_warps_per_group = plan.warps_per_group;
   plan.k_per_warp = kTileRows * ceil_div(plan.group_size, kTileRows * plan.warps_per_group);
   plan.input_size = kStreams ? kStages * kInputTile : plan.rows * plan.input_stride();
   const int warps = plan.groups * plan.warps_per_group;
-  plan.prefetched = sharing <= 2 ? (tuned("PREFETCH", 0) << 20) / (blocks * warps * kColumns * sizeof(T)) : 0;
+  plan.prefetched = plan.prefetch_bytes / (int64_t{plan.blocks} * warps * kColumns * sizeof(T));
   launch(project_forward<T, kColumns, kStages, kStreams>,
-         {.blocks = blocks,
+         {.blocks = plan.exchange ? 2 * plan.blocks : plan.blocks,
           .threads = 32 * warps,
           .shared_bytes = warps * static_cast<int>(kSpace + plan.input_size * sizeof(T)),
           .starts_early = plan.pdl.starts_early,
@@ -322,42 +327,36 @@ void launch_tiles(Plan plan, int blocks, int sharing, const Device& device) {
          device, plan);
 }
 
-template <typename T, bool kStreams, int kColumns = 64 / sizeof(T)>
-void launch_products(const Params& params, const Device& device) {
-  Plan plan = {params};
-  int blocks = 0;
-  std::ranges::fill(plan.first_block, INT_MAX);
-  for (int i = 0; i < params.count; ++i) {
-    plan.first_block[i] = blocks;
-    blocks += ceil_div(params.matrices[i].columns, kColumns);
-  }
+template <typename T, int kColumns, bool kStreams>
+void launch_products(const Plan& plan, const Device& device) {
   // A kernel that starts early has time to fill more stages, if it has the room.
-  const int sharing = std::min(ceil_div(blocks, device.multiprocessors), 4);
-  if (params.pdl.starts_early && sharing <= 2) {
-    if constexpr (std::is_same_v<T, bfloat16>) {
-      if (kColumns == 32 && sharing == 1 && tuned("NARROW", 0)) return launch_products<T, kStreams, 16>(params, device);
-      if (tuned("STAGES", 8) == 16) return launch_tiles<T, kColumns, 16, kStreams>(plan, blocks, sharing, device);
-      if (tuned("STAGES", 8) == 4) return launch_tiles<T, kColumns, 4, kStreams>(plan, blocks, sharing, device);
-    }
-    return launch_tiles<T, kColumns, 8, kStreams>(plan, blocks, sharing, device);
-  }
-  launch_tiles<T, kColumns, 4, kStreams>(plan, blocks, sharing, device);
+  const int sharing = std::min(ceil_div(plan.blocks, device.multiprocessors), 4);
+  if (plan.pdl.starts_early && sharing <= 2) return launch_tiles<T, kColumns, 8, kStreams>(plan, sharing, device);
+  launch_tiles<T, kColumns, 4, kStreams>(plan, sharing, device);
 }
 
 }  // namespace
 
 void forward(const Params& params, const Device& device) {
-  for (int i = 0; i < params.count; ++i) {
-    if (!start_aligned(kInputVector, params.matrices[i].kernel, params.x, params.gate, params.scale, params.prepared)) {
-      throw std::invalid_argument("project: an operand is not aligned to 16 bytes");
-    }
-  }
   dispatch(params.matrices[0].kernel.dtype, [&]<typename T>(T) {
-    if (!params.prepared) return launch_products<T, false>(params, device);
-    prepare(params, {.starts_early = params.pdl.starts_early, .launches_dependents = device.hopper}, device);
-    Params rest = params;
-    rest.scale = {}, rest.groups = 1, rest.pdl.starts_early = device.hopper;
-    launch_products<T, true>(rest, device);
+    constexpr int kColumns = 64 / sizeof(T);
+    Plan plan = {params};
+    std::ranges::fill(plan.first_block, INT_MAX);
+    for (int i = 0; i < params.count; ++i) {
+      if (!start_aligned(kInputVector, params.matrices[i].kernel, params.x, params.gate, params.scale,
+                         params.prepared)) {
+        throw std::invalid_argument("project: an operand is not aligned to 16 bytes");
+      }
+      plan.first_block[i] = plan.blocks;
+      plan.blocks += ceil_div(params.matrices[i].columns, kColumns);
+    }
+    const bool halves = params.count == 1 && params.k > kTileRows && 2 * plan.blocks <= device.multiprocessors;
+    if (!params.prepared || !halves) plan.exchange = nullptr;
+    if (!params.prepared) return launch_products<T, kColumns, false>(plan, device);
+
+    prepare(plan, {.starts_early = params.pdl.starts_early, .launches_dependents = device.hopper}, device);
+    plan.scale = {}, plan.groups = 1, plan.prefetch_bytes = 0, plan.pdl.starts_early = device.hopper;
+    launch_products<T, kColumns, true>(plan, device);
   });
 }
 

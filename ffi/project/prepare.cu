@@ -42,6 +42,13 @@ __global__ void __launch_bounds__(kMaxThreads) project_prepare(const __grid_cons
     for (float& value : values) value *= factor;
     AnyVector<kInputVector>::store(plan.prepared, prepared_place(row, at), values);
   }
+
+  if (!plan.exchange) return;
+#pragma unroll 1
+  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < plan.rows * plan.matrices[0].columns;
+       i += gridDim.x * blockDim.x) {
+    plan.exchange[i] = kNoSum;
+  }
 }
 
 }  // namespace

@@ -74,6 +74,11 @@ def test_gate_norm_and_residual(check, cuda, rows, k, columns, groups, dtype):
     check(random_operands(rows, k, [columns], dtype, "gate", "scale", "residual"), groups=groups, implementation=cuda)
 
 
+@pytest.mark.parametrize(("k", "dtype"), [(24, "float32"), (5144, "bfloat16")])
+def test_two_blocks_share_the_sums_of_a_narrow_matrix(check, cuda, k, dtype):
+    check(random_operands((7,), k, [24], dtype, "biases", "residual"), implementation=cuda)
+
+
 @pytest.mark.parametrize("optional", [(), ("gate",)], ids=["plain", "gated"])
 @pytest.mark.parametrize(("rows", "k"), [(4, 72), (5, 1096)])
 def test_without_a_norm(check, implementation, rows, k, optional):

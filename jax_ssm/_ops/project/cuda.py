@@ -43,10 +43,16 @@ def forward(wanted: Types, *, settings: xla.Settings, **operands: Array) -> Arra
 
 
 def scratch(rows: int, kernel: Array, prefix: str = "") -> dict[str, jax.ShapeDtypeStruct]:
-    """Room for the input after its gate and norm, if it is large enough for a kernel of its own to prepare it."""
+    """Room for the input after its gate and norm, if it is large enough for a kernel of its own to prepare it.
+
+    Two blocks may then share a sum, and meet in "exchange".
+    """
     if rows <= _MOST_OWN_ROWS and rows * len(kernel) * kernel.dtype.itemsize <= _MOST_OWN_BYTES:
         return {}
-    return {f"{prefix}prepared": jax.ShapeDtypeStruct((_MAX_ROWS * len(kernel),), kernel.dtype)}
+    return {
+        f"{prefix}prepared": jax.ShapeDtypeStruct((_MAX_ROWS * len(kernel),), kernel.dtype),
+        f"{prefix}exchange": jax.ShapeDtypeStruct((rows, kernel.shape[1]), jnp.int32),
+    }
 
 
 def attributes(settings: xla.Settings, prefix: str = "") -> dict[str, Any]:
