@@ -306,6 +306,7 @@ def test_ten_thousand_requests_leave_memory_flat(model, monkeypatch):
             engine.cancel(ids[0])
             drain(engine)
         assert_nothing_is_held(engine)
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()  # they slowly fill with names
         return live_bytes(), sys.getallocatedblocks()
 
     on_device, on_host = serve(250, 1)  # which fills the prefix cache
