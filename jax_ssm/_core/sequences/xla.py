@@ -87,7 +87,11 @@ def scan_chunks(
     else:
         first = jnp.broadcast_to(zero, (b, *zero.shape))
         restarts = ((layout.owners < s).T, _take(start, layout.owners).swapaxes(0, 1))
-    last, (y, states) = lax.scan(jax.checkpoint(body, prevent_cse=False), first, (inputs, restarts))
+    if chunks == 1:  # a loop would compute with the zero gradient of a final state that nothing uses
+        last, outputs = body(first, jax.tree.map(lambda x: x[0], (inputs, restarts)))
+        y, states = jax.tree.map(lambda x: x[None], outputs)
+    else:
+        last, (y, states) = lax.scan(jax.checkpoint(body, prevent_cse=False), first, (inputs, restarts))
 
     y = y.swapaxes(0, 1).reshape(b, chunks * size, *y.shape[3:])
     y = y[:, :t] if layout.cells is None else _take(y, layout.cells)
