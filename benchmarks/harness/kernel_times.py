@@ -13,6 +13,7 @@ _KINDS = {
     "attention": r"flash_attention_",
     "convolution": r"conv_",
     "gated norm": r"gated_norm_",
+    "residual and norm": r"add_norm_",
     "matrix products": r"nvjet|cutlass|sm\d+_xmma|splitK|.*gemm",
     "XLA's fusions": r"wrapped_|triton_|.*fusion",
     "other": r"",

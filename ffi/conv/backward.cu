@@ -136,6 +136,7 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) conv_backward(const Back
   const int chunks = params.d_x || in.sequences.offsets ? in.sequences.chunks_per_row(kChunk) : 1;
   for (int number = part % params.parts * kWarps + warp_index(); number < chunks; number += params.parts * kWarps) {
     const Chunk chunk(in.sequences, part / params.parts, number);
+    if (params.d_x) clear_tile_padding<S>(in, params.d_x, part / params.parts, number, lane);
     if (!chunk.has_work() || (!params.d_x && chunk.first > 0)) continue;
     const Places<S> places(in, chunk.sequence, chunk.first);
     if (S::kSize > 1 && in.silu && chunk.first > 0 && places.plain()) {

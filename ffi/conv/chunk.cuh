@@ -82,6 +82,21 @@ struct Chunk {
   __device__ __forceinline__ bool has_work() const { return first == 0 || (first > 0 && first < sequence.length); }
 };
 
+// Zeroes the warp's tile of `array`, [token, d], at the padding among the places of chunk `number` of a row.
+template <typename S>
+__device__ __forceinline__ void clear_tile_padding(const Inputs& in, const Floats& array, int row, int number,
+                                                   const Lane<S>& lane) {
+  if (!in.sequences.has_padding()) return;
+  const int own = threadIdx.x % 32;
+  const int64_t place = int64_t{number} * kChunk + own;
+  const int token = own < kChunk && place < in.sequences.tokens ? in.sequences.padding(row, place) : -1;
+  const Column<S> column(array, in.channels, lane.channel);
+  for (uint32_t left = __ballot_sync(~0u, token >= 0); left; left &= left - 1) {
+    const int padding = __shfl_sync(~0u, token, __ffs(left) - 1);
+    if (lane.stores) column[padding] = {};
+  }
+}
+
 // The window of the inputs at a chunk's first kPast places.
 template <typename S>
 __device__ __forceinline__ Window<S> window_of(const typename Column<S>::Value* x) {

@@ -33,6 +33,7 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) conv_forward(const Forwa
   if (row >= in.sequences.rows) return;
   const Lane<S> lane(in, warp % tiles);
   const Chunk chunk(in.sequences, row, warp / tiles % chunks);
+  clear_tile_padding<S>(in, params.y, row, warp / tiles % chunks, lane);
   if (!chunk.has_work()) return;
   const Places<S> places(in, chunk.sequence, chunk.first);
 

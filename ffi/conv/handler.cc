@@ -28,7 +28,6 @@ void serve_forward(const Call& call) {
   const Sequences& sequences = params.in.sequences;
   if (!y || sequences.tokens <= kFewTokens || sequences.write_each) return step(params, call.device);
   forward(params, call.device);
-  clear_padding(sequences, y, call.device);
 }
 
 void serve_backward(const Call& call) {
@@ -42,7 +41,6 @@ void serve_backward(const Call& call) {
                                  .d_weight = d_weight.as<float>(),
                                  .d_bias = call.result("d_bias").as<float>()};
   backward(params, call.device);
-  clear_padding(params.in.sequences, d_x, call.device);
 }
 
 const Register<serve_forward> kForward("conv_forward");

@@ -37,11 +37,10 @@ struct BackwardParams {
   float* d_bias;    // [b, parts, d], or null
 };
 
-// For a few tokens, or for the final state alone. Only this kernel can store a state after each token. It zeroes the
-// padding of y itself.
+// For a few tokens, or for the final state alone. Only this kernel can store a state after each token.
 void step(const ForwardParams& params, const Device& device);
 
-// For any number of tokens. These leave the padding of y and d_x unwritten.
+// For any number of tokens.
 void forward(const ForwardParams& params, const Device& device);
 void backward(const BackwardParams& params, const Device& device);
 

@@ -6,11 +6,7 @@ namespace {
 
 Inputs inputs_of(const Call& call, int parts) {
   const Buffer x = call.operand("x");
-  return {.batch = x.dim(0),
-          .rows = x.dim(1),
-          .groups = x.dim(2),
-          .width = x.dim(3),
-          .parts = parts,
+  return {.shape = {.batch = x.dim(0), .rows = x.dim(1), .groups = x.dim(2), .width = x.dim(3), .parts = parts},
           .epsilon = call.real("epsilon"),
           .norm_before_gate = call.flag("norm_before_gate"),
           .x = x.floats(),

@@ -1,8 +1,9 @@
 // y = x * silu(z) * r * scale, with r = 1 / sqrt(mean(v^2) + epsilon). v is x * silu(z), or x if the norm comes
 // before the gate.
 #include "common/math.cuh"
+#include "common/thread_features.cuh"
 #include "common/thread_group.cuh"
-#include "gated_norm/features.cuh"
+#include "gated_norm/params.h"
 
 namespace jax_ssm::gated_norm {
 namespace {
@@ -13,7 +14,7 @@ namespace {
 template <typename S>
 __global__ void __launch_bounds__(S::kMostThreads, 1) gated_norm_forward(const ForwardParams params) {
   const Inputs& in = params.in;
-  S features(in);
+  S features(in.shape);
   float scale[S::kFeatures];
   features.load_scale(in.scale, scale);
 
@@ -28,7 +29,7 @@ __global__ void __launch_bounds__(S::kMostThreads, 1) gated_norm_forward(const F
       const float v = in.norm_before_gate ? x[i] : y[i];
       squares += v * v;
     }
-    const float r = rsqrtf(thread_group_sum(squares, features.lanes()) / in.width + in.epsilon);
+    const float r = rsqrtf(thread_group_sum(squares, features.lanes()) / in.shape.width + in.epsilon);
     if (!features.has_row()) continue;
 #pragma unroll
     for (int i = 0; i < S::kFeatures; ++i) y[i] = y[i] * r * scale[i];
@@ -42,7 +43,7 @@ __global__ void __launch_bounds__(S::kMostThreads, 1) gated_norm_forward(const F
 template <typename S>
 __global__ void __launch_bounds__(S::kMostThreads, 1) gated_norm_backward(const BackwardParams params) {
   const Inputs& in = params.in;
-  S features(in);
+  S features(in.shape);
   float scale[S::kFeatures], d_scale[S::kFeatures] = {};
   features.load_scale(in.scale, scale);
 
@@ -61,8 +62,8 @@ __global__ void __launch_bounds__(S::kMostThreads, 1) gated_norm_backward(const 
     }
     thread_group_sums(sums, features.lanes());
     if (!features.has_row()) continue;
-    const float r = rsqrtf(sums[0] / in.width + in.epsilon);
-    const float through_r = -(sums[1] * r) * r * r / in.width;  // times v, the cotangent that v gets through r
+    const float r = rsqrtf(sums[0] / in.shape.width + in.epsilon);
+    const float through_r = -(sums[1] * r) * r * r / in.shape.width;  // times v, the cotangent that v gets through r
 
     float d_x[S::kFeatures], d_z[S::kFeatures];
 #pragma unroll
@@ -78,15 +79,31 @@ __global__ void __launch_bounds__(S::kMostThreads, 1) gated_norm_backward(const 
   features.store_partial_sums(params.d_scale, d_scale);
 }
 
+// Calls `f` with a null pointer to the ThreadFeatures for the call. Those of aligned groups of up to 8,192 features are
+// whole vectors, and all others are 16 single elements.
+template <typename F, typename... Arrays>
+void dispatch_features(const Inputs& in, F&& f, const Arrays&... others) {
+  dispatch(in.x.dtype, [&]<typename T>(T) {
+    constexpr int kSize = Vector<T>::kSize;
+    using Common = ThreadFeatures<T, kSize, 8 / kSize>;
+    const bool aligned = in.shape.width % kSize == 0 && start_aligned(kSize, in.x, in.z, in.scale, others...);
+    const bool narrow = in.shape.width <= 32 * Common::kFeatures &&
+                        int64_t{in.shape.batch} * in.shape.parts * in.shape.groups <= INT_MAX;
+    if (aligned && narrow) return f(static_cast<ThreadFeatures<T, kSize, 8 / kSize, true>*>(nullptr));
+    if (aligned && in.shape.width <= Common::kMostThreads * Common::kFeatures) return f(static_cast<Common*>(nullptr));
+    f(static_cast<ThreadFeatures<T, 1, 16>*>(nullptr));
+  });
+}
+
 }  // namespace
 
 void forward(const ForwardParams& params, const Device& device) {
-  const auto start = [&]<typename S>(S*) { launch(gated_norm_forward<S>, S::grid(params.in), device, params); };
+  const auto start = [&]<typename S>(S*) { launch(gated_norm_forward<S>, S::grid(params.in.shape), device, params); };
   dispatch_features(params.in, start, params.y);
 }
 
 void backward(const BackwardParams& params, const Device& device) {
-  const auto start = [&]<typename S>(S*) { launch(gated_norm_backward<S>, S::grid(params.in), device, params); };
+  const auto start = [&]<typename S>(S*) { launch(gated_norm_backward<S>, S::grid(params.in.shape), device, params); };
   dispatch_features(params.in, start, params.d_y, params.d_x, params.d_z, params.d_scale);
 }
 

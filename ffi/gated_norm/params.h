@@ -3,12 +3,12 @@
 
 #include "common/device.h"
 #include "common/dtype.h"
+#include "common/norm_shape.h"
 
 namespace jax_ssm::gated_norm {
 
 struct Inputs {
-  int batch, rows, groups, width;  // b, r, h, and n up to 16,384
-  int parts;                       // how many thread groups share the rows of one b and h; any positive number will do
+  NormShape shape;
   float epsilon;
   bool norm_before_gate;
   Floats x, z;   // [b, r, h, n], of one type

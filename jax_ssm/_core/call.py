@@ -31,6 +31,8 @@ class Op:
       whole_groups: With more head shards than groups, a shard normally gets only its own group. With this it gets them
         all, and if there are several, the index of its own as the operand `own_group`.
       xla_backward: As `cuda_backward`, in `jax.numpy` that JAX can differentiate, and without residuals.
+      xla_tangent: For an op that is run as `linear`. Gets the tangent `d_x` of each operand that has one, and returns
+        `d_y` for each result.
       derives_on_xla: Whether `implementation=None` takes forward-mode and higher derivatives from XLA. Otherwise they
         are refused.
       communicates: Whether the functions use collectives. They then get `plan`: the mesh axes that split each letter.
@@ -42,6 +44,7 @@ class Op:
     cuda_backward: Callable[..., Arrays] | None = None
     whole_groups: bool = False
     xla_backward: Callable[..., Arrays] | None = None
+    xla_tangent: Callable[..., Arrays] | None = None
     derives_on_xla: bool = False
     communicates: bool = False
 
@@ -92,6 +95,8 @@ class Call:
             return self.op.xla(**operands, **dict(self.attributes))
         if self.derivatives[:order] == ("backward",) and self.op.xla_backward:
             return self.op.xla_backward(**operands, **dict(self.attributes))
+        if self.derivatives[:order] == ("tangent",) and self.op.xla_tangent:
+            return self.op.xla_tangent(**operands, **dict(self.attributes))
         prefix = derivative_prefix(order)
         seeds = {name.removeprefix(prefix): x for name, x in operands.items() if name.startswith(prefix)}
         primals = {name: x for name, x in operands.items() if not name.startswith(prefix)}

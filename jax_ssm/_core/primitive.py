@@ -38,6 +38,7 @@ def run(
     residuals: Results | None = None,
     obstacle: str | None = None,
     no_gradient: str | None = None,
+    linear: bool = False,
 ) -> Arrays:
     """Binds an op whose arguments have been checked. `signature.py` explains the letters.
 
@@ -54,6 +55,8 @@ def run(
       residuals: Further results that `op.cuda` writes for `op.cuda_backward` when the call is differentiated.
       obstacle: Why the kernels cannot serve these shapes, if they cannot.
       no_gradient: Why this call cannot be differentiated and what to do instead, if it cannot.
+      linear: Binds the op's derivative, for a `custom_jvp` rule that chooses what the backward pass keeps. The results,
+        and the operands whose names do start with "d_", are then tangents.
     """
     xs = {name: x for name, (x, _) in operands.items() if x is not None}
     wide = next((name for name, x in xs.items() if x.dtype == np.float64), None)
@@ -69,6 +72,7 @@ def run(
     signature = Signature(inputs, ports(results), split, tuple((sizes or {}).items()), tuple((runs or {}).items()))
     saved = () if implementation == "xla" else ports(residuals or {})
     call = Call(op, signature, tuple((attributes or {}).items()), implementation, saved, obstacle, no_gradient)
+    call = replace(call, derivatives=("tangent",)) if linear else call
 
     # Inside shard_map, these casts transpose to the psum that a replicated operand's gradient needs.
     varying = sharding.varying(map(jax.typeof, xs.values()))

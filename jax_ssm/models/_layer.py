@@ -124,11 +124,14 @@ def uses_pages(layers: Iterable[Layer]) -> bool:
 
 
 def run_layer(
-    layer: Layer, x: Array, state: LayerState | None, batch: Batch, *, remat: bool | Policy
+    layer: Layer | Part, x: Array, state: LayerState | None, batch: Batch, *, remat: bool | Policy
 ) -> tuple[Array, LayerState | None]:
-    """Calls `layer` under its own `jit`, so that layers that are alike are traced once. XLA inlines the calls."""
+    """Calls `layer` under its own `jit`, so that layers that are alike are traced once. XLA inlines the calls.
+
+    A part in place of a layer gets no state, no norm and no residual.
+    """
     run: Callable[..., Any] = _recomputed(remat) if remat else _traced_once
-    if batch.num_decoding and batch.slots is None and uses_slots([layer]):
+    if batch.num_decoding and batch.slots is None and not isinstance(layer, Part) and uses_slots([layer]):
         run = _with_rows_as_slots
     x, state, updates = run(layer, x, state, batch)
     if updates:
@@ -140,12 +143,12 @@ def run_layer(
 
 @jax.jit
 def _traced_once(
-    layer: Layer, x: Array, state: LayerState | None, batch: Batch
+    layer: Layer | Part, x: Array, state: LayerState | None, batch: Batch
 ) -> tuple[Array, LayerState | None, dict[int, Any]]:
     """Also returns the variables that the call changed, such as the counter of an adapter's dropout."""
     variables = _variables(layer)
     before = [variable.get_raw_value() for variable in variables]
-    x, state = layer(x, state, batch)
+    x, state = (layer.forward(x, None, batch, Block()).y, None) if isinstance(layer, Part) else layer(x, state, batch)
     after = [variable.get_raw_value() for variable in variables]
     return x, state, {index: value for index, value in enumerate(after) if value is not before[index]}
 
@@ -171,6 +174,6 @@ def _derive_in_one_call(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> 
     return jax.jvp(partial(_traced_once, batch=replace(primals[3], num_decoding=0)), primals[:3], tangents[:3])
 
 
-def _variables(layer: Layer) -> list[nnx.Variable]:
+def _variables(layer: Layer | Part) -> list[nnx.Variable]:
     leaves = jax.tree.leaves(layer, is_leaf=lambda node: isinstance(node, nnx.Variable))
     return [leaf for leaf in leaves if isinstance(leaf, nnx.Variable)]

@@ -27,6 +27,7 @@ from jax_ssm.models._layer import Layer, Policy, run_layer
 from jax_ssm.models._requests import locate_memory, locate_tokens
 from jax_ssm.models._resize import resize_vocabulary
 from jax_ssm.models._state import LayerState, Pool, State
+from jax_ssm.models._stream import Stream
 from jax_ssm.models._successors import from_predecessor, from_successor
 from jax_ssm.models._vocabulary import Embedding, cross_entropy
 from jax_ssm.nn._batch import Batch, check_batch
@@ -334,11 +335,15 @@ def _run_embedded(
     model: CausalLM, x: Array, states: tuple[LayerState, ...] | None, batch: Batch
 ) -> tuple[Array, tuple[Any, ...]]:
     x = x.astype(at_least_float32(model.dtype)) * model.embedding_multiplier
-    finals = []
+    stream, finals = Stream(x), []
     for layer, state in zip(model.layers, states or [None] * len(model.layers), strict=True):
-        x, final = run_layer(layer, x, state, batch, remat=states is None and model.remat)
+        if states is None:
+            stream, final = stream.through_layer(layer, batch, model.remat), None
+        else:
+            x, final = run_layer(layer, stream.x, state, batch, remat=False)
+            stream = Stream(x)
         finals.append(final)
-    return batch.zero_padding(model.norm(x).astype(model.dtype)), tuple(finals)
+    return batch.zero_padding(stream.through_norm(model.norm, model.settings)), tuple(finals)
 
 
 def last_real(hidden: Array, batch: Batch) -> Array:

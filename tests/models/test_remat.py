@@ -47,7 +47,8 @@ def test_no_kernel_runs_again_if_the_policy_keeps_every_name(family, cuda_calls)
         return keep(*NAMES[family])(primitive, *values, **parameters)
 
     def kernels(remat):
-        calls = cuda_calls(jax.grad(loss), abstract(family, dtype=jnp.bfloat16, remat=remat))
+        dtype = jnp.float16 if "residual" in NAMES[family] else jnp.bfloat16
+        calls = cuda_calls(jax.grad(loss), abstract(family, dtype=dtype, remat=remat))
         return collections.Counter(re.search(r"@jax_ssm_(\w+)", line)[1] for line in calls)
 
     assert kernels(policy) == kernels(False) != {}

@@ -10,18 +10,18 @@ from jax_ssm._core.call import Arrays, Types
 from jax_ssm._core.dtypes import widest
 from jax_ssm._core.extension import call_handler
 
-_MAX_WIDTH = 16384
+MAX_WIDTH = 16384
 _ENOUGH_BLOCKS = 256
 
 
 def obstacle(width: int) -> str | None:
-    return f"a group has {width} features, past the kernels' limit of {_MAX_WIDTH}" if width > _MAX_WIDTH else None
+    return f"a group has {width} features, past the kernels' limit of {MAX_WIDTH}" if width > MAX_WIDTH else None
 
 
 def forward(wanted: Types, *, x: Array, z: Array, scale: Array, **attributes: Any) -> Arrays:
     rows = _as_rows(x=x, z=z)
     like_x = jax.ShapeDtypeStruct(rows["x"].shape, rows["x"].dtype)
-    parts = _parts(like_x, most_rows=4)
+    parts = count_parts(like_x.shape, most_rows=4)
     return call_handler("gated_norm_forward", rows | {"scale": scale}, {"y": like_x}, parts=parts, **attributes)
 
 
@@ -29,7 +29,8 @@ def backward(wanted: Types, *, x: Array, z: Array, scale: Array, d_y: Array, **a
     rows = _as_rows(x=x, z=z, d_y=d_y)
     like_x = jax.ShapeDtypeStruct(rows["x"].shape, rows["x"].dtype)
     partial_sums = jax.ShapeDtypeStruct(
-        (x.shape[0], _parts(like_x, most_rows=32 if scale.shape[1] <= 2048 else 128), *scale.shape), jnp.float32
+        (x.shape[0], count_parts(like_x.shape, most_rows=32 if scale.shape[1] <= 2048 else 128), *scale.shape),
+        jnp.float32,
     )
     types = {"d_x": like_x, "d_z": like_x, "d_scale": partial_sums}
     results = call_handler("gated_norm_backward", rows | {"scale": scale}, types, **attributes)
@@ -42,7 +43,7 @@ def _as_rows(**arrays: Array) -> Arrays:
     return {name: x.astype(dtype).reshape(x.shape[0], -1, *x.shape[-2:]) for name, x in arrays.items()}
 
 
-def _parts(x: jax.ShapeDtypeStruct, most_rows: int) -> int:
+def count_parts(shape: tuple[int, ...], most_rows: int) -> int:
     """How many thread groups share the rows of one `b` and group. Each takes `most_rows` if that fills the card."""
-    b, rows, groups, _ = x.shape
+    b, rows, groups, _ = shape
     return min(max(-(-_ENOUGH_BLOCKS // (b * groups)), -(-rows // most_rows)), rows)

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -42,8 +43,20 @@ def precision(dtype: np.dtype) -> lax.Precision | None:
 
 def _apart(x: Array, kernels: Sequence[Array], dtype: np.dtype) -> list[Array]:
     # XLA merges products that share an operand by joining their weights, on every call. The barrier hides the sharing.
-    copies = lax.optimization_barrier([x] * len(kernels)) if len(kernels) > 1 else [x]
+    copies = _copies(len(kernels), x) if len(kernels) > 1 else [x]
     return [_product(copy, kernel, dtype) for copy, kernel in zip(copies, kernels, strict=True)]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _copies(count: int, x: Array) -> list[Array]:
+    return lax.optimization_barrier([x] * count)
+
+
+@_copies.defjvp
+def _copies_jvp(count: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[list[Array], list[Array]]:
+    """The tangents form a chain, so that XLA fuses each sum of the gradient of `x` into a product."""
+    chain = itertools.accumulate(range(count - 1), lambda tangent, _: jnp.copy(tangent), initial=tangents[0])
+    return _copies(count, *primals), list(chain)
 
 
 def _product(x: Array, kernel: Array, dtype: np.dtype) -> Array:

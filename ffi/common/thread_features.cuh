@@ -1,25 +1,24 @@
-// Which thread owns what. A thread group serves some rows of one group in turn, and a thread has the same features in
-// each. A thread group is the whole block or, if the group is narrow, an aligned run of a warp's lanes.
+// Which thread owns what in a norm. A thread group serves some rows of one group in turn, and a thread has the same
+// features in each. A thread group is the whole block or, if the group is narrow, an aligned run of a warp's lanes.
 #pragma once
 
 #include "common/any_vector.cuh"
 #include "common/launch.cuh"
+#include "common/norm_shape.h"
 #include "common/ptx/prefetch.cuh"
-#include "gated_norm/params.h"
 
-namespace jax_ssm::gated_norm {
-
-constexpr int kMaxThreads = 1024;
+namespace jax_ssm {
 
 template <typename T, int kSize, int kVectors, bool kNarrow = false>
 class ThreadFeatures {
  public:
   static constexpr int kFeatures = kSize * kVectors;
-  static constexpr int kMostThreads = kNarrow ? 128 : kMaxThreads;
+  static constexpr int kMostThreads = kNarrow ? 128 : 1024;
 
   // The thread's features of one row. Those past the group's end are zero.
+  template <typename U>
   struct Packed {
-    Vector<T, kSize> vectors[kVectors];
+    Vector<U, kSize> vectors[kVectors];
 
     __device__ __forceinline__ void to(float* values) const {
 #pragma unroll
@@ -27,19 +26,20 @@ class ThreadFeatures {
     }
   };
 
-  static Grid grid(const Inputs& in) {
+  static Grid grid(const NormShape& in) {
     const int64_t thread_groups = int64_t{in.batch} * in.parts * in.groups;
     if (kNarrow) return {ceil_div(thread_groups, kMostThreads / narrow_lanes(in.width)), kMostThreads};
     return {thread_groups, 32 * ceil_div(in.width, 32 * kFeatures)};
   }
 
-  __device__ __forceinline__ explicit ThreadFeatures(const Inputs& in)
-      : width_(in.width), step_(int64_t{in.parts} * in.groups * in.width) {
+  __device__ __forceinline__ explicit ThreadFeatures(const NormShape& in)
+      : width_(in.width), index_step_(int64_t{in.parts} * in.groups), step_(index_step_ * in.width) {
     lanes_ = kNarrow ? narrow_lanes(width_) : 0;
     const uint32_t index = thread_group();
     const int part = index / in.groups % in.parts, b = index / in.groups / in.parts;
     group_ = index % in.groups;
-    at_ = ((int64_t{b} * in.rows + part) * in.groups + group_) * in.width;
+    index_ = (int64_t{b} * in.rows + part) * in.groups + group_;
+    at_ = index_ * in.width;
     exists_ = !kNarrow || b < in.batch;
     rows_left_ = exists_ ? ceil_div(int64_t{in.rows} - part, in.parts) : 0;
   }
@@ -50,21 +50,27 @@ class ThreadFeatures {
   // A warp's thread groups make their sums together, so one that has no row goes on until none has.
   __device__ __forceinline__ bool warp_has_row() const { return kNarrow ? __any_sync(~0u, has_row()) : rows_left_ > 0; }
   __device__ __forceinline__ bool has_row() const { return !kNarrow || rows_left_ > 0; }
-  __device__ __forceinline__ void next_row() { at_ += step_, --rows_left_; }
+  __device__ __forceinline__ void next_row() { index_ += index_step_, at_ += step_, --rows_left_; }
 
-  __device__ __forceinline__ Packed load(const Floats& array) const {
-    Packed packed = {};
+  // Of the row's group, in an array [b, r, h].
+  __device__ __forceinline__ int64_t index() const { return index_; }
+
+  template <typename U = T>
+  __device__ __forceinline__ Packed<U> load(const Floats& array) const {
+    Packed<U> packed = {};
     if (!has_row()) return packed;
-    each([&](int i, int feature) { packed.vectors[i] = Vector<T, kSize>::load(row(array) + feature); });
+    each([&](int i, int feature) { packed.vectors[i] = Vector<U, kSize>::load(row<U>(array) + feature); });
     return packed;
   }
 
+  template <typename U = T>
   __device__ __forceinline__ void prefetch_next(const Floats& array) const {
-    if (rows_left_ > 1) each([&](int, int feature) { ptx::prefetch(row(array) + step_ + feature); });
+    if (rows_left_ > 1) each([&](int, int feature) { ptx::prefetch(row<U>(array) + step_ + feature); });
   }
 
+  template <typename U = T>
   __device__ __forceinline__ void store(const Floats& array, const float* values) const {
-    each([&](int i, int feature) { Vector<T, kSize>::from(values + i * kSize).store(row(array) + feature); });
+    each([&](int i, int feature) { Vector<U, kSize>::from(values + i * kSize).store(row<U>(array) + feature); });
   }
 
   __device__ __forceinline__ void load_scale(const Floats& scale, float* values) const {
@@ -92,7 +98,10 @@ class ThreadFeatures {
     return kNarrow ? blockIdx.x * (kMostThreads / lanes()) + threadIdx.x / lanes() : blockIdx.x;
   }
 
-  __device__ __forceinline__ T* row(const Floats& array) const { return static_cast<T*>(array.data) + at_; }
+  template <typename U>
+  __device__ __forceinline__ U* row(const Floats& array) const {
+    return static_cast<U*>(array.data) + at_;
+  }
 
   template <typename F>
   __device__ __forceinline__ void each(F f) const {
@@ -105,22 +114,7 @@ class ThreadFeatures {
 
   int width_, lanes_, group_, rows_left_;
   bool exists_;
-  int64_t step_, at_;
+  int64_t index_step_, step_, index_, at_;
 };
 
-// Calls `f` with a null pointer to the ThreadFeatures for the call. Those of aligned groups of up to 8,192 features are
-// whole vectors, and all others are 16 single elements.
-template <typename F, typename... Arrays>
-void dispatch_features(const Inputs& in, F&& f, const Arrays&... others) {
-  dispatch(in.x.dtype, [&]<typename T>(T) {
-    constexpr int kSize = Vector<T>::kSize;
-    using Common = ThreadFeatures<T, kSize, 8 / kSize>;
-    const bool aligned = in.width % kSize == 0 && start_aligned(kSize, in.x, in.z, in.scale, others...);
-    const bool narrow = in.width <= 32 * Common::kFeatures && int64_t{in.batch} * in.parts * in.groups <= INT_MAX;
-    if (aligned && narrow) return f(static_cast<ThreadFeatures<T, kSize, 8 / kSize, true>*>(nullptr));
-    if (aligned && in.width <= kMaxThreads * Common::kFeatures) return f(static_cast<Common*>(nullptr));
-    f(static_cast<ThreadFeatures<T, 1, 16>*>(nullptr));
-  });
-}
-
-}  // namespace jax_ssm::gated_norm
+}  // namespace jax_ssm
