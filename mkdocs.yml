@@ -65,4 +65,5 @@ nav:
       - kernels/attention.md
       - kernels/softmax.md
       - kernels/gated_norm.md
+      - kernels/add_norm.md
       - kernels/sample.md

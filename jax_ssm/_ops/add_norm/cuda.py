@@ -1,6 +1,7 @@
 """The operands and scratch of the kernels in `ffi/add_norm`."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jax_ssm._ops.add_norm.xla import LEAST_GAIN
 from jax_ssm._ops.gated_norm.cuda import count_parts
 
 
-def forward(wanted: Types, *, x: Array, scale: Array, y: Array | None = None, **attributes: float) -> Arrays:
+def forward(wanted: Types, *, x: Array, scale: Array, y: Array | None = None, **attributes: Any) -> Arrays:
     shape = _shape(x)
     operands = {"x": x.reshape(shape), "y": None if y is None else y.reshape(shape), "scale": scale}
     results = {
