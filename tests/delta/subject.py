@@ -9,8 +9,7 @@ import jax_ssm
 from tests.support.accuracy import LIMITS, normal
 from tests.support.recurrent import Subject
 
-# The delta rule amplifies rounding more than a scan does. docs/accuracy.md derives these limits.
-_LIMITS = LIMITS | {"bfloat16": (7.6e-3, 1.1e-2, 1.9e-2), "float16": (9.5e-4, 1.4e-3, 2.4e-3)}
+_SUMS = ("log_decay", "state")
 # These mostly exercise code that all recurrent ops share.
 _GPU_ONLY = (
     "test_a_scan_over_layers_stacks_their_pools",
@@ -24,6 +23,13 @@ _GPU_ONLY = (
 )
 
 
+def limits(n):
+    """Rounding counts for more as keys get shorter. docs/accuracy.md derives these."""
+    growth = max((1 + 32 / n) ** 0.5, 16 / n)
+    bfloat16 = (4.4e-3 * growth, 6.4e-3 * growth, max(1.1e-2 * growth, 1.9e-2))
+    return LIMITS | {"bfloat16": bfloat16, "float16": tuple(limit / 8 for limit in bfloat16)}
+
+
 def _with_x_for_v(f):
     @functools.wraps(f)
     def call(x, *, q, k, beta, log_decay=None, **options):
@@ -33,9 +39,12 @@ def _with_x_for_v(f):
 
 
 OP, REFERENCE = map(_with_x_for_v, (jax_ssm.gated_delta_rule, jax_ssm.reference.gated_delta_rule))
+# The reference's gradient keeps several states for each token, which takes minutes and tens of GiB on a large call.
+# tests/recurrent shows that XLA's chunks agree with it to 1e-13 in float64.
+CHUNKED_REFERENCE = functools.partial(OP, implementation="xla")
 
 
-def subject(h=4, p=16, g=2, n=16, *, normalize=True, gated=True):
+def subject(h=4, p=16, g=2, n=16, *, normalize=True, gated=True, large=False):
     def tokens(rng, b, t, dtype):
         operands = {"x": normal(rng, (b, t, h, p), dtype), "q": normal(rng, (b, t, g, n), dtype)}
         keys = rng.standard_normal((b, t, g, n))
@@ -47,8 +56,9 @@ def subject(h=4, p=16, g=2, n=16, *, normalize=True, gated=True):
             operands["log_decay"] = -(rng.uniform(0, 2, (b, t, h)) * np.geomspace(0.003, 0.5, h)).astype(np.float32)
         return operands
 
+    reference, options = CHUNKED_REFERENCE if large else REFERENCE, {"normalize": normalize}
     return Subject(
-        OP, REFERENCE, tokens, lambda rng: {}, {"normalize": normalize}, (h, p, n), limits=_LIMITS, gpu_only=_GPU_ONLY
+        OP, reference, tokens, lambda rng: {}, options, (h, p, n), limits=limits(n), sums=_SUMS, gpu_only=_GPU_ONLY
     )
 
 

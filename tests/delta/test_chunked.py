@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from tests.delta.subject import subject
-from tests.support.accuracy import assert_close, assert_matches
+from tests.delta.subject import CHUNKED_REFERENCE, OP, subject
+from tests.support.accuracy import assert_close, assert_matches, in_float64, normal, relative_error, with_gradients
 from tests.support.meshes import training
 
 pytestmark = pytest.mark.hopper
@@ -24,6 +24,7 @@ def on_gpu(*values):
         ("bfloat16", 2, 330, 3, 5, 1, 60),
         ("bfloat16", 1, 130, 1, 72, 1, 256),
         ("float32", 1, 70, 1, 65, 1, 136),
+        ("bfloat16", 1, 150, 4, 16, 2, 3),
         on_gpu("bfloat16", 1, 3000, 4, 128, 2, 128),
         on_gpu("bfloat16", 5, 700, 16, 128, 8, 128),
         on_gpu("bfloat16", 5, 700, 12, 192, 4, 96),
@@ -32,8 +33,32 @@ def on_gpu(*values):
     ],
 )
 def test_sizes(cuda, dtype, b, t, h, p, g, n):
-    delta = subject(h, p, g, n)
+    delta = subject(h, p, g, n, large=True)
     delta.check(delta.operands(b, t, dtype, states=b), implementation=cuda)
+
+
+@pytest.mark.parametrize(("dtype", "n"), [("bfloat16", 128), on_gpu("float16", 128), on_gpu("bfloat16", 64)])
+def test_errors_are_at_most_twice_those_of_rounding_the_normalized_keys(cuda, dtype, n):
+    """That is the only rounding within jax-linear-attention's `jax.numpy` form, which is otherwise in float32."""
+
+    def rounding(operands):
+        wide = jax.tree.map(lambda x: x.astype("float32"), operands)
+        for name in "qk":
+            unit = wide[name] / jax.numpy.linalg.norm(wide[name], axis=-1, keepdims=True)
+            wide[name] = unit.astype(dtype).astype("float32")
+        y, state = CHUNKED_REFERENCE(**wide)
+        return y.astype(dtype), state
+
+    operands, rng = subject(4, 16, 2, n).operands(4, 150, dtype, states=4), np.random.default_rng(1)
+    cotangents = normal(rng, operands["x"].shape, dtype), normal(rng, operands["state"].shape, scale=n**-0.5)
+    want = in_float64(with_gradients(lambda xs: CHUNKED_REFERENCE(**xs, normalize=True)), operands, cotangents)
+
+    def errors(f):
+        program = jax.jit(with_gradients(f), compiler_options={"xla_allow_excess_precision": False})
+        return jax.tree.map(relative_error, program(operands, cotangents), want)
+
+    ratios = jax.tree.map(np.divide, errors(lambda xs: OP(**xs, normalize=True, implementation=cuda)), errors(rounding))
+    assert all(ratio <= 2 for ratio in jax.tree.leaves(ratios)), ratios
 
 
 @pytest.mark.parametrize(("dtype", "reverse"), [("bfloat16", False), ("float16", True)])
@@ -65,13 +90,13 @@ def test_a_pool_is_updated_in_place(cuda):
 
 def test_the_state_alone_and_gradients_that_need_one_scan(cuda):
     delta = subject(2, 8, 1, 32)
-    operands = delta.operands(1, 70, "bfloat16", states=1)
+    operands = delta.operands(1, 150, "bfloat16", states=1)
     fixed = {name: operands.pop(name) for name in ("q", "k", "beta", "log_decay")}
 
     def final(op):
         return lambda **arguments: op(**fixed, **arguments)[1]
 
-    options = {"implementation": cuda, "limits": delta.limits, **delta.options}
+    options = {"implementation": cuda, "limits": delta.limits, "sums": delta.sums, **delta.options}
     assert_matches(final(delta.op), final(delta.reference), operands, **options)
 
 
@@ -112,6 +137,6 @@ def test_the_inverse_of_keys_that_are_nearly_parallel(cuda):
 
 def test_mixed_dtypes(cuda):
     delta = subject(2, 8, 1, 32)
-    operands = delta.operands(1, 70, "bfloat16", states=1)
+    operands = delta.operands(1, 150, "bfloat16", states=1)
     others = {"beta": "float32", "log_decay": "float16", "state": "float16"}
     delta.check(operands | {name: operands[name].astype(dtype) for name, dtype in others.items()}, implementation=cuda)

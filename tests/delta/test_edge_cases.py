@@ -192,7 +192,7 @@ def test_no_decay_no_normalising_and_a_given_scale(implementation, t):
 @pytest.mark.parametrize(("p", "n", "gradients"), [(16, 16, True), (64, 128, False)])
 def test_slow_heads_on_a_long_row(implementation, p, n, gradients):
     """With so small a beta, the last state still holds a part of the first token."""
-    slow = subject(2, p, 1, n)
+    slow = subject(2, p, 1, n, large=True)
     operands = slow.operands(1, 65536, "bfloat16", states=1)
     operands["log_decay"][:] = -1e-5
     operands["beta"] /= 4096

@@ -72,10 +72,9 @@ def test_continuing_from_a_state(subject, implementation, dtype):
         piece = operands | {name: operands[name][:, begin:end] for name in subject.token_names}
         y, state = subject(piece, state=state, implementation=implementation)
         ys.append(y)
-    whole = subject(operands, implementation=implementation)
-    assert_close(
-        (np.concatenate(ys, axis=1), state), whole, 1e-5 if dtype == "float32" else max(5e-3, subject.limits[dtype][0])
-    )
+    # The whole runs in float32, so that only one side of the comparison has 16-bit errors.
+    whole = subject(jax.tree.map(np.float32, operands), implementation=implementation)
+    assert_close((np.concatenate(ys, axis=1), state), whole, subject.limits[dtype][0])
 
 
 def test_gradients_have_the_same_bits_on_every_run(subject, cuda):

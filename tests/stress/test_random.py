@@ -54,8 +54,8 @@ def draw_layout(dice, kind, b, t, sequences):
     return {}, None
 
 
-def check_recurrent(dice, subject, optional, cuda, *, per_token=(), dtypes=DTYPES, **static):
-    kind, dtype = dice.pick(None, "lengths", "segment_ids", "offsets"), dice.pick(*dtypes)
+def check_recurrent(dice, subject, optional, cuda, *, per_token=(), **static):
+    kind, dtype = dice.pick(None, "lengths", "segment_ids", "offsets"), dice.pick(*DTYPES)
     sequences, t = dice.size(4), dice.pick(dice.size(20), 1 + dice.size(150), int(dice.ints(60, 300)))
     per_token = per_token if t > 16 else ()  # a handful of numbers has no typical error
     b, start = 1 if kind == "offsets" else sequences, dice.pick("zero", "state", "reset", "slots")
@@ -76,7 +76,7 @@ def check_recurrent(dice, subject, optional, cuda, *, per_token=(), dtypes=DTYPE
 
     calls = [draw(seed) for seed in range(CASES)]
     options = {"implementation": cuda, "gradients": start != "slots", "limits": subject.limits}
-    assert_all_match(subject.op, subject.reference, calls, **options)
+    assert_all_match(subject.op, subject.reference, calls, sums=subject.sums, **options)
 
 
 def test_causal_conv1d(cuda, program):
@@ -98,9 +98,9 @@ def test_gated_delta_rule(cuda, program):
     dice = Dice(6, program)
     g, (p, n) = dice.size(2), (dice.pick(128, 8 * dice.size(32), dice.size(100)) for _ in range(2))
     normalize = dice.coin(0.7) and n > 1  # one number, normalised, has a gradient of all but zero
-    subject = delta_subject(g * dice.size(3), p, g, n, normalize=normalize)
-    dtypes = DTYPES if n >= 32 else ["float32"]  # shorter keys overlap so much that the 16-bit limits do not hold
-    check_recurrent(dice, subject, ["log_decay"], cuda, dtypes=dtypes, scale=dice.pick(None, None, -0.3))
+    h = g * dice.size(3)
+    subject = delta_subject(h, p, g, n, normalize=normalize, large=h * p * n > 2**15)
+    check_recurrent(dice, subject, ["log_decay"], cuda, scale=dice.pick(None, None, -0.3))
 
 
 def test_selective_scan(cuda, program):

@@ -9,8 +9,9 @@ import numpy as np
 DTYPES = ["float32", "bfloat16", "float16"]
 
 # Relative L2 errors by the narrowest dtype in the call: of results, of gradients, and of the gradients whose terms
-# cancel: those of A and log_decay, and of whatever has one number a head. docs/accuracy.md derives them.
+# cancel: those of an op's `sums`, and of whatever has one number a head. docs/accuracy.md derives them.
 LIMITS = {"float32": (1e-5, 1e-4, 1e-4), "bfloat16": (4.4e-3, 4.7e-3, 8e-3), "float16": (5.5e-4, 5.9e-4, 1e-3)}
+SUMS = ("A",)
 
 
 def normal(rng, shape, dtype="float32", scale=1.0):
@@ -54,16 +55,16 @@ def with_gradients(f):
     return both
 
 
-def assert_matches(op, reference, operands, *, implementation, gradients=True, limits=LIMITS, **options):
+def assert_matches(op, reference, operands, *, implementation, gradients=True, limits=LIMITS, sums=SUMS, **options):
     """Checks `op(**operands, **options)`, and its gradient for each of `operands`. Returns its results.
 
     Array options are traced, and the others static.
     """
-    calls = [(operands, options)]
-    return assert_all_match(op, reference, calls, implementation=implementation, gradients=gradients, limits=limits)[0]
+    settings = {"implementation": implementation, "gradients": gradients, "limits": limits, "sums": sums}
+    return assert_all_match(op, reference, [(operands, options)], **settings)[0]
 
 
-def assert_all_match(op, reference, calls, *, implementation, gradients=True, limits=LIMITS):
+def assert_all_match(op, reference, calls, *, implementation, gradients=True, limits=LIMITS, sums=SUMS):
     """The same for several (operands, options) that differ only in their arrays' values. Their errors are pooled."""
 
     def is_traced(option):
@@ -86,7 +87,7 @@ def assert_all_match(op, reference, calls, *, implementation, gradients=True, li
     of_results, of_gradients, of_sums = max(limits[x.dtype.name] for x in jax.tree.leaves(calls[0][0]))
     assert_close(got[0], want[0], of_results)
     for name, operand in calls[0][0].items() if gradients else ():
-        is_sum = name in ("A", "log_decay") or all(np.ndim(x) <= 1 for x in jax.tree.leaves(operand))
+        is_sum = name in sums or all(np.ndim(x) <= 1 for x in jax.tree.leaves(operand))
         assert_close({name: got[1][name]}, {name: want[1][name]}, of_sums if is_sum else of_gradients)
     return [results for results, _ in each_got]
 

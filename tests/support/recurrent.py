@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.support.accuracy import LIMITS, assert_matches, normal
+from tests.support.accuracy import LIMITS, SUMS, assert_matches, normal
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Subject:
     state_shape: tuple  # of one sequence
     state_dtype: str | None = "float32"  # None: as x
     limits: dict = field(default_factory=LIMITS.copy, compare=False)
+    sums: tuple = SUMS  # the operands whose gradients take the last of the limits
     gpu_only: tuple = ()  # the tests in tests/recurrent that are left to the GPU suite, to keep CI short
 
     def operands(self, b, t, dtype="float32", *, states=None, real=None, seed=0):
@@ -42,7 +43,8 @@ class Subject:
         return self.op(**operands, **self.options, **options)
 
     def check(self, operands, **options):
-        return assert_matches(self.op, self.reference, operands, limits=self.limits, **self.options, **options)
+        options |= {"limits": self.limits, "sums": self.sums}
+        return assert_matches(self.op, self.reference, operands, **self.options, **options)
 
 
 def subjects():
