@@ -37,7 +37,7 @@ MATRICES = {  # the weights in the layers' projections and in the head
     "qwen3.5-1.3b": 2048 * (18 * (6176 + 2048) + 6 * (5120 + 2048) + 24 * 3 * 5632 + 128256),
 }
 KEPT = {  # the names that each model's policies keep
-    "mamba2-1.3b": [(), ("in_proj",), ("in_proj", "ssd", "gated_norm", "kernel")],
+    "mamba2-1.3b": [(), ("in_proj",), ("in_proj", "causal_conv1d", "ssd", "kernel")],
     "qwen3.5-1.3b": [(), ("in_proj", "mlp", "attention", "gated_delta_rule", "kernel")],
 }
 OPTIMIZER = optax.adamw(3e-4, weight_decay=0.1)

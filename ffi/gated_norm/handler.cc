@@ -24,7 +24,8 @@ void serve_backward(const Call& call) {
             .d_y = call.operand("d_y").floats(),
             .d_x = call.result("d_x").floats(),
             .d_z = call.result("d_z").floats(),
-            .d_scale = d_scale.floats()},
+            .d_scale = d_scale.floats(),
+            .y = call.result("y").floats()},
            call.device);
 }
 

@@ -65,6 +65,12 @@ __global__ void __launch_bounds__(S::kMostThreads, 1) gated_norm_backward(const 
     const float r = rsqrtf(sums[0] / in.shape.width + in.epsilon);
     const float through_r = -(sums[1] * r) * r * r / in.shape.width;  // times v, the cotangent that v gets through r
 
+    if (params.y) {
+      float y[S::kFeatures];
+#pragma unroll
+      for (int i = 0; i < S::kFeatures; ++i) y[i] = x[i] * silu(z[i]) * r * scale[i];
+      features.store(params.y, y);
+    }
     float d_x[S::kFeatures], d_z[S::kFeatures];
 #pragma unroll
     for (int i = 0; i < S::kFeatures; ++i) {
@@ -104,7 +110,7 @@ void forward(const ForwardParams& params, const Device& device) {
 
 void backward(const BackwardParams& params, const Device& device) {
   const auto start = [&]<typename S>(S*) { launch(gated_norm_backward<S>, S::grid(params.in.shape), device, params); };
-  dispatch_features(params.in, start, params.d_y, params.d_x, params.d_z, params.d_scale);
+  dispatch_features(params.in, start, params.d_y, params.d_x, params.d_z, params.d_scale, params.y);
 }
 
 }  // namespace jax_ssm::gated_norm

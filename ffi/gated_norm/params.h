@@ -24,6 +24,7 @@ struct BackwardParams {
   Inputs in;
   Floats d_y, d_x, d_z;  // as x
   Floats d_scale;        // [b, parts, h, n], float32
+  Floats y;              // as x, or absent: the forward result again
 };
 
 void forward(const ForwardParams& params, const Device& device);

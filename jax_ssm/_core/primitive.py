@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
@@ -74,10 +74,7 @@ def run(
     call = Call(op, signature, tuple((attributes or {}).items()), implementation, saved, obstacle, no_gradient)
     call = replace(call, derivatives=("tangent",)) if linear else call
 
-    # Inside shard_map, these casts transpose to the psum that a replicated operand's gradient needs.
-    varying = sharding.varying(map(jax.typeof, xs.values()))
-    cast = [lax.pcast(x, tuple(varying - sharding.varying([jax.typeof(x)])), to="varying") for x in xs.values()]
-    return dict(zip(results, _bind(call, cast), strict=True))
+    return dict(zip(results, _bind(call, sharding.vary_alike(list(xs.values()))), strict=True))
 
 
 def _bind(call: Call, xs: Sequence[Any]) -> list[Array]:

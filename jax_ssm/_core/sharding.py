@@ -32,6 +32,12 @@ def varying(avals: Iterable[Any]) -> frozenset[str]:
     return frozenset(axis for x in avals for axis in x.manual_axis_type.varying)
 
 
+def vary_alike(tree: Any) -> Any:
+    """Makes all the arrays vary along the same `shard_map` axes. This transposes to the psum that a gradient needs."""
+    axes = varying(map(jax.typeof, jax.tree.leaves(tree)))
+    return jax.tree.map(lambda x: lax.pcast(x, tuple(axes - varying([jax.typeof(x)])), to="varying"), tree)
+
+
 def of_results(signature: Signature, avals: Sequence[Any]) -> tuple[NamedSharding, ...]:
     mesh = mesh_of(avals)
     return _shardings(mesh, _plan(signature, avals, mesh), signature.results)

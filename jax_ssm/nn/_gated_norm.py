@@ -1,6 +1,7 @@
 """The gated norm of Mamba-2."""
 
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -10,10 +11,11 @@ from jaxtyping import Float
 
 from jax_ssm._core.call import Implementation
 from jax_ssm._core.checks import Arguments
-from jax_ssm._ops.gated_norm.api import gated_norm, plain_gated_norm
+from jax_ssm._ops.gated_norm.api import Settings as NormSettings
+from jax_ssm._ops.gated_norm.api import gated_norm, gated_norm_then, plain_gated_norm
 from jax_ssm.nn._mesh import MeshAxes, parameter, split_if_even
 from jax_ssm.nn._norm import check_epsilon
-from jax_ssm.nn._projection import Settings
+from jax_ssm.nn._projection import Settings, are_fusable, weights_of
 
 
 class GatedRMSNorm(nnx.Module):
@@ -80,3 +82,14 @@ class GatedRMSNorm(nnx.Module):
             epsilon=self.epsilon,
             norm_before_gate=self.norm_before_gate,
         )
+
+
+def normalize_and_project(norm: Any, projection: Any, x: Array, z: Array) -> Array | None:
+    """`projection(norm(x, z))`, whose backward pass keeps nothing from between them. None if that cannot serve."""
+    if type(norm) is not GatedRMSNorm or norm._spans_shards or not are_fusable([projection]):
+        return None
+    if (implementation := norm.settings.implementation) == "xla":  # which promises all derivatives
+        return None
+    settings = NormSettings(norm.num_groups, norm.epsilon, norm.norm_before_gate, implementation)
+    x, z = norm.settings.cast(x), norm.settings.cast(z)
+    return gated_norm_then(projection.with_weights, settings, x, z, norm.scale[...], weights_of([projection], x.dtype))

@@ -17,11 +17,12 @@ from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._ops.mamba2_step.api import layer_step, mixer_step
 from jax_ssm._ops.project.api import Norm
 from jax_ssm._ops.project.pair import Matrices
+from jax_ssm._ops.project.xla import plus
 from jax_ssm._ops.ssd.api import ssd
 from jax_ssm._ops.step_size import check_step_size
 from jax_ssm.nn._batch import Batch
 from jax_ssm.nn._convolution import Convolution
-from jax_ssm.nn._gated_norm import GatedRMSNorm
+from jax_ssm.nn._gated_norm import GatedRMSNorm, normalize_and_project
 from jax_ssm.nn._initializers import check_kernel_inits, initial_dt_bias
 from jax_ssm.nn._mesh import MeshAxes, parameter, shards, split_if_even
 from jax_ssm.nn._norm import check_epsilon
@@ -160,7 +161,7 @@ class Mamba2(RecurrentLayer):
             return output
         z, *parts = self._project_in(x, block)
         y, state = batch.run_recurrence(self._mix, state, *parts)
-        y = self._project_out(y, z, block, fuse_norm=state is not None and is_step(x, batch))
+        y = self._project_out(y, z, block, is_short=state is not None and is_step(x, batch))
         return Output(y, memory and Memory(state))
 
     def tensors(self) -> Iterator[Tensor]:
@@ -239,10 +240,12 @@ class Mamba2(RecurrentLayer):
         parts = self.settings.project(x, *(self.in_proj[name] for name in _PROJECTED), norm=block.norm, name="in_proj")
         return [y if scale == 1 else y * scale for y, scale in zip(parts, self.multipliers, strict=True)]
 
-    def _project_out(self, y: Array, z: Array, block: Block, *, fuse_norm: bool) -> Array:
+    def _project_out(self, y: Array, z: Array, block: Block, *, is_short: bool) -> Array:
         y, project = y.reshape(z.shape), partial(self.settings.project, residual=block.residual)
-        if self.norm is None or (fuse_norm and self._norm_is_fusable()):
+        if self.norm is None or (is_short and self._norm_is_fusable()):
             return project(y, self.out_proj, gate=z, norm=self._norm())[0]
+        if not is_short and (out := normalize_and_project(self.norm, self.out_proj, y, z)) is not None:
+            return plus(out, block.residual)
         return project(checkpoint_name(self.norm(y, z), "gated_norm"), self.out_proj)[0]
 
     def _norm_is_fusable(self) -> bool:

@@ -113,9 +113,13 @@ class Projection(nnx.Module):
         return checkpoint_name(kernel, "kernel")
 
     def __call__(self, x: Array) -> Array:
-        dtype, settings = self.settings.dtype_for(x), self.settings
-        [y] = project(x.astype(dtype), *weights_of([self], dtype), implementation=settings.implementation)
-        return place(y, settings.mesh_axes, *[...] * (y.ndim - 1), self.outputs)
+        x = self.settings.cast(x)
+        return self.with_weights(x, weights_of([self], x.dtype))
+
+    def with_weights(self, x: Array, weights: tuple[list[Array], list[Array | None]]) -> Array:
+        """The call, given the result of `weights_of`."""
+        [y] = project(x, *weights, implementation=self.settings.implementation)
+        return place(y, self.settings.mesh_axes, *[...] * (y.ndim - 1), self.outputs)
 
 
 def are_fusable(projections: Sequence[Any]) -> bool:

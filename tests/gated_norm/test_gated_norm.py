@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
-from jax_ssm._ops.gated_norm.api import gated_norm, plain_gated_norm
+from jax_ssm._ops.gated_norm.api import Settings, gated_norm, gated_norm_then, plain_gated_norm
 from jax_ssm.reference._recurrence import widen
 from tests.support.accuracy import assert_close, assert_matches, in_float64, normal
 from tests.support.meshes import cpu_mesh, place, run, training
@@ -46,6 +46,19 @@ def operands(shape, dtypes=("float32",) * 3):
 def test_against_the_reference(implementation, shape, groups, before, dtypes):
     options = {"num_groups": groups, "norm_before_gate": before, "epsilon": 0.01}
     assert_matches(gated_norm, reference, operands(shape, dtypes), **options, implementation=implementation)
+
+
+@pytest.mark.parametrize(("shape", "groups", "before"), [((2, 3, 640), 2, False), ((2, 9, 24), 1, True)], ids=str)
+def test_with_a_product_after_it(implementation, shape, groups, before):
+    def ours(x, z, scale, kernel, implementation):
+        return gated_norm_then(jnp.dot, Settings(groups, 0.01, before, implementation), x, z, scale, kernel)
+
+    def exact(x, z, scale, kernel):
+        return reference(x, z, scale, groups, 0.01, before) @ kernel
+
+    inputs = operands(shape) | {"kernel": normal(np.random.default_rng(1), (shape[-1], 5))}
+    with jax.default_matmul_precision("highest"):
+        assert_matches(ours, exact, inputs, implementation=implementation)
 
 
 def test_rows_of_zeros_and_of_nan_stay_apart(implementation):

@@ -15,7 +15,7 @@ from tests.support.accuracy import assert_close
 TOKENS = random_tokens(2, 64)
 NAMES = {
     "mamba": ("in_proj", "causal_conv1d", "selective_scan", "kernel"),
-    "bamba": ("in_proj", "causal_conv1d", "ssd", "gated_norm", "attention", "residual", "mlp"),
+    "bamba": ("in_proj", "causal_conv1d", "ssd", "attention", "residual", "mlp"),
     "qwen3_5_text": ("in_proj", "causal_conv1d", "gated_delta_rule", "gated_norm", "attention"),
 }
 keep = jax.checkpoint_policies.save_only_these_names

@@ -32,9 +32,14 @@ def backward(wanted: Types, *, x: Array, z: Array, scale: Array, d_y: Array, **a
         (x.shape[0], count_parts(like_x.shape, most_rows=32 if scale.shape[1] <= 2048 else 128), *scale.shape),
         jnp.float32,
     )
-    types = {"d_x": like_x, "d_z": like_x, "d_scale": partial_sums}
+    types = {"d_x": like_x, "d_z": like_x, "d_scale": partial_sums, "y": like_x if "y" in wanted else None}
     results = call_handler("gated_norm_backward", rows | {"scale": scale}, types, **attributes)
     return results | {"d_scale": results["d_scale"].sum(axis=1)}
+
+
+def with_gradients(wanted: Types, *, seed: Array, **arguments: Any) -> Arrays:
+    results = backward(wanted, d_y=seed, **arguments)
+    return results | {f"{name}_gradient": results[f"d_{name}"] for name in ("x", "z", "scale")}
 
 
 def _as_rows(**arrays: Array) -> Arrays:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,12 @@ from jax_ssm._core.dtypes import widest
 def forward(*, x: Array, z: Array, scale: Array, epsilon: float, norm_before_gate: bool) -> Arrays:
     group_mean = functools.partial(jnp.mean, axis=-1, keepdims=True)
     return {"y": normalize(x, z, scale, group_mean, epsilon, norm_before_gate)}
+
+
+def with_gradients(*, x: Array, z: Array, scale: Array, seed: Array, **attributes: Any) -> Arrays:
+    """`forward`, and the gradients that the cotangent `seed` gives."""
+    y, pull = jax.vjp(lambda operands: forward(**operands, **attributes)["y"], {"x": x, "z": z, "scale": scale})
+    return {"y": y} | {f"{name}_gradient": gradient for name, gradient in pull(seed)[0].items()}
 
 
 def normalize(
