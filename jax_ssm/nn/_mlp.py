@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
 from jax_ssm._core.checks import Arguments
 from jax_ssm._ops.project.mlp import mlp_step
@@ -49,6 +49,8 @@ class MLP(Part):
         project = self.settings.project
         if "gate" in self.in_proj:
             gate, up = project(x, self.in_proj["gate"], self.in_proj["up"], norm=block.norm, name="mlp")
+            if memory is None:  # XLA joins the passes that read `gate` on the way back only if no product is its source
+                gate = lax.optimization_barrier(gate)
             [y] = project(up, self.out_proj, gate=gate * self.gate_multiplier, residual=block.residual)
         else:
             [up] = project(x, self.in_proj["up"], norm=block.norm, name="mlp")
