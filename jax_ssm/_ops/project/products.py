@@ -54,9 +54,8 @@ def _copies(count: int, x: Array) -> list[Array]:
 
 @_copies.defjvp
 def _copies_jvp(count: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[list[Array], list[Array]]:
-    """The tangents form a chain, so that XLA fuses each sum of the gradient of `x` into a product."""
-    chain = itertools.accumulate(range(count - 1), lambda tangent, _: jnp.copy(tangent), initial=tangents[0])
-    return _copies(count, *primals), list(chain)
+    """With no barrier on the way back, XLA adds the products' gradients before it sums them across devices."""
+    return _copies(count, *primals), [*tangents] * count
 
 
 def _product(x: Array, kernel: Array, dtype: np.dtype) -> Array:
