@@ -15,9 +15,9 @@ from jax_ssm._core.call import Implementation
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._ops.mamba2_step.api import layer_step, mixer_step
-from jax_ssm._ops.project.api import Norm
+from jax_ssm._ops.project.api import Norm, split_residual
 from jax_ssm._ops.project.pair import Matrices
-from jax_ssm._ops.project.xla import plus
+from jax_ssm._ops.project.xla import add_residual
 from jax_ssm._ops.ssd.api import ssd
 from jax_ssm._ops.step_size import check_step_size
 from jax_ssm.nn._batch import Batch
@@ -245,7 +245,7 @@ class Mamba2(RecurrentLayer):
         if self.norm is None or (is_short and self._norm_is_fusable()):
             return project(y, self.out_proj, gate=z, norm=self._norm())[0]
         if not is_short and (out := normalize_and_project(self.norm, self.out_proj, y, z)) is not None:
-            return plus(out, block.residual)
+            return add_residual(out, *split_residual(block.residual))
         return project(checkpoint_name(self.norm(y, z), "gated_norm"), self.out_proj)[0]
 
     def _norm_is_fusable(self) -> bool:
