@@ -1,3 +1,5 @@
+#include <string>
+
 #include "add_norm/params.h"
 #include "common/call.h"
 
@@ -27,16 +29,16 @@ void serve_forward(const Call& call) {
 
 void serve_backward(const Call& call) {
   const Buffer normed = call.operand("normed"), d_scale = call.result("d_scale");
-  backward({.in = constants_of(call, normed, d_scale.dim(1)),
-            .normed = normed.floats(),
-            .factor = call.operand("factor").as<float>(),
-            .d_total = call.operand("d_total").floats(),
-            .d_normed = call.operand("d_normed").floats(),
-            .d_factor = call.operand("d_factor").as<float>(),
-            .d_x = call.result("d_x").floats(),
-            .d_y = call.result("d_y").floats(),
-            .d_scale = d_scale.floats()},
-           call.device);
+  BackwardParams params = {.in = constants_of(call, normed, d_scale.dim(1)),
+                           .normed = normed.floats(),
+                           .factor = call.operand("factor").as<float>(),
+                           .d_total = call.operand("d_total").floats(),
+                           .d_factor = call.operand("d_factor").as<float>(),
+                           .d_x = call.result("d_x").floats(),
+                           .d_y = call.result("d_y").floats(),
+                           .d_scale = d_scale.floats()};
+  for (int i = 0; i < kMostTerms; ++i) params.d_normed[i] = call.operand("d_normed" + std::to_string(i)).floats();
+  backward(params, call.device);
 }
 
 const Register<serve_forward> kForward("add_norm_forward");

@@ -1,4 +1,7 @@
 // total = x + multiplier * y, factor = 1 / sqrt(mean(total^2) + epsilon), and normed = total * factor * gain.
+#include <array>
+#include <tuple>
+
 #include "add_norm/params.h"
 #include "common/ptx/instructions.cuh"
 #include "common/thread_features.cuh"
@@ -48,6 +51,16 @@ __global__ void __launch_bounds__(S::kMostThreads, 1) add_norm_forward(const For
   }
 }
 
+template <typename S>
+__device__ __forceinline__ void add_term(const S& features, const Floats& array, float* sums) {
+  const auto packed = features.load(array);
+  features.prefetch_next(array);
+  float term[S::kFeatures];
+  packed.to(term);
+#pragma unroll
+  for (int i = 0; i < S::kFeatures; ++i) sums[i] += term[i];
+}
+
 // Grid: `parts` blocks for each batch index. Each takes every `parts`-th row.
 // Warps: all alike. A thread holds its features of one row in registers, and sums their d_scale over its rows.
 // Shared memory: a word for each warp.
@@ -59,7 +72,7 @@ __global__ void __launch_bounds__(S::kMostThreads, 1) add_norm_backward(const Ba
   load_gain(features, in, gain);
 
   for (; features.warp_has_row(); features.next_row()) {
-    const auto packed_normed = features.load(params.normed), packed_d_normed = features.load(params.d_normed);
+    const auto packed_normed = features.load(params.normed);
     typename S::template Packed<float> packed_d_total = {};
     if (params.d_total) {
       packed_d_total = features.template load<float>(params.d_total);
@@ -67,10 +80,14 @@ __global__ void __launch_bounds__(S::kMostThreads, 1) add_norm_backward(const Ba
     }
     const float factor = params.factor[features.index()];
     const float d_factor = params.d_factor ? params.d_factor[features.index()] : 0.f;
-    features.prefetch_next(params.normed), features.prefetch_next(params.d_normed);
+    features.prefetch_next(params.normed);
 
-    float normed[S::kFeatures], d_normed[S::kFeatures], d_x[S::kFeatures], along = 0;
-    packed_normed.to(normed), packed_d_normed.to(d_normed), packed_d_total.to(d_x);
+    float normed[S::kFeatures], d_normed[S::kFeatures] = {}, d_x[S::kFeatures], along = 0;
+#pragma unroll
+    for (const Floats& array : params.d_normed) {
+      if (array) add_term(features, array, d_normed);
+    }
+    packed_normed.to(normed), packed_d_total.to(d_x);
 #pragma unroll
     for (int i = 0; i < S::kFeatures; ++i) along += d_normed[i] * normed[i];
     along = (thread_group_sum(along, features.lanes()) + d_factor * factor) / in.shape.width;
@@ -107,8 +124,11 @@ void forward(const ForwardParams& params, const Device& device) {
 
 void backward(const BackwardParams& params, const Device& device) {
   const auto start = [&]<typename S>(S*) { launch(add_norm_backward<S>, S::grid(params.in.shape), device, params); };
-  dispatch_features(params.in, start, params.normed, params.d_total, params.d_normed, params.d_x, params.d_y,
-                    params.d_scale);
+  const auto with_terms = [&](const auto&... terms) {
+    dispatch_features(params.in, start, params.normed, params.d_total, params.d_x, params.d_y, params.d_scale,
+                      terms...);
+  };
+  std::apply(with_terms, std::to_array(params.d_normed));
 }
 
 }  // namespace jax_ssm::add_norm

@@ -8,6 +8,8 @@
 
 namespace jax_ssm::add_norm {
 
+constexpr int kMostTerms = 5;  // of the gradient of normed
+
 struct Constants {
   NormShape shape;   // with one group
   Floats scale;      // [n]
@@ -28,14 +30,14 @@ struct ForwardParams {
 
 struct BackwardParams {
   Constants in;
-  Floats normed;          // [b, r, n], bfloat16
-  const float* factor;    // [b, r]
-  Floats d_total;         // [b, r, n], float32, or absent
-  Floats d_normed;        // as normed
-  const float* d_factor;  // [b, r], or null
-  Floats d_x;             // as d_total, or absent
-  Floats d_y;             // as normed, or absent
-  Floats d_scale;         // [b, parts, n], float32
+  Floats normed;                // [b, r, n], bfloat16
+  const float* factor;          // [b, r]
+  Floats d_total;               // [b, r, n], float32, or absent
+  Floats d_normed[kMostTerms];  // each as normed, or absent; they are added up
+  const float* d_factor;        // [b, r], or null
+  Floats d_x;                   // as d_total, or absent
+  Floats d_y;                   // as normed, or absent
+  Floats d_scale;               // [b, parts, n], float32
 };
 
 void forward(const ForwardParams& params, const Device& device);

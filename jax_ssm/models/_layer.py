@@ -124,11 +124,11 @@ def uses_pages(layers: Iterable[Layer]) -> bool:
 
 
 def run_layer(
-    layer: Layer | Part, x: Array, state: LayerState | None, batch: Batch, *, remat: bool | Policy
+    layer: Layer | Part, x: Any, state: LayerState | None, batch: Batch, *, remat: bool | Policy
 ) -> tuple[Array, LayerState | None]:
     """Calls `layer` under its own `jit`, so that layers that are alike are traced once. XLA inlines the calls.
 
-    A part in place of a layer gets no state, no norm and no residual.
+    A part in place of a layer gets no state, no norm and no residual, and its `x` is a list of copies of its input.
     """
     run: Callable[..., Any] = _recomputed(remat) if remat else _traced_once
     if batch.num_decoding and batch.slots is None and not isinstance(layer, Part) and uses_slots([layer]):
@@ -143,12 +143,15 @@ def run_layer(
 
 @jax.jit
 def _traced_once(
-    layer: Layer | Part, x: Array, state: LayerState | None, batch: Batch
+    layer: Layer | Part, x: Any, state: LayerState | None, batch: Batch
 ) -> tuple[Array, LayerState | None, dict[int, Any]]:
     """Also returns the variables that the call changed, such as the counter of an adapter's dropout."""
     variables = _variables(layer)
     before = [variable.get_raw_value() for variable in variables]
-    x, state = (layer.forward(x, None, batch, Block()).y, None) if isinstance(layer, Part) else layer(x, state, batch)
+    if isinstance(layer, Part):
+        x = layer.forward(x[0], None, batch, Block(copies=x[1:])).y
+    else:
+        x, state = layer(x, state, batch)
     after = [variable.get_raw_value() for variable in variables]
     return x, state, {index: value for index, value in enumerate(after) if value is not before[index]}
 

@@ -12,6 +12,7 @@ from jax_ssm._ops.add_norm.api import add_norm, serves
 from jax_ssm._ops.project.api import Norm
 from jax_ssm.models._layer import Layer, Policy, run_layer
 from jax_ssm.nn._batch import Batch
+from jax_ssm.nn._mesh import shards
 from jax_ssm.nn._norm import RMSNorm
 from jax_ssm.nn._projection import Settings
 
@@ -32,19 +33,23 @@ class Stream(NamedTuple):
             [(name, before, after)] = stage.branches
             part = getattr(layer, name)
             x, normed = stream._add_norm(getattr(layer, stage.norm).for_projection(before), part.settings)
+            if (
+                shards(part.settings.mesh_axes) > 1
+            ):  # the shards should add their gradients up before they exchange them
+                normed = normed[:1]
             stream = Stream(x, run_layer(part, normed, None, batch, remat=remat)[0], after)
         return stream
 
     def through_norm(self, norm: RMSNorm, settings: Settings) -> Array:
         """In the dtype of `settings`."""
         if self.y is not None and type(norm) is RMSNorm and serves(settings.dtype_for(self.x), self.x.shape[-1]):
-            return self._add_norm(norm.for_projection(), settings)[1]
+            return self._add_norm(norm.for_projection(), settings)[1][0]
         return settings.cast(norm(self._total()))
 
     def _total(self) -> Array:
         return self.x if self.y is None else self.x + self.multiplier * self.y.astype(self.x.dtype)
 
-    def _add_norm(self, norm: Norm, settings: Settings) -> tuple[Array, Array]:
+    def _add_norm(self, norm: Norm, settings: Settings) -> tuple[Array, list[Array]]:
         return add_norm(self.x, self.y, norm, multiplier=self.multiplier, implementation=settings.implementation)
 
 

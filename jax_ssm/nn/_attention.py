@@ -259,7 +259,7 @@ class Attention(Part):
     ) -> tuple[Array, KVCache | None]:
         names = [name for name in ("q", "k", "v", "gate") if name in self.in_proj]
         q, k, v, *gates = self.settings.project(
-            x, *(self.in_proj[name] for name in names), norm=block.norm, name="in_proj"
+            x, *(self.in_proj[name] for name in names), norm=block.norm, copies=block.copies, name="in_proj"
         )
         q, k, v = self._normalized_heads("q", q), self._normalized_heads("k", k), _split_last(v, self.num_kv_heads)
         if cache is None:

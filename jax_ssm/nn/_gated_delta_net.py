@@ -134,7 +134,8 @@ class GatedDeltaNet(RecurrentLayer):
         state = memory and memory.by_slot
         if state is not None and is_step(x, batch) and (output := self._fused_step(x, state, batch, block)):
             return output
-        parts = self.settings.project(x, *(self.in_proj[name] for name in _PROJECTED), norm=block.norm, name="in_proj")
+        inward = (self.in_proj[name] for name in _PROJECTED)
+        parts = self.settings.project(x, *inward, norm=block.norm, copies=block.copies, name="in_proj")
         y, state = batch.run_recurrence(self._mix, state, *parts)
         [y] = self.settings.project(lax.collapse(y, 2, 4), self.out_proj, residual=block.residual)
         return Output(y, memory and Memory(state))

@@ -124,7 +124,7 @@ class Mamba(RecurrentLayer):
             return output
         conv, ssm = memory.by_slot if memory else (None, None)
         project = self.settings.project
-        x, z = project(x, self.in_proj["x"], self.in_proj["z"], norm=block.norm, name="in_proj")
+        x, z = project(x, self.in_proj["x"], self.in_proj["z"], norm=block.norm, copies=block.copies, name="in_proj")
         x, conv = batch.run_recurrence(self._convolve, conv, x)
         x = checkpoint_name(x, "causal_conv1d")
         dt, B, C = jnp.split(project(x, self.x_proj)[0], [self.dt_rank, self.dt_rank + self.state_size], axis=-1)

@@ -237,7 +237,8 @@ class Mamba2(RecurrentLayer):
 
     def _project_in(self, x: Array, block: Block) -> list[Array]:
         """`z`, `x`, `B`, `C` and `dt`."""
-        parts = self.settings.project(x, *(self.in_proj[name] for name in _PROJECTED), norm=block.norm, name="in_proj")
+        inward = (self.in_proj[name] for name in _PROJECTED)
+        parts = self.settings.project(x, *inward, norm=block.norm, copies=block.copies, name="in_proj")
         return [y if scale == 1 else y * scale for y, scale in zip(parts, self.multipliers, strict=True)]
 
     def _project_out(self, y: Array, z: Array, block: Block, *, is_short: bool) -> Array:

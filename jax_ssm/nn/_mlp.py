@@ -48,7 +48,9 @@ class MLP(Part):
             return output
         project = self.settings.project
         if "gate" in self.in_proj:
-            gate, up = project(x, self.in_proj["gate"], self.in_proj["up"], norm=block.norm, name="mlp")
+            gate, up = project(
+                x, self.in_proj["gate"], self.in_proj["up"], norm=block.norm, copies=block.copies, name="mlp"
+            )
             if memory is None:  # XLA joins the passes that read `gate` on the way back only if no product is its source
                 gate = lax.optimization_barrier(gate)
             [y] = project(up, self.out_proj, gate=gate * self.gate_multiplier, residual=block.residual)

@@ -1,6 +1,6 @@
 """What a model needs of each part of its layers. `docs/extending.md` shows how to write one."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from flax import nnx
@@ -38,10 +38,16 @@ class Memory(NamedTuple):
 
 
 class Block(NamedTuple):
-    """The rest of `residual + part(norm(x))`. A part hands these to its projections, which need no launch for them."""
+    """The rest of `residual + part(norm(x))`. A part hands these to its projections, which need no launch for them.
+
+    Attributes:
+      copies: Arrays that equal the part's input, if there is no `norm`. Projections that each read their own leave
+        the sum of their gradients to the kernel of the norm before them. A part may ignore them.
+    """
 
     norm: Norm | None = None
     residual: Array | Residual | None = None
+    copies: Sequence[Array] = ()
 
 
 class Output(NamedTuple):

@@ -56,12 +56,13 @@ class Settings:
         gate: Array | None = None,
         norm: Norm | None = None,
         residual: Array | Residual | None = None,
+        copies: Sequence[Array] = (),
         name: str | None = None,
     ) -> list[Array]:
         """`residual + projection(norm(x · silu(gate)))` for each projection. A few rows take one launch.
 
         A layer calls its projections only through this, since a user may have replaced one with another module.
-        `name` is that of the results, for a policy of `jax.checkpoint`.
+        `copies` are those of `Block`, and `name` is that of the results, for a policy of `jax.checkpoint`.
         """
         dtype, modules = self.dtype_for(x), list[Any](projections)
         x = x if norm else x.astype(dtype)
@@ -70,7 +71,9 @@ class Settings:
             ys = [add_residual(module(x).astype(dtype), *split_residual(residual)) for module in modules]
         else:
             weights = weights_of(modules, dtype)
-            ys = project(x, *weights, gate=gate, norm=norm, residual=residual, implementation=self.implementation)
+            ys = project(
+                x, *weights, gate=gate, norm=norm, residual=residual, copies=copies, implementation=self.implementation
+            )
             ys = [place(y, self.mesh_axes, *[...] * (y.ndim - 1), p.outputs) for y, p in zip(ys, modules, strict=True)]
         return ys if name is None else [checkpoint_name(y, name) for y in ys]
 

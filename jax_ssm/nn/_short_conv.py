@@ -47,7 +47,9 @@ class ShortConv(Part):
         return Memory(zeros(shape, settings.state_dtype, settings.mesh_axes, None, None, "tensor"))
 
     def forward(self, x: Array, memory: Memory | None, batch: Batch, block: Block) -> Output:
-        B, C, x = self.settings.project(x, *(self.in_proj[name] for name in "BCx"), norm=block.norm, name="in_proj")
+        B, C, x = self.settings.project(
+            x, *(self.in_proj[name] for name in "BCx"), norm=block.norm, copies=block.copies, name="in_proj"
+        )
         y, window = batch.run_recurrence(self._convolve, memory and memory.by_slot, B * x)
         [y] = self.settings.project(C * checkpoint_name(y, "causal_conv1d"), self.out_proj, residual=block.residual)
         return Output(y, memory and Memory(window))

@@ -18,7 +18,9 @@ LIMIT = LIMITS["bfloat16"][2]
 
 
 def ours(x, scale, y=None, offset=0.0, multiplier=1.0, implementation=None):
-    return add_norm(x, y, Norm(scale, 0.01, offset=offset), multiplier=multiplier, implementation=implementation)
+    norm = Norm(scale, 0.01, offset=offset)
+    total, copies = add_norm(x, y, norm, multiplier=multiplier, implementation=implementation)
+    return total, copies[0]
 
 
 def reference(x, scale, y=None, offset=0.0, multiplier=1.0):
@@ -50,6 +52,19 @@ def test_against_the_reference(implementation, shape, y, scale, options):
     given["scale"][:3] = np.array([0, 1e-30, -1e-12]) - options.get("offset", 0)  # the backward pass divides by these
     total, _ = assert_matches(ours, reference, given, **options, implementation=implementation)
     assert_close(total, in_float64(lambda given: reference(**given, **options)[0], given), 1e-6)
+
+
+@pytest.mark.parametrize("used", [(0, 1, 2, 3, 4), (3,), ()], ids=str)
+def test_the_gradients_of_the_copies_add_up(implementation, used):
+    def copies(x, y, scale, implementation):
+        total, normed = add_norm(x, y, Norm(scale, 0.01), implementation=implementation)
+        return total, [normed[i] for i in used]
+
+    def exact(**given):
+        total, normed = reference(**given)
+        return total, [normed] * len(used)
+
+    assert_matches(copies, exact, operands((2, 300, 24)), implementation=implementation)
 
 
 def test_a_gain_of_zero_gets_its_gradient(implementation):

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from jax_ssm._core.call import Arrays, Implementation, Op
-from jax_ssm._core.primitive import Operands, run
+from jax_ssm._core.primitive import run
 from jax_ssm._core.signature import leading_letters
 from jax_ssm._ops.add_norm import cuda, xla
 from jax_ssm._ops.gated_norm.cuda import MAX_WIDTH
@@ -26,7 +26,9 @@ ADD_NORM = Op(
     xla_tangent=xla.tangent,
     derives_on_xla=True,
 )
-DTYPE = jnp.bfloat16
+DTYPE = jnp.dtype(jnp.bfloat16)
+
+_Results = tuple[Array, list[Array], Array]  # the total, the copies of its norm, and each row's factor
 
 
 class _Settings(NamedTuple):
@@ -48,59 +50,61 @@ def add_norm(
     *,
     multiplier: float = 1.0,
     implementation: Implementation = None,
-) -> tuple[Float[Array, "b t d"], Float[Array, "b t d"]]:
+) -> tuple[Float[Array, "b t d"], list[Float[Array, "b t d"]]]:
     """`total = x + multiplier · y` in the float32 of `x`, and `norm(total)` in bfloat16. The norm has one group.
 
-    The backward pass keeps the second result and one number a row, but neither `x` nor `total`. It divides that result
-    by the norm's gain, `offset + scale`, so a gain that is nearer to zero than `xla.LEAST_GAIN` counts as that.
+    The norm comes as a list that repeats one array. Give each of its readers an item of its own, and the backward
+    kernel adds up their gradients as it loads them.
+
+    The backward pass keeps the norm and one number a row, but neither `x` nor `total`. It divides the norm
+    by its gain, `offset + scale`, so a gain that is nearer to zero than `xla.LEAST_GAIN` counts as that.
     """
     if y is not None and y.dtype != DTYPE:
         x, y = x + multiplier * y.astype(x.dtype), None
     settings = _Settings(float(norm.epsilon), float(norm.offset), float(multiplier), implementation)
-    return _traced_once(settings, x, y, jnp.asarray(norm.scale))
-
-
-@partial(jax.jit, static_argnums=0)
-def _traced_once(settings: _Settings, x: Array, y: Array | None, scale: Array) -> tuple[Array, Array]:
-    results = _add_norm(settings, x, y, scale)
-    return results["total"], results["normed"]
+    total, copies, _ = _add_norm(settings, x, y, jnp.asarray(norm.scale))
+    return total, copies
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _add_norm(settings: _Settings, x: Array, y: Array | None, scale: Array) -> Arrays:
-    rows = leading_letters(x.ndim - 1)
-    operands = {"x": (x, rows + "n"), "y": (y, rows + "n"), "scale": (scale, "n")}
-    results = _run(settings, rows, operands, "", epsilon=settings.epsilon)
-    return results | {"total": x} if y is None else results
+def _add_norm(settings: _Settings, x: Array, y: Array | None, scale: Array) -> _Results:
+    results = _forward(settings, x, y, scale)
+    return x if y is None else results["total"], [results["normed"]] * len(xla.COPIES), results["factor"]
 
 
-def _add_norm_jvp(settings: _Settings, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Arrays, Arrays]:
-    results, rows = _add_norm(settings, *primals), leading_letters(primals[0].ndim - 1)
-    d_x, d_y, d_scale = (None if isinstance(t, SymbolicZero) else t for t in tangents)
-    operands = {
-        "normed": (results["normed"], rows + "n"),
-        "factor": (results["factor"], rows),
-        "scale": (primals[2], "n"),
-        "d_x": (d_x, rows + "n"),
-        "d_y": (d_y, rows + "n"),
-        "d_scale": (d_scale, "n"),
-    }
-    derived = _run(settings, rows, operands, "d_")
-    return results, {name: derived[f"d_{name}"] for name in results}
+def _add_norm_jvp(settings: _Settings, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[_Results, ...]:
+    total, [normed, *_], factor = _add_norm(settings, *primals)
+    moving = (None if isinstance(t, SymbolicZero) else t for t in tangents)
+    derived = _tangent(settings, normed, factor, primals[2], *moving)
+    copies = [derived[name] for name in xla.COPIES]
+    return (total, [normed] * len(copies), factor), (derived["d_total"], copies, derived["d_factor"])
 
 
 _add_norm.defjvp(_add_norm_jvp, symbolic_zeros=True)
 
 
-def _run(settings: _Settings, rows: str, operands: Operands, prefix: str, **attributes: float) -> Arrays:
-    """The op or, with the prefix "d_", its derivative."""
-    results = {"total": (jnp.float32, rows + "n"), "normed": (DTYPE, rows + "n"), "factor": (jnp.float32, rows)}
+@partial(jax.jit, static_argnums=0)
+def _forward(settings: _Settings, x: Array, y: Array | None, scale: Array) -> Arrays:
+    rows = leading_letters(x.ndim - 1)
+    operands = {"x": (x, rows + "n"), "y": (y, rows + "n"), "scale": (scale, "n")}
+    results = {"normed": (DTYPE, rows + "n"), "factor": (x.dtype, rows)}
+    if y is not None:
+        results["total"] = (x.dtype, rows + "n")
+    attributes = {"epsilon": settings.epsilon, "offset": settings.offset, "multiplier": settings.multiplier}
+    return run(ADD_NORM, operands, results, split=rows, implementation=settings.implementation, attributes=attributes)
+
+
+@partial(jax.jit, static_argnums=0)
+def _tangent(settings: _Settings, normed: Array, factor: Array, scale: Array, *tangents: Array | None) -> Arrays:
+    rows, (d_x, d_y, d_scale) = leading_letters(factor.ndim), tangents
+    operands = {"normed": (normed, rows + "n"), "factor": (factor, rows), "scale": (scale, "n")}
+    results = {"d_total": (factor.dtype, rows + "n"), "d_factor": (factor.dtype, rows)}
     return run(
         ADD_NORM,
-        operands,
-        {prefix + name: port for name, port in results.items()},
+        operands | {"d_x": (d_x, rows + "n"), "d_y": (d_y, rows + "n"), "d_scale": (d_scale, "n")},
+        results | dict.fromkeys(xla.COPIES, (normed.dtype, rows + "n")),
         split=rows,
         implementation=settings.implementation,
-        attributes=attributes | {"offset": settings.offset, "multiplier": settings.multiplier},
-        linear=bool(prefix),
+        attributes={"offset": settings.offset, "multiplier": settings.multiplier},
+        linear=True,
     )

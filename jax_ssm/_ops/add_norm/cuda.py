@@ -26,8 +26,8 @@ def forward(wanted: Types, *, x: Array, scale: Array, y: Array | None = None, **
 
 
 def backward(wanted: Types, *, offset: float, multiplier: float, **operands: Array) -> Arrays:
-    normed, shape = operands["normed"], _shape(operands["normed"])
-    operands = {"d_normed": jnp.zeros_like(normed)} | operands | {"normed": normed.reshape(shape)}
+    shape = _shape(operands["normed"])
+    operands["normed"] = operands["normed"].reshape(shape)
     parts = count_parts(shape, most_rows=32 if shape[3] <= 2048 else 128)
     types = {name: wanted.get(name) for name in ("d_x", "d_y")}
     types["d_scale"] = jax.ShapeDtypeStruct((shape[0], parts, shape[3]), jnp.float32)

@@ -6,6 +6,7 @@ from jax import Array, lax
 from jax_ssm._core.call import Arrays
 
 LEAST_GAIN = 2.0**-60  # as good as zero, yet bfloat16 keeps all the digits of a product with it
+COPIES = [f"d_normed{i}" for i in range(5)]  # the tangents of the copies of `normed`
 
 
 def forward(
@@ -25,12 +26,13 @@ def tangent(*, normed: Array, factor: Array, scale: Array, offset: float, multip
     d_normed = (d_total - unit * along[..., None]) * factor[..., None] * gain
     if "d_scale" in moving:
         d_normed += unit * lax.broadcast_to_rank(moving["d_scale"].astype(factor.dtype), normed.ndim)
-    return {"d_total": d_total, "d_normed": d_normed.astype(normed.dtype), "d_factor": -along * factor * factor}
+    return {"d_total": d_total, "d_factor": -along * factor * factor} | dict.fromkeys(COPIES, d_normed)
 
 
 def backward(*, normed: Array, factor: Array, scale: Array, offset: float, multiplier: float, **seeds: Array) -> Arrays:
     gain, normed = _gain(scale, offset, normed.ndim), normed.astype(factor.dtype)
-    unit, d_normed = normed / gain, seeds.get("d_normed", jnp.zeros_like(normed)).astype(factor.dtype)
+    terms = [seeds[name].astype(factor.dtype) for name in COPIES if name in seeds]
+    unit, d_normed = normed / gain, sum(terms, jnp.zeros_like(normed))
     along = ((d_normed * normed).sum(axis=-1) + seeds.get("d_factor", 0) * factor) / normed.shape[-1]
     d_x = seeds.get("d_total", 0) + factor[..., None] * (d_normed * gain - unit * along[..., None])
     return {"d_x": d_x, "d_y": multiplier * d_x, "d_scale": (d_normed * unit).sum(tuple(range(normed.ndim - 1)))}

@@ -46,6 +46,7 @@ def project(
     gate: Float[ArrayLike, "*rows k"] | None = None,
     norm: Norm | None = None,
     residual: Float[Array, "*rows _"] | Residual | None = None,
+    copies: Sequence[Array] = (),
     dtype: DTypeLike | None = None,
     implementation: Implementation = None,
 ) -> list[Float[Array, "*rows _"]]:
@@ -60,6 +61,7 @@ def project(
       gate: Multiplies `x` through SiLU, before the norm.
       norm: Normalises `x`.
       residual: Added to the output of a single kernel, once that is rounded to `dtype`.
+      copies: Arrays that equal `x`, for the second and later products to read. Only without `gate` and `norm`.
       dtype: That of the outputs; by default, of the kernels. With `residual`, the two are promoted.
       implementation: "cuda", "xla", or None for the kernel on an NVIDIA GPU and XLA elsewhere.
     """
@@ -94,7 +96,7 @@ def project(
         check.fail(f"norm.groups is {settings.groups}, but must divide the {k} features of x.")
 
     if implementation == "xla" or spans_devices(list(operands.values())) or not cuda.serves(operands, settings):
-        return list(xla.forward(**operands, settings=settings).values())
+        return list(xla.forward(**operands, settings=settings, copies=copies).values())
 
     columns = _COLUMNS[: len(kernels)]
     letters = {"x": "bk", "gate": "bk", "scale": "k", "residual": "b" + columns[0]}

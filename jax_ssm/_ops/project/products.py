@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Sequence
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -16,16 +15,18 @@ from jax_ssm._core.sharding import mesh_of
 _NARROW = 8  # with this many times more rows than columns, a matrix's product costs what it costs to read the input
 
 
-def products(x: Array, kernels: Sequence[Array], dtype: np.dtype) -> list[Array]:
-    """`[x @ kernel for kernel in kernels]`, in `dtype`."""
+def products(x: Array, kernels: Sequence[Array], dtype: np.dtype, copies: Sequence[Array] = ()) -> list[Array]:
+    """`[x @ kernel for kernel in kernels]`, in `dtype`. Products after the first read any `copies` of `x`."""
     narrow = [i for i, kernel in enumerate(kernels) if kernel.shape[1] * _NARROW <= kernel.shape[0]]
     ends = list(itertools.accumulate(kernels[i].shape[1] for i in narrow))
     if len(narrow) < 2 or math.prod(x.shape[:-1]) < ends[-1] or spans_devices([x, *kernels]):
-        return _apart(x, kernels, dtype)
+        return _apart(x, kernels, dtype, copies)
     # Joining these costs less than reading `x`, and writing its gradient, once for each.
     wide = [i for i in range(len(kernels)) if i not in narrow]
-    joined = jnp.concatenate([kernels[i] for i in narrow], 1)
-    *results, rest = _apart(x, [*(kernels[i] for i in wide), joined], dtype)
+    # Without the barriers, XLA joins the matrices, and the results' gradients, anew for each product that reads them.
+    joined = lax.optimization_barrier(jnp.concatenate([kernels[i] for i in narrow], 1))
+    *results, rest = _apart(x, [*(kernels[i] for i in wide), joined], dtype, copies)
+    rest = lax.optimization_barrier(rest)
     found = dict(zip(wide + narrow, results + jnp.split(rest, ends[:-1], axis=-1), strict=True))
     return [found[i] for i in range(len(kernels))]
 
@@ -41,21 +42,21 @@ def precision(dtype: np.dtype) -> lax.Precision | None:
     return None if chosen or dtype.itemsize < 4 else lax.Precision.HIGHEST
 
 
-def _apart(x: Array, kernels: Sequence[Array], dtype: np.dtype) -> list[Array]:
+def _apart(x: Array, kernels: Sequence[Array], dtype: np.dtype, copies: Sequence[Array]) -> list[Array]:
     # XLA merges products that share an operand by joining their weights, on every call. The barrier hides the sharing.
-    copies = _copies(len(kernels), x) if len(kernels) > 1 else [x]
-    return [_product(copy, kernel, dtype) for copy, kernel in zip(copies, kernels, strict=True)]
+    inputs = _behind_barrier([x, *copies, *[x] * len(kernels)][: len(kernels)]) if len(kernels) > 1 else [x]
+    return [_product(each, kernel, dtype) for each, kernel in zip(inputs, kernels, strict=True)]
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _copies(count: int, x: Array) -> list[Array]:
-    return lax.optimization_barrier([x] * count)
+@jax.custom_jvp
+def _behind_barrier(xs: list[Array]) -> list[Array]:
+    return lax.optimization_barrier(xs)
 
 
-@_copies.defjvp
-def _copies_jvp(count: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[list[Array], list[Array]]:
+@_behind_barrier.defjvp
+def _without_barrier(primals: tuple[list[Array]], tangents: tuple[list[Array]]) -> tuple[list[Array], list[Array]]:
     """With no barrier on the way back, XLA adds the products' gradients before it sums them across devices."""
-    return _copies(count, *primals), [*tangents] * count
+    return _behind_barrier(*primals), tangents[0]
 
 
 def _product(x: Array, kernel: Array, dtype: np.dtype) -> Array:

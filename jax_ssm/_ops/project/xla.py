@@ -1,5 +1,6 @@
 """`project` in `jax.numpy`."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -28,6 +29,7 @@ def forward(
     gate: Array | None = None,
     scale: Array | None = None,
     residual: Array | None = None,
+    copies: Sequence[Array] = (),
     **weights: Array,
 ) -> Arrays:
     """`weights` are "kernel0", "bias0", "kernel1" and so on, and the results "y0", "y1" and so on."""
@@ -35,7 +37,7 @@ def forward(
     x = gate_and_normalize(x, gate, scale, settings.epsilon, settings.groups, settings.offset, dtype=kernels[0].dtype)
 
     results = {}
-    for i, y in enumerate(products(x, kernels, widest(kernels[0].dtype, settings.dtype))):
+    for i, y in enumerate(products(x, kernels, widest(kernels[0].dtype, settings.dtype), copies)):
         y = plus(y, weights.get(f"bias{i}")).astype(settings.dtype)
         results[f"y{i}"] = add_residual(y, residual, settings.multiplier)
     return results
