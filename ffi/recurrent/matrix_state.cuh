@@ -218,6 +218,19 @@ class StatePart {
     return own_total(sums);
   }
 
+  // The same without the product.
+  __device__ __forceinline__ void update(float decay, float input, const float* B) {
+#pragma unroll
+    for (int r = 0; r < kStateRows; ++r) {
+      const float row_input = __shfl_sync(~0u, input, r, kStateRows);
+#pragma unroll
+      for (int c = 0; c < kStateColumns; ++c) {
+        float& element = values_[r * kStateColumns + c];
+        element = fmaf(row_input, B[c], decay * element);
+      }
+    }
+  }
+
   // S . B, in the same way.
   __device__ __forceinline__ float dot(const float* B) const {
     float sums[kStateRows] = {};

@@ -27,7 +27,7 @@ from jax_ssm._ops.project.xla import Settings
 MAX_TOKENS = 16  # past this, the chunked kernels are faster
 
 _MAX_WIDTH = 8
-_STATES = ("state", "conv_state")
+_STATES = ("state", "conv_state", "backlog")
 
 Stepped = tuple[Array, Array, Array]  # y, and the states of the convolution and of the recurrence
 
@@ -62,9 +62,10 @@ def run_mixer(
     conv_state: ArrayLike,
     ssm_state: ArrayLike,
     implementation: Implementation,
+    backlog: Any = None,
     **sequence_options: Any,
-) -> Stepped:
-    """Binds a mixer. `check` has seen `arrays`, which start with "x"."""
+) -> Any:
+    """Binds a mixer. `check` has seen `arrays`, which start with "x". Any `backlog` is a fourth result."""
     check.nonempty("x", "hp")
     check.nonempty("x_kernel", "k")
     sequences = check_sequences(check, "hpn", state=check.floating("ssm_state", ssm_state), **sequence_options)
@@ -77,7 +78,7 @@ def run_mixer(
         attributes=attributes,
         obstacle=obstacle(check.sizes),
     )
-    return _run(recurrence, sequences, _check_window(check, conv_state))
+    return _run(recurrence, sequences, _check_window(check, conv_state), backlog)
 
 
 def run_layer(
@@ -158,8 +159,8 @@ def call_layer(
 
 
 def call_in_place(handler: str, operands: Arrays, results: Types, *, reverse: bool, **attributes: Any) -> Arrays:
-    """The kernel always writes both states, since it updates them where they lie."""
-    states = {name: matrix_state.like(operands[name]) for name in _STATES}
+    """The kernel always writes the states, since it updates them where they lie."""
+    states = {name: matrix_state.like(operands[name]) for name in _STATES if name in operands}
     operands = kernel_operands(operands, reverse)
     return call_handler(handler, operands, {**results, **states}, in_place=_STATES, reverse=reverse, **attributes)
 
@@ -169,6 +170,7 @@ def _check_window(check: Arguments, conv_state: ArrayLike) -> Array:
     return check.floating("conv_state", conv_state, check.letters["state"][0] + "jhw")
 
 
-def _run(recurrence: Recurrence, sequences: Sequences, window: Array) -> Stepped:
-    results = recurrence.with_states(sequences, {"conv_state": (window, "jhw")})
-    return results["y"], results["conv_state"], results["state"]
+def _run(recurrence: Recurrence, sequences: Sequences, window: Array, backlog: Array | None = None) -> Any:
+    further = {"conv_state": (window, "jhw")} | ({} if backlog is None else {"backlog": (backlog, "bhur")})
+    results = recurrence.with_states(sequences, further)
+    return tuple(results[name] for name in ("y", "conv_state", "state", "backlog") if name in results)

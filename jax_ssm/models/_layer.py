@@ -16,7 +16,7 @@ from jax_ssm.models._architecture import Stage
 from jax_ssm.models._state import LayerState
 from jax_ssm.nn._batch import Batch
 from jax_ssm.nn._norm import RMSNorm
-from jax_ssm.nn._part import Block, Capacity, Part
+from jax_ssm.nn._part import Block, Capacity, Memory, Part
 from jax_ssm.nn._projection import Settings
 
 Policy = Callable[..., Any]  # of `jax.checkpoint`
@@ -81,6 +81,12 @@ class Layer(nnx.Module):
         state = LayerState()
         for name, part in self.parts.items():
             state = state.with_memory(name, part.allocate(capacity))
+        return state
+
+    def with_backlog(self, state: LayerState, rows: int, steps: int) -> LayerState:
+        """As `Part.with_backlog`. `LayerState.without_backlog` undoes it."""
+        for name, part in self.parts.items():
+            state = state.with_memory(name, Memory(part.with_backlog(state.by_slot.get(name), rows, steps)))
         return state
 
     def owns(self, state: LayerState) -> bool:

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Int
 
 from jax_ssm._core.checks import Arguments
-from jax_ssm.nn._part import Memory
+from jax_ssm.nn._part import Deferred, Memory
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -52,6 +52,10 @@ class LayerState:
         """A copy in which this part has this memory."""
         by_slot = {} if memory.by_slot is None else {part: memory.by_slot}
         return self._of(self.by_slot | by_slot, {**self.by_page, **memory.by_page})
+
+    def without_backlog(self) -> "LayerState":
+        by_slot = {name: x.by_slot if isinstance(x, Deferred) else x for name, x in self.by_slot.items()}
+        return self._of(by_slot, self.by_page)
 
     def map(self, *, by_slot: Callable[[Array], Array], by_page: Callable[[Array], Array]) -> "LayerState":
         """Applies one function to each array by slot, and another to each array by page."""

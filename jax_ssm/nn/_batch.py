@@ -29,6 +29,8 @@ class Batch:
       beams: As for `decode_attention`. The token of index `j` is at `j % c` on its last axis.
       num_decoding: With `offsets` and `slots`: this many leading sequences have one token each, from token 0 on. If
         other sequences follow, the last of these may instead be idle, with no token and negative slots.
+      behind: For memory from `Part.with_backlog`: how many steps in a row each sequence has just deferred.
+      defers: With it, whether this step may leave each sequence's slot unwritten.
     """
 
     lengths: Array | None = None
@@ -39,6 +41,8 @@ class Batch:
     past: Array | None = None
     table: Array | None = None
     beams: Array | None = None
+    behind: Array | None = None
+    defers: Array | None = None
     reverse: bool = field(default=False, metadata={"static": True})
     time_axis_name: AxisName | None = field(default=None, metadata={"static": True})
     num_decoding: int = field(default=0, metadata={"static": True})

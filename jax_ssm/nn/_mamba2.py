@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jax_ssm._core.call import Implementation
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import at_least_float32
-from jax_ssm._ops.mamba2_step.api import layer_step, mixer_step
+from jax_ssm._ops.mamba2_step.api import MAX_BACKLOG, Backlog, backlog_width, layer_step, mixer_step
 from jax_ssm._ops.project.api import Norm, split_residual
 from jax_ssm._ops.project.pair import Matrices
 from jax_ssm._ops.project.xla import add_residual
@@ -24,9 +24,9 @@ from jax_ssm.nn._batch import Batch
 from jax_ssm.nn._convolution import Convolution
 from jax_ssm.nn._gated_norm import GatedRMSNorm, normalize_and_project
 from jax_ssm.nn._initializers import check_kernel_inits, initial_dt_bias
-from jax_ssm.nn._mesh import MeshAxes, parameter, shards, split_if_even
+from jax_ssm.nn._mesh import MeshAxes, parameter, shards, split_if_even, zeros
 from jax_ssm.nn._norm import check_epsilon
-from jax_ssm.nn._part import Block, Memory, Output
+from jax_ssm.nn._part import Block, Deferred, Memory, Output
 from jax_ssm.nn._projection import Projection, Settings, are_fusable, weights_of
 from jax_ssm.nn._recurrent import MambaState, RecurrentLayer, expanded, is_step, step_options
 from jax_ssm.nn._tensor import Tensor, weight_and_bias
@@ -34,6 +34,7 @@ from jax_ssm.nn._windows import Windows
 
 _PROJECTED = ("z", "x", "B", "C", "dt")
 _CONVOLVED = ("x", "B", "C")
+_FEWEST_ROWS_TO_DEFER = 9  # fewer take the fused step, and their states are little beside the weights
 
 
 class Mamba2(RecurrentLayer):
@@ -155,9 +156,16 @@ class Mamba2(RecurrentLayer):
         h, p, n = self.num_heads, self.head_dim, self.state_size
         return {"j": self.conv_width - 1, "h": h, "w": p + 2 * n}, {"h": h, "p": p, "n": n}
 
+    def with_backlog(self, by_slot: Any, rows: int, steps: int) -> Any:
+        width = backlog_width(self.head_dim, self.state_size)
+        if width is None or rows < _FEWEST_ROWS_TO_DEFER or not 1 < steps <= MAX_BACKLOG + 1:
+            return by_slot
+        shape = rows, self.num_heads, steps - 1, width
+        return Deferred(by_slot, zeros(shape, self.settings.state_dtype, self.settings.mesh_axes, None, "tensor"))
+
     def forward(self, x: Array, memory: Memory | None, batch: Batch, block: Block) -> Output:
         state = memory and memory.by_slot
-        if state is not None and is_step(x, batch) and (output := self._fused_step(x, state, batch, block)):
+        if isinstance(state, MambaState) and is_step(x, batch) and (output := self._fused_step(x, state, batch, block)):
             return output
         z, *parts = self._project_in(x, block)
         y, state = batch.run_recurrence(self._mix, state, *parts)
@@ -174,9 +182,7 @@ class Mamba2(RecurrentLayer):
             yield Tensor("norm.weight", [self.norm.scale])
         yield from weight_and_bias("out_proj", self.out_proj)
 
-    def _mix(
-        self, batch: Batch, state: MambaState | None, x: Array, B: Array, C: Array, dt: Array
-    ) -> tuple[Array, MambaState | None]:
+    def _mix(self, batch: Batch, state: Any, x: Array, B: Array, C: Array, dt: Array) -> tuple[Array, Any]:
         """The convolution and the scan."""
         if state is not None and is_step(x, batch):
             return self._step((x, B, C), dt, state, batch)
@@ -204,9 +210,18 @@ class Mamba2(RecurrentLayer):
         )
         return checkpoint_name(y, "ssd"), None if conv is None else MambaState(conv, ssm)
 
-    def _step(self, parts: Sequence[Array], dt: Array, state: MambaState, batch: Batch) -> tuple[Array, MambaState]:
+    def _step(self, parts: Sequence[Array], dt: Array, state: MambaState | Deferred, batch: Batch) -> tuple[Array, Any]:
         """A few tokens, in one launch."""
         x, B, C = self._windows.by_head(parts)
+        if isinstance(state, Deferred):
+            assert batch.behind is not None
+            assert batch.defers is not None
+            arguments, backlog = (
+                self._step_arguments(state.by_slot, batch),
+                Backlog(state.backlog, batch.behind, batch.defers),
+            )
+            y, conv, ssm, entries = mixer_step(x, dt, B=B, C=C, **arguments, backlog=backlog)
+            return y, Deferred(MambaState(conv, ssm), entries)
         y, conv, ssm = mixer_step(x, dt, B=B, C=C, **self._step_arguments(state, batch))
         return y, MambaState(conv, ssm)
 

@@ -37,6 +37,13 @@ class Memory(NamedTuple):
     by_page: Mapping[str, Array] = {}
 
 
+class Deferred(NamedTuple):
+    """Memory by slot, with the recent inputs of each row of the batch that it does not include yet."""
+
+    by_slot: Any
+    backlog: Array
+
+
 class Block(NamedTuple):
     """The rest of `residual + part(norm(x))`. A part hands these to its projections, which need no launch for them.
 
@@ -72,6 +79,13 @@ class Part(nnx.Module):
     def allocate(self, capacity: Capacity) -> Memory:
         """Fresh memory."""
         return Memory()
+
+    def with_backlog(self, by_slot: Any, rows: int, steps: int) -> Any:
+        """The memory for a loop of this many decoding steps, in which `Batch.defers` lets the part write it less often.
+
+        It is `by_slot` itself, or a `Deferred` of it.
+        """
+        return by_slot
 
     def forward(self, x: Array, memory: Memory | None, batch: Batch, block: Block) -> Output:
         """`block.residual + part(block.norm(x))`. Without `memory`, sequences start afresh and nothing is kept.

@@ -48,20 +48,24 @@ def decode(model: CausalLM, carry: Carry, packed: Array, *, shape: Shape, alone:
     inputs = unpack(shape, packed)
     carry, table = _add_pages(carry, inputs)
 
-    def step(state: tuple[Carry, Array], i: Array) -> tuple[tuple[Carry, Array], Array]:
-        (carry, tokens), active = state, i < inputs.length
+    def step(state: tuple[Carry, Array, Array], i: Array) -> tuple[tuple[Carry, Array, Array], Array]:
+        (carry, tokens, behind), active = state, i < inputs.length
         read = jnp.where(active, jnp.where(i <= inputs.keep, inputs.read, inputs.write), -1)
         write = jnp.where(active, jnp.where(i < inputs.keep, inputs.read, inputs.write), -1)
+        # A slot must be up to date when its request leaves it, and when the call ends.
+        defers = (read == write) & (i + 1 != inputs.keep) & (i + 1 < inputs.length)
         lengths, slots = (None, None) if alone else (active.astype(jnp.int32), (read, write))
-        batch = Batch(lengths=lengths, slots=slots, past=inputs.past + i, table=table)
+        batch = Batch(lengths=lengths, slots=slots, past=inputs.past + i, table=table, behind=behind, defers=defers)
         hidden, layers = run_layers(model, tokens[:, None], carry.layers, batch)
         seats = jnp.where(active, inputs.seat, -1)
         carry, picked = _pick(model, carry._replace(layers=layers), hidden[:, 0], inputs, seats, inputs.past + i + 1)
-        return (carry, picked.tokens), _report(picked)
+        return (carry, picked.tokens, jnp.where(defers, behind + 1, 0)), _report(picked)
 
-    start = carry, _decoding_tokens(carry, inputs, shape)
-    (carry, _), reports = lax.scan(step, start, jnp.arange(shape.steps, dtype=jnp.int32), unroll=shape.steps == 1)
-    return carry, reports
+    pairs = zip(model.layers, carry.layers, strict=True)
+    layers = tuple(layer.with_backlog(state, shape.rows, shape.steps) for layer, state in pairs)
+    start = carry._replace(layers=layers), _decoding_tokens(carry, inputs, shape), jnp.zeros_like(inputs.length)
+    (carry, _, _), reports = lax.scan(step, start, jnp.arange(shape.steps, dtype=jnp.int32), unroll=shape.steps == 1)
+    return carry._replace(layers=tuple(state.without_backlog() for state in carry.layers)), reports
 
 
 def extend(

@@ -52,8 +52,8 @@ class _Costs:
         self.free = self.memory / 4 if self.on_cpu else 0.9 * (self.memory - used)
 
     def scratch(self, rows: int, step_tokens: int) -> int:
-        """An allowance for logits and activations."""
-        return 16 * rows * self._model.vocabulary + 128 * step_tokens * self._model.width
+        """An allowance for logits, activations and the backlogs of the recurrent layers."""
+        return rows * (16 * self._model.vocabulary + self.slot // 12) + 128 * step_tokens * self._model.width
 
     def pool(self, seats: int, slots: int, pages: int, max_length: int) -> int:
         return slots * self.slot + pages * self.page + (4 * seats * pages_for(max_length) if self.page else 0)
@@ -127,7 +127,7 @@ def for_prompts(check: Arguments, model: CausalLM, weights: Weights, lengths: Se
             break
         seats //= 2
     check_fits(check, costs.weights + needed, costs.memory, ["max_new_tokens", "the length of the longest prompt"])
-    shapes = costs.decoding_shape(seats), Shape(seats, seats, step)
+    shapes = Shape(seats, 0, seats, 1 if costs.on_cpu else MOST_STEPS), Shape(seats, seats, step)
     return Sizes(seats, length, seats if costs.slot else 0, pages, shapes, prefix_cache=False, penalties=False)
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from jax_ssm import reference
-from jax_ssm._ops.mamba2_step.api import mixer_step
-from tests.support.accuracy import assert_matches, normal
+from jax_ssm._ops.mamba2_step.api import Backlog, backlog_width, mixer_step
+from tests.support.accuracy import assert_close, assert_matches, normal
 from tests.support.integers import INT_MAX, ints
 
 
@@ -129,3 +129,28 @@ def test_donated_pools_are_not_copied(cuda):
 def test_a_window_past_the_limit_is_refused():
     with pytest.raises(ValueError, match=r"^mixer_step: .* k is 9"):
         mixer_step(**random_operands(1, 1, 1, k=9), implementation="cuda")
+
+
+@pytest.mark.parametrize(("sizes", "dtype"), [((2, 64, 1, 128), "bfloat16"), ((4, 8, 2, 24), "float32")])
+def test_a_backlog_saves_writes_and_gives_the_same_states(sizes, dtype, cuda):
+    (h, p, _, n), step = sizes, jax.jit(functools.partial(mixer_step, implementation=cuda))
+    operands = random_operands(4, 8, 5, sizes, dtype=dtype)
+    tokens = {name: operands.pop(name) for name in ("x", "dt", "B", "C")}
+    want = got = first = operands.pop("conv_state"), operands.pop("ssm_state")
+    entries, behind = np.full((4, h, 7, backlog_width(p, n)), np.nan, tokens["x"].dtype), np.zeros(4, np.int32)
+    for i in range(8):
+        # The rows: one fills its backlog, one moves to another slot at step 3, one ends after step 4, and one is idle.
+        read, write = ints([4, 0 if i <= 3 else 2, 1 if i <= 4 else -1, -1]), ints([4, 0 if i < 3 else 2, 1, -1])
+        write = np.where(np.asarray(read) < 0, read, write)
+        defers = np.array([i < 7, i not in (2, 3, 7), i < 4, False])
+        call = operands | {name: x[:, i : i + 1] for name, x in tokens.items()}
+        call |= {"slots": (read, write), "lengths": (np.asarray(read) >= 0).astype(np.int32)}
+        want_y, *want = step(**call, conv_state=want[0], ssm_state=want[1])
+        y, *got, entries = step(**call, conv_state=got[0], ssm_state=got[1], backlog=Backlog(entries, behind, defers))
+        behind = np.where(defers, behind + 1, 0).astype(np.int32)
+        assert_close(y, want_y, 2 * float(jnp.finfo(y.dtype).eps) + 1e-6)  # its sums have another order
+        assert np.array_equal(np.asarray(got[1])[4], first[1][4]) == (i < 7)
+    jax.tree.map(np.testing.assert_array_equal, got, want)
+
+    wild = Backlog(entries, np.int32([INT_MAX, -5, 8, 7]), np.ones(4, bool))  # stays within the entries
+    assert step(**call, conv_state=got[0], ssm_state=got[1], backlog=wild)[3].shape == entries.shape

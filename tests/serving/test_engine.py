@@ -123,6 +123,20 @@ def test_a_random_mix_on_the_kernels(family, cuda):
     run_mix(random_model(family, implementation=cuda), 24)
 
 
+def test_states_that_are_written_less_often_are_whole_when_they_are_shared(cuda):
+    model, plain = (
+        random_model("mamba2", {"state_size": 8, "num_hidden_layers": 1}, implementation=each) for each in (cuda, "xla")
+    )
+    engine = Engine(model, max_requests=9, max_length=LENGTH, step_tokens=64)
+    prompts = [text(size, size) for size in (12, 13, 14, 15)]
+    for cached in 0, 16:  # the second turns start from states that were left in the middle of a call
+        outputs = engine.generate(prompts, [greedy(count) for count in (8, 9, 7, 6)])
+        for prompt, output in zip(prompts, outputs, strict=True):
+            assert output.cached_tokens == cached
+            assert_greedy(plain, prompt, output.tokens)
+            prompt += output.tokens
+
+
 def test_log_probabilities(model, engine):
     prompt, asked = text(50), greedy(7, logprobs=3, prompt_logprobs=True, temperature=2.0, seed=0)
     engine.generate([prompt] * 3, greedy(1))

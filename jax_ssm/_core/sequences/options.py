@@ -209,7 +209,10 @@ class Recurrence:
         return sharding.manually(shard, Signature(operands, results, self.split + "t"), arrays)
 
     def with_states(self, sequences: Sequences, further: Mapping[str, tuple[Array, str]]) -> Arrays:
-        """Returns "y" and every state by name. `further` has more states, each with the letters of one sequence's."""
+        """Returns "y" and every state by name. `further` has more states, each with the letters of one sequence's.
+
+        One whose letters start with b has a row for each row of the batch, even beside a pool.
+        """
         x, state = self.operands["x"][0], sequences.state
         assert x is not None
         pooled, packed = sequences.read is not None, sequences.offsets is not None
@@ -219,8 +222,9 @@ class Recurrence:
         def by_row(value: Array | None) -> Array | None:
             return None if value is None else value[None] if packed else value[:, None]
 
+        letters = {name: own if own.startswith("b") else rows + own for name, (_, own) in states.items()}
         options = {
-            **{name: (by_row(s) if rows == "bs" else s, rows + letters) for name, (s, letters) in states.items()},
+            **{name: (by_row(s) if rows == "bs" else s, letters[name]) for name, (s, _) in states.items()},
             "lengths": (sequences.lengths, "b"),
             "segment_ids": (sequences.segment_ids, "bt"),
             "offsets": (by_row(sequences.offsets), "bo"),
@@ -229,7 +233,7 @@ class Recurrence:
             "write": (by_row(sequences.write), "bs"),
             "write_each": (sequences.write_each, "bt"),
         }
-        finals = {name: (self.state[0] if s is None else s.dtype, rows + own) for name, (s, own) in states.items()}
+        finals = {name: (self.state[0] if s is None else s.dtype, letters[name]) for name, (s, _) in states.items()}
         too_many = max(x.shape[0] * x.shape[1], sequences.count) >= _MAX_TOKENS
         chunks = {"c": max(0, chunks_per_row(x.shape[1], by_row(sequences.offsets), self.chunk))} if self.chunk else {}
         results = run(

@@ -1,7 +1,7 @@
 """The signatures and checks of `mixer_step` and `layer_step`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax import Array
 from jax.typing import ArrayLike
@@ -17,6 +17,29 @@ from jax_ssm._ops.step_size import check_step_size
 
 MIXER_STEP = Op("mixer_step", xla.mixer, cuda.mixer)
 LAYER_STEP = Op("layer_step", xla.layer, cuda.layer)
+
+MAX_BACKLOG = 7
+
+
+class Backlog(NamedTuple):
+    """The tokens that each row's `ssm_state` may not include yet. Keeping them saves writing that state.
+
+    A row's state is unspecified from a step that defers until the next that does not.
+
+    Attributes:
+      entries: `(b, h, capacity, width)`, of `backlog_width` and in the dtype of `x`. Donate them.
+      behind: `(b,)`: how many steps in a row have just deferred.
+      defers: `(b,)`: whether this one may. Then `behind` must be below the capacity, and the row must stay in its slot.
+    """
+
+    entries: Array
+    behind: Array
+    defers: Array
+
+
+def backlog_width(p: int, n: int) -> int | None:
+    """Of an entry, which has `x`, `B` and `dt` in whole vectors. None if these sizes can have no backlog."""
+    return None if p % 8 or n % 8 else p + n + 8
 
 
 def mixer_step(
@@ -39,8 +62,9 @@ def mixer_step(
     offsets: Int[ArrayLike, " s+1"] | None = None,
     slots: Slots | None = None,
     reverse: bool = False,
+    backlog: Backlog | None = None,
     implementation: Implementation = None,
-) -> tuple[Float[Array, "b t h p"], Float[Array, "m k-1 h p+2*n"], Float[Array, "m h p n"]]:
+) -> tuple[Array, ...]:
     """`causal_conv1d` with SiLU on `x`, `B` and `C`, and then `ssd` with softplus, in one launch.
 
     It walks the tokens one by one, so it is right for any `t` and fast up to `MAX_TOKENS`. The arguments not listed are
@@ -53,9 +77,10 @@ def mixer_step(
       conv_state: Each head's last inputs: its `x`, and its own copy of its group's `B` and `C`. With the copies the
         state shards on heads, and no head overwrites what another has yet to read.
       ssm_state: The state of the scan.
+      backlog: With one token a row and `slots`, lets the call put off writing `ssm_state`.
 
     Returns:
-      `y` and the two states.
+      `y` and the two states, and with `backlog` its new entries.
     """
     check = Arguments("mixer_step")
     inputs = check.floating("x", x, "bthp")
@@ -68,6 +93,8 @@ def mixer_step(
     }
     check.nonempty("B", "n")
     check.groups("B", of=f"x {inputs.shape}")
+    if backlog is not None:
+        arrays |= _check_backlog(check, backlog, inputs.dtype, slots is not None and offsets is None)
     return run_mixer(
         MIXER_STEP,
         check,
@@ -81,6 +108,7 @@ def mixer_step(
         offsets=offsets,
         slots=slots,
         reverse=reverse,
+        backlog=backlog and backlog.entries,
         implementation=implementation,
     )
 
@@ -108,6 +136,18 @@ def layer_step(
     check.groups("B_kernel", of="x_kernel")
     attributes = {"step_size": check_step_size(check, True, dt_limit)}
     return run_layer(LAYER_STEP, check, arrays, attributes, inward, outward, "eeffh", **options)
+
+
+def _check_backlog(check: Arguments, backlog: Backlog, dtype: Any, rows_have_slots: bool) -> dict[str, Array]:
+    entries, sizes = check.floating("backlog.entries", backlog.entries, "bhur"), check.sizes
+    if not (rows_have_slots and sizes["t"] == 1):
+        check.fail("backlog needs one token a row, and slots. Leave it out.")
+    if (entries.dtype, sizes["r"]) != (dtype, backlog_width(sizes["p"], sizes["n"])) or sizes["u"] > MAX_BACKLOG:
+        check.fail(f"backlog.entries is {entries.dtype}{list(entries.shape)}. Make it as Backlog describes.")
+    return {
+        "behind": check.indices("behind", backlog.behind, "b"),
+        "defers": check.boolean("defers", backlog.defers, "b"),
+    }
 
 
 def _check_weights(

@@ -17,11 +17,13 @@ _SCAN_ONLY = ("dt", "D", "dt_bias", "state", "step_size")
 
 
 def mixer(*, A_log: Array, conv_state: Array, **arguments: Any) -> Arrays:
-    """The convolution and then the scan, with `B` and `C` repeated for each head."""
+    """The convolution and then the scan, with `B` and `C` repeated for each head. It never defers a write."""
+    backlog = {name: arguments.pop(name) for name in ("backlog", "behind", "defers") if name in arguments}
+    untouched = {"backlog": backlog["backlog"]} if backlog else {}
     scan_only = {name: arguments.pop(name) for name in _SCAN_ONLY if name in arguments}
     (x, B, C), conv_state, options = convolve("xBC", conv_state, **arguments)
     A = -jnp.exp(A_log.astype(at_least_float32(A_log.dtype)))
-    return ssd.forward(x=x, A=A, B=B, C=C, **scan_only, **options) | {"conv_state": conv_state}
+    return ssd.forward(x=x, A=A, B=B, C=C, **scan_only, **options) | {"conv_state": conv_state} | untouched
 
 
 def layer(
