@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "common/index.h"
 #include "common/launch.cuh"
 #include "common/ptx/prefetch.cuh"
 #include "delta/chunk.cuh"
@@ -43,7 +44,7 @@ struct ScanWork {
 
     const int place = blockIdx.x / blocks / extents.groups % problem.sequences.count();
     index = params.queue ? params.queue[place] : place;
-    sequence = problem.sequences.at(index);
+    sequence = problem.sequences.at(index).without_resets();
     chunks = ceil_div(sequence.length, kChunk);
     start = scan.backwards() ? chunks - 1 : 0;
     step = scan.backwards() ? -1 : 1;
@@ -156,21 +157,19 @@ class TileMover {
                     reinterpret_cast<const char*>(work.problem.factors + record) + byte);
   }
 
-  // Brings to L2 what fetch_slice(), fetch_inverse() and fetch_factors() will copy, for two slices. A thread takes
-  // whole lines: one for each of its rows, and one of the record.
+  // Brings to L2 what fetch_slice(), fetch_factors() and fetch_inverse() will copy, for two slices. The eight threads
+  // that share four rows each take the keys or the queries of one.
   __device__ __forceinline__ void prefetch(const Rows& rows, uint32_t record) const {
     const Problem& problem = work.problem;
-    const int part = threadIdx.x % 8, within = part % 2 * kTile;
-    if (part < (work.scan.reads_queries() ? 4 : 2) && within < extents.n) {
-      const T* first =
-          static_cast<const T*>(part < 2 ? problem.keys : problem.queries) + (work.group * extents.n + within);
-#pragma unroll
-      for (int r = 0; r < 4; ++r) {
-        if (rows.indices[r] >= 0) ptx::prefetch(rows.find(r, first, extents.groups * extents.n * sizeof(T)));
-      }
-    }
-    const uint32_t byte = threadIdx.x % kWarpgroup * 128;
-    const Inverse<T>* inverse = static_cast<const Inverse<T>*>(problem.inverses) + record;
+    const uint32_t part = threadIdx.x % 8, byte = threadIdx.x % kWarpgroup * 128;
+    const int token = part & 2   ? (part & 1 ? rows.indices[3] : rows.indices[2])
+                      : part & 1 ? rows.indices[1]
+                                 : rows.indices[0];
+    const T* const first = static_cast<const T*>(part & 4 ? problem.queries : problem.keys) +
+                           flat(token, extents.groups * extents.n, work.group * extents.n);
+    if (token >= 0 && (part < 4 || work.scan.reads_queries()))
+      ptx::prefetch(first), ptx::prefetch(first + extents.n - 1);
+    const Inverse<T>* const inverse = static_cast<const Inverse<T>*>(problem.inverses) + record;
     if (byte < sizeof(Inverse<T>)) ptx::prefetch(reinterpret_cast<const char*>(inverse) + byte);
     if (byte < sizeof(Factors)) ptx::prefetch(reinterpret_cast<const char*>(problem.factors + record) + byte);
   }

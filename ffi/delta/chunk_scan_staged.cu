@@ -21,6 +21,8 @@ __device__ __forceinline__ void produce_chunks(const StagedPass& pass, const Sca
     ScanStage<T, kSlices>& stage = memory.stage(pass, current);
     const bool fetches = k < work.chunks, stores = k >= pass.stages;
     const Rows fetched = fetches ? work.rows(k) : Rows{}, stored = stores ? work.rows(k - pass.stages) : Rows{};
+    // A lone consumer waits for the stages to come round, so their copies must not wait for device memory.
+    if (fetches && pass.consumers == 1) mover.prefetch(fetched, work.record(k, slices.first.head));
     memory.pipeline.producer_acquire(current);
     if (fetches) {
 #pragma unroll
@@ -58,9 +60,6 @@ __device__ __forceinline__ void score_chunks(const StagedPass& pass, const ScanW
   for (int k = 0; k < work.chunks; ++k, current.advance(pass.stages)) {
     if (pass.consumers == 1 && k % 2 != scorer) continue;
     ScanStage<T, kSlices>& stage = memory.stage(pass, current);
-    // A lone consumer waits for the stages to come round, so their copies must not wait for device memory.
-    if (pass.consumers == 1 && k + 2 < work.chunks)
-      TileMover<T>(work).prefetch(work.rows(k + 2), work.record(k + 2, slices.first.head));
     memory.loaded[current.stage].wait(current.phase);
     Mma::publish();
     WarpTile<float> g;

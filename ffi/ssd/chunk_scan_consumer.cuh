@@ -87,7 +87,8 @@ __device__ __forceinline__ void consume(const Pass& pass, const Work& work,
   const HeadSlice<T, kSlices> head_slice(pass, work.first_head_slice + consumer);
   Tile<T>* const input_tiles = memory.input_tiles(consumer);
   const int moved_place = work.moved_place();
-  constexpr bool kShortcut = std::is_same_v<Mma, Wgmma>;  // for whole chunks. MmaSync has no registers to spare for it
+  // Only wgmma runs on while the consumer moves its tiles, and has the registers for a shortcut in whole chunks.
+  constexpr bool kAsync = std::is_same_v<Mma, Wgmma>;
   const int64_t step = int64_t{16 * work.step * work.sequence.step} * head_slice.stride_bytes();
   int64_t first = int64_t{work.sequence.first + (work.start * kChunk + moved_place) * work.sequence.step} *
                       head_slice.stride_bytes() +
@@ -131,22 +132,23 @@ __device__ __forceinline__ void consume(const Pass& pass, const Work& work,
     const bool exact = params.exact && (pass.summarizes ? k + 1 == work.chunks : work.enters_span<kSpan>(k + 1));
     memory.pipeline().consumer_wait(current);
     advance<Mma>(state, rounded, tile, memory, current.stage, head, skip, exact);
+    if (!kAsync) memory.pipeline().consumer_release(current);
 
     // Past this barrier all four warps have staged this chunk's outputs, and have the next one's inputs.
     wait_copies(memory.depth - 2);
     sync_warpgroup();
     if constexpr (kOutputs) {
-      kShortcut&& work.whole(k) && !pass.reads_to_store ? head_slice.store_outputs(tile, first, step)
-                                                        : head_slice.store_outputs(tile, work.rows(k, moved_place));
+      kAsync&& work.whole(k) && !pass.reads_to_store ? head_slice.store_outputs(tile, first, step)
+                                                     : head_slice.store_outputs(tile, work.rows(k, moved_place));
     }
     if (const int next = k + memory.depth; next < work.chunks) {
-      kShortcut&& work.whole(next) ? head_slice.fetch_inputs(tile, first + 4 * memory.depth * step, step)
-                                   : head_slice.fetch_inputs(tile, work.rows(next, moved_place));
+      kAsync&& work.whole(next) ? head_slice.fetch_inputs(tile, first + 4 * memory.depth * step, step)
+                                : head_slice.fetch_inputs(tile, work.rows(next, moved_place));
     }
     ptx::commit_copies();
 
     Mma::wait(state);
-    memory.pipeline().consumer_release(current);
+    if (kAsync) memory.pipeline().consumer_release(current);
     current.advance(memory.stages);
     place = next_stage(place, memory.depth);
   }

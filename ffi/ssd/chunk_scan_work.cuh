@@ -77,8 +77,11 @@ struct Work {
     sequence = sequences.at(index).without_resets();
     const bool whole = sequence.length <= size;
     slot = whole ? -1 : first_slot(params, index) + time_split;
-    const bool needed = whole ? !pass.summarizes : pass.summarizes || params.outputs || params.checkpoints;
     const int left = sequence.length - time_split * size;
+    const bool is_last =
+        params.backwards ? time_split == 0 : left <= size;  // so only the final state needs its summary
+    const bool needed =
+        pass.summarizes ? !whole && (!is_last || params.final) : whole || params.outputs || params.checkpoints;
     chunks = needed && (time_split == 0 || (time_split > 0 && left > 0)) ? ceil_div(min(left, size), kChunk) : -1;
     start = time_split * (size / kChunk) + (params.backwards ? chunks - 1 : 0);
     step = params.backwards ? -1 : 1;
