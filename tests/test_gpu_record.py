@@ -42,3 +42,11 @@ def test_a_record_holds_until_a_kernel_changes(check, kernel, capsys):
 def test_every_pass_must_have_succeeded(check, outcome):
     with pytest.raises(SystemExit, match="no success for these passes: large"):
         check(large=outcome)
+
+
+def test_repeating_a_pass_keeps_the_others_only_for_the_same_kernels(tmp_path):
+    path, record, passes = tmp_path / "record.json", {"card": "H100", "ffi_sha256": "a"}, {"large": {"ok": True}}
+    assert gpu_tests.earlier_outcomes(path, record) == {}
+    path.write_text(json.dumps(record | {"passes": passes}))
+    assert gpu_tests.earlier_outcomes(path, record) == passes
+    assert gpu_tests.earlier_outcomes(path, record | {"ffi_sha256": "b"}) == {}

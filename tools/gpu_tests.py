@@ -45,6 +45,12 @@ def check_record(path: Path) -> None:
     print(f"The kernels in ffi/ have passed the GPU suite on an {record['card']}.")
 
 
+def earlier_outcomes(path: Path, record: dict[str, Any]) -> dict[str, Any]:
+    """The passes recorded at `path`, if they ran with the same kernels, machine and arguments as `record` describes."""
+    earlier = json.loads(path.read_text("utf-8")) if path.exists() else {}
+    return earlier["passes"] if earlier.items() >= record.items() else {}
+
+
 def describe_machine() -> dict[str, Any]:
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     card, driver = subprocess.check_output(query, text=True).splitlines()[0].rsplit(", ", 1)
@@ -80,7 +86,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=ROOT / "benchmarks" / "results" / "gpu-tests.json")
     parser.add_argument("--check", action="store_true", help="run nothing; fail unless the record covers ffi/")
     parser.add_argument("--no-build", action="store_true", help="test the kernels that are already built")
-    parser.add_argument("--passes", default=",".join(PASSES), help="which to run (default: %(default)s)")
+    parser.add_argument("--passes", default=",".join(PASSES), help="which to run, or to repeat (default: all)")
     parser.add_argument("--workers", type=int, default=min(len(os.sched_getaffinity(0)), 16))
     arguments, pytest_arguments = parser.parse_known_args()
     if arguments.check:
@@ -94,15 +100,15 @@ def main() -> None:
         sys.exit("the build failed")
 
     record = describe_machine() | {"ffi_sha256": digest_of_kernels(), "pytest_arguments": pytest_arguments}
-    outcomes: dict[str, Any] = dict.fromkeys(passes)  # null until a pass has ended
+    outcomes = earlier_outcomes(arguments.out, record) | dict.fromkeys(passes)  # null until a pass has ended
     record["passes"] = outcomes
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     for name in passes:
         outcomes[name] = run_pass(name, arguments.workers, pytest_arguments)
         arguments.out.write_text(json.dumps(record, indent=2) + "\n")
     for name, outcome in outcomes.items():
-        print(name, outcome | {"failed": len(outcome["failed"])})
-    sys.exit(not all(outcome["ok"] for outcome in outcomes.values()))
+        print(name, outcome and outcome | {"failed": len(outcome["failed"])})
+    sys.exit(not all(outcomes[name]["ok"] for name in passes))
 
 
 if __name__ == "__main__":
