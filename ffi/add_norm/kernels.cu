@@ -51,14 +51,21 @@ __global__ void __launch_bounds__(S::kMostThreads, 1) add_norm_forward(const For
   }
 }
 
-template <typename S>
-__device__ __forceinline__ void add_term(const S& features, const Floats& array, float* sums) {
-  const auto packed = features.load(array);
-  features.prefetch_next(array);
-  float term[S::kFeatures];
-  packed.to(term);
+// Adds `kCount` terms to `sums`. Their loads are all in flight before the first is used.
+template <int kCount, typename S>
+__device__ __forceinline__ void add_terms(const S& features, const Floats* arrays, float* sums) {
+  typename S::template Packed<bfloat16> packed[kCount] = {};
 #pragma unroll
-  for (int i = 0; i < S::kFeatures; ++i) sums[i] += term[i];
+  for (int k = 0; k < kCount; ++k) {
+    if (arrays[k]) packed[k] = features.load(arrays[k]), features.prefetch_next(arrays[k]);
+  }
+#pragma unroll
+  for (int k = 0; k < kCount; ++k) {
+    float term[S::kFeatures];
+    packed[k].to(term);
+#pragma unroll
+    for (int i = 0; i < S::kFeatures; ++i) sums[i] += term[i];
+  }
 }
 
 // Grid: `parts` blocks for each batch index. Each takes every `parts`-th row.
@@ -83,10 +90,7 @@ __global__ void __launch_bounds__(S::kMostThreads, 1) add_norm_backward(const Ba
     features.prefetch_next(params.normed);
 
     float normed[S::kFeatures], d_normed[S::kFeatures] = {}, d_x[S::kFeatures], along = 0;
-#pragma unroll
-    for (const Floats& array : params.d_normed) {
-      if (array) add_term(features, array, d_normed);
-    }
+    add_terms<kMostTerms>(features, params.d_normed, d_normed);
     packed_normed.to(normed), packed_d_total.to(d_x);
 #pragma unroll
     for (int i = 0; i < S::kFeatures; ++i) along += d_normed[i] * normed[i];
