@@ -72,7 +72,9 @@ def _add_norm(settings: _Settings, x: Array, y: Array | None, scale: Array) -> _
     return x if y is None else results["total"], [results["normed"]] * len(xla.COPIES), results["factor"]
 
 
-def _add_norm_jvp(settings: _Settings, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[_Results, ...]:
+def _add_norm_jvp(
+    settings: _Settings, primals: tuple[Any, ...], tangents: tuple[Any, ...]
+) -> tuple[_Results, _Results]:
     total, [normed, *_], factor = _add_norm(settings, *primals)
     moving = (None if isinstance(t, SymbolicZero) else t for t in tangents)
     derived = _tangent(settings, normed, factor, primals[2], *moving)

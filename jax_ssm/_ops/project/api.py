@@ -96,7 +96,7 @@ def project(
         check.fail(f"norm.groups is {settings.groups}, but must divide the {k} features of x.")
 
     if implementation == "xla" or spans_devices(list(operands.values())) or not cuda.serves(operands, settings):
-        return list(xla.forward(**operands, settings=settings, copies=copies).values())
+        return list(xla.forward(copies, **operands, settings=settings).values())
 
     columns = _COLUMNS[: len(kernels)]
     letters = {"x": "bk", "gate": "bk", "scale": "k", "residual": "b" + columns[0]}

@@ -23,13 +23,14 @@ class Settings(NamedTuple):
 
 
 def forward(
+    copies: Sequence[Array] = (),
+    /,
     *,
     x: Array,
     settings: Settings,
     gate: Array | None = None,
     scale: Array | None = None,
     residual: Array | None = None,
-    copies: Sequence[Array] = (),
     **weights: Array,
 ) -> Arrays:
     """`weights` are "kernel0", "bias0", "kernel1" and so on, and the results "y0", "y1" and so on."""
