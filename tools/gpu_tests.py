@@ -100,7 +100,8 @@ def main() -> None:
         sys.exit("the build failed")
 
     record = describe_machine() | {"ffi_sha256": digest_of_kernels(), "pytest_arguments": pytest_arguments}
-    outcomes = earlier_outcomes(arguments.out, record) | dict.fromkeys(passes)  # null until a pass has ended
+    outcomes = earlier_outcomes(arguments.out, record)
+    outcomes.update(dict.fromkeys(passes))  # null until a pass has ended
     record["passes"] = outcomes
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     for name in passes:
