@@ -189,8 +189,7 @@ __device__ __forceinline__ bool join_halves(uint32_t* exchange, float& sum) {
 // Warps: all alike, each with its own range of k. A warp is both producer and consumer of its stages, so the main loop
 //   has no barrier across warps. In the epilogue a thread adds up the warps' accumulators for one output.
 // Shared memory: a Workspace for each warp, and then each warp's features of the input, or with `kStreams` its stages
-// of
-//   a prepared input.
+//   of a prepared input.
 template <typename T, int kColumns, int kStages, bool kStreams>
 __global__ void __launch_bounds__(32 * kMaxWarps) project_forward(const __grid_constant__ Plan plan) {
   const int warp = threadIdx.x / 32, warps = blockDim.x / 32;

@@ -78,8 +78,8 @@ struct Work {
     const bool whole = sequence.length <= size;
     slot = whole ? -1 : first_slot(params, index) + time_split;
     const int left = sequence.length - time_split * size;
-    const bool is_last =
-        params.backwards ? time_split == 0 : left <= size;  // so only the final state needs its summary
+    // Only the final state needs the summary of the last time split that the scan visits.
+    const bool is_last = params.backwards ? time_split == 0 : left <= size;
     const bool needed =
         pass.summarizes ? !whole && (!is_last || params.final) : whole || params.outputs || params.checkpoints;
     chunks = needed && (time_split == 0 || (time_split > 0 && left > 0)) ? ceil_div(min(left, size), kChunk) : -1;

@@ -76,9 +76,9 @@ struct TimeSplits {
   TimeSplit* queue;  // [b, chunks_per_row(size)], in the order that blocks take them; null without offsets
 };
 
-// A job is normally one block. If the last wave of jobs would leave half the card idle, that many jobs each run as two
-// chained blocks. The first scans half of the chunks and starts before all other blocks. The second starts after them,
-// from the first's state.
+// One block normally does a whole job. If the last wave of jobs would leave half the card idle, that many jobs each run
+// as two chained blocks. The first scans half of the chunks and starts before all other jobs. The second starts after
+// them, from the first's state.
 struct ChainedBlocks {
   int most;        // how many jobs the scratch has room for
   float4* states;  // [job, warp, register / 4, lane]

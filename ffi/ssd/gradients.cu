@@ -34,7 +34,9 @@ __device__ __forceinline__ bool start(const GradientPass& pass) {
 // On wgmma, for 16-bit types.
 //
 // Grid: a block for each span, group, head split, part of `n` and chunk of the span. It loops over its head slices.
-//   Partners are a cluster, only so that they run at the same time and find each other's tiles in L2.
+//   Partners are a cluster, only so that they run at the same time and find each other's tiles in L2. A shared address
+//   then has the block's rank in its high bits, which matrix_descriptor() lets into the offset of the next 64 columns.
+//   So no product here may be wider than one tile.
 // Warps: warpgroups 0 and 1 are the far and the near side, which accumulate d_C and d_B. Warpgroup 2 accumulates the
 //   gradient of G = C * transpose(B), which those two multiply into theirs in the epilogue. Warpgroup 3 is the
 //   producer.

@@ -13,7 +13,8 @@ __host__ __device__ int blocks_per_head(const Extents& extents) {
   return ceil_div(head_size(extents), kThreads * kPerThread);
 }
 
-// Joins the elements `first`, `first + kThreads` and so on of one head's state.
+// Joins the elements `first`, `first + kThreads` and so on of one head's state. Without `final`, the last time split
+// has no summary: what is read in its place reaches only a state that is not stored.
 __device__ void join(const ChunkScanParams& params, const Sequence& sequence, int index, int head, int first) {
   const TimeSplits& time_splits = params.time_splits;
   const int size = head_size(params.extents), count = ceil_div(sequence.length, time_splits.size);
