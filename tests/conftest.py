@@ -52,6 +52,10 @@ def pytest_collection_finish():
     gc.freeze()  # the collector then skips all that has been imported
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # pytest now collects garbage several times, and each pass over JAX's caches would take seconds
+
+
 def _route_kernels_to_emulator():
     name_of = extension.target
 

@@ -18,9 +18,8 @@ from xml.etree import ElementTree
 ROOT = Path(__file__).resolve().parents[1]
 # CI runs the rest, which does not depend on the card.
 PASSES = {
-    "default": ["-m", "(kernels or gpu or anywhere) and not large"],
+    "default": ["-m", "(kernels or gpu or anywhere) and not large", "--programs", "40"],
     "large": ["-m", "large"],
-    "stress": ["--programs", "40", "tests/stress/test_random.py"],
 }
 
 
@@ -60,8 +59,9 @@ def describe_machine() -> dict[str, Any]:
 
 def run_pass(name: str, workers: int, pytest_arguments: list[str]) -> dict[str, Any]:
     """Runs one of PASSES. The large cases each need most of the card's memory, so they run in one process."""
-    flags = f"--xla_gpu_autotune_level=0 {os.environ.get('XLA_FLAGS', '')}"  # compiling is most of the suite's time
-    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_FLAGS": flags}
+    # Compiling is most of the suite's time, and a product that goes to cuBLAS needs none.
+    flags = f"--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false {os.environ.get('XLA_FLAGS', '')}"
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_FLAGS": flags, "OMP_NUM_THREADS": "1"}
     selection = [*PASSES[name], *([] if name == "large" else ["-n", str(workers), "--dist", "worksteal"])]
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:

@@ -8,7 +8,7 @@ import numpy as np
 
 import jax_ssm
 from jax_ssm import KVCache
-from tests.support.accuracy import LIMITS, assert_close, normal
+from tests.support.accuracy import LIMITS, assert_close, normal, remembered
 
 
 def arguments(
@@ -54,21 +54,30 @@ def split(arguments):
 
 def call(arguments, implementation):
     traced, static = split(arguments)
-    return _compiled(jax_ssm.decode_attention, **static, implementation=implementation)(**traced)
+    return _compiled(**static, implementation=implementation)(**traced)
 
 
 def expected(arguments):
     """The reference's results. A cache narrower than the inputs stays so, since tokens are attended as stored."""
     traced, static = split(arguments)
-    cache = traced.pop("cache")
-    traced = jax.tree.map(lambda x: np.float64(x) if jnp.issubdtype(x.dtype, jnp.floating) else x, traced)
-    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
-        return jax.tree.map(np.asarray, _compiled(jax_ssm.reference.decode_attention, **static)(**traced, cache=cache))
+    return remembered(_reference(**static), traced)
 
 
 @functools.lru_cache(2)
-def _compiled(op, **static):
-    return jax.jit(functools.partial(op, **static))
+def _reference(**static):
+    return functools.partial(_in_float64, jax.jit(functools.partial(jax_ssm.reference.decode_attention, **static)))
+
+
+def _in_float64(reference, traced):
+    cache = traced.pop("cache")
+    traced = jax.tree.map(lambda x: np.float64(x) if jnp.issubdtype(x.dtype, jnp.floating) else x, traced)
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        return jax.tree.map(np.asarray, reference(**traced, cache=cache))
+
+
+@functools.lru_cache(2)
+def _compiled(**static):
+    return jax.jit(functools.partial(jax_ssm.decode_attention, **static))
 
 
 def assert_agrees(arguments, implementation):

@@ -9,18 +9,20 @@ from tests.support.accuracy import assert_close
 
 torch = pytest.importorskip("torch", reason="the comparisons with transformers need PyTorch")
 transformers = pytest.importorskip("transformers")
+huggingface_hub = pytest.importorskip("huggingface_hub")
 
 B, T, MEMORY, HEADS, SIZE = 2, 24, 19, 8, 64
 
 
 @pytest.fixture(scope="module")
 def layer():
-    try:
-        model = transformers.T5ForConditionalGeneration.from_pretrained(
-            "google-t5/t5-small", attn_implementation="eager"
+    try:  # from_pretrained would keep trying for a minute and a half where there is no network
+        folder = huggingface_hub.snapshot_download(
+            "google-t5/t5-small", allow_patterns=["config.json", "model.safetensors"]
         )
     except OSError as error:
         pytest.skip(f"the hub is out of reach: {error}")
+    model = transformers.T5ForConditionalGeneration.from_pretrained(folder, attn_implementation="eager")
     return model.eval().requires_grad_(False).decoder.block[0].layer
 
 

@@ -13,9 +13,12 @@ from tests.support.meshes import cpu_mesh
 
 
 def calls(function):
-    gc.collect()
-    with cProfile.Profile() as profile:
-        function()
+    gc.disable()  # or the callbacks of other tests' garbage would be counted
+    try:
+        with cProfile.Profile() as profile:
+            function()
+    finally:
+        gc.enable()
     return sum(entry.callcount for entry in profile.getstats())
 
 

@@ -56,8 +56,8 @@ def test_chained_blocks_that_fill_the_card_give_the_bits_of_whole_rows(cuda, mon
     assert kernels._Plan.of(operands).forward_chain_length > 1
 
     def run():
-        jax.clear_caches()
-        return jax.tree.map(np.float32, scan.op(**operands, **scan.options, lengths=lengths, implementation=cuda))
+        fresh = jax.jit(lambda operands, lengths: scan(operands, lengths=lengths, implementation=cuda))
+        return jax.tree.map(np.float32, fresh(operands, lengths))
 
     chained = run()
     monkeypatch.setattr(kernels._Plan, "forward_chain_length", 1)

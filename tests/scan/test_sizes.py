@@ -184,7 +184,6 @@ def test_chained_blocks_may_start_in_any_order_and_run_again(cuda, monkeypatch):
             results, pull = jax.vjp(lambda x: scan(operands | {"x": x}, implementation=cuda), x)
             return 0.5 * x, (results, pull(results))
 
-        jax.clear_caches()
         lowered = jax.jit(lambda x: jax.lax.scan(step, x, length=3)[1]).lower(operands["x"])
         assert ("chain_flags " in lowered.as_text()) == (blocks > 1)
         compiled = lowered.compile({"xla_gpu_graph_min_graph_size": 1})

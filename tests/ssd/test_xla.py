@@ -9,9 +9,8 @@ from tests.ssd.subject import SUBJECT, subject
 from tests.support.accuracy import assert_close, in_float64
 from tests.support.meshes import training
 
-pytestmark = pytest.mark.anywhere
 
-
+@pytest.mark.anywhere
 @pytest.mark.parametrize("states", [None, 2])
 def test_several_spans_of_several_chunks(monkeypatch, states):
     monkeypatch.setattr(xla, "_SPAN_CHUNKS", 3)
@@ -19,6 +18,7 @@ def test_several_spans_of_several_chunks(monkeypatch, states):
     SUBJECT.check(SUBJECT.operands(2, 700, states=states, real=ids >= 0), segment_ids=ids, implementation="xla")
 
 
+@pytest.mark.anywhere
 def test_bfloat16_where_nearly_all_of_y_comes_through_the_states():
     slow = subject(16, 16, 1, 32)
     operands = slow.operands(1, 1024, "bfloat16", states=1)

@@ -1,6 +1,7 @@
 """Compares an op, and its gradients, with its reference in float64."""
 
 import functools
+import hashlib
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,9 @@ DTYPES = ["float32", "bfloat16", "float16"]
 # cancel: those of an op's `sums`, and of whatever has one number a head. docs/accuracy.md derives them.
 LIMITS = {"float32": (1e-5, 1e-4, 1e-4), "bfloat16": (4.4e-3, 4.7e-3, 8e-3), "float16": (5.5e-4, 5.9e-4, 1e-3)}
 SUMS = ("A",)
+
+_MOST_RECENT = 10  # the cases of a random program
+_recent = {}
 
 
 def normal(rng, shape, dtype="float32", scale=1.0):
@@ -33,6 +37,17 @@ def assert_close(got, want, limit):
     errors = jax.tree.leaves_with_path(jax.tree.map(relative_error, got, want))
     failed = {jax.tree_util.keystr(path): f"{error:.2e}" for path, error in errors if not error <= limit}
     assert not failed, f"over {limit}: {failed}"
+
+
+def remembered(f, *args):
+    """`f(*args)`, cached by the arrays' values. A test's implementations thus share one run of the reference."""
+    leaves, tree = jax.tree.flatten(args)
+    key = f, tree, *((x.shape, x.dtype, hashlib.sha256(x.tobytes()).digest()) for x in map(np.asarray, leaves))
+    if key not in _recent:
+        if len(_recent) == _MOST_RECENT:
+            del _recent[next(iter(_recent))]
+        _recent[key] = f(*args)
+    return _recent[key]
 
 
 def in_float64(f, *args):
@@ -80,7 +95,7 @@ def assert_all_match(op, reference, calls, *, implementation, gradients=True, li
     types = jax.eval_shape(forward, *arguments[0])
     arguments = [(*each, jax.tree.map(lambda y: normal(rng, y.shape, y.dtype), types)) for each in arguments]
     each_got = [ours(*each) for each in arguments]
-    got, want = stacked(each_got), stacked([in_float64(exact, *each) for each in arguments])
+    got, want = stacked(each_got), stacked([remembered(exact, *each) for each in arguments])
 
     assert jax.tree.map(lambda y: y.dtype, got[0]) == jax.tree.map(lambda y: y.dtype, types)
     assert all(np.isfinite(gradient).all() for gradient in jax.tree.leaves(want[1]))
@@ -106,8 +121,11 @@ def _programs(f, gradients, /, **static):
     return forward, both
 
 
-# JAX caches by function, so a test's implementations can share one tracing and one compilation of the reference.
-_reference_programs = functools.lru_cache(maxsize=32)(_programs)
+@functools.lru_cache(maxsize=32)
+def _reference_programs(reference, gradients, /, **static):
+    """JAX caches by function, so tests can share one tracing and one compilation of the reference."""
+    forward, both = _programs(reference, gradients, **static)
+    return forward, functools.partial(in_float64, both)
 
 
 def stacked(trees):
