@@ -24,9 +24,11 @@ _GPU_ONLY = (
 
 
 def limits(n):
-    """Rounding counts for more as keys get shorter. docs/accuracy.md derives these."""
-    growth = max((1 + 32 / n) ** 0.5, 16 / n)
-    bfloat16 = (4.4e-3 * growth, 6.4e-3 * growth, max(1.1e-2 * growth, 1.9e-2))
+    """Rounding counts for more as keys get shorter, until the op turns to float32. docs/accuracy.md derives these."""
+    if n < 32:
+        return LIMITS
+    growth = (1 + 32 / n) ** 0.5
+    bfloat16 = (4.4e-3 * growth, 6.4e-3 * growth, 1.9e-2)
     return LIMITS | {"bfloat16": bfloat16, "float16": tuple(limit / 8 for limit in bfloat16)}
 
 
@@ -44,7 +46,7 @@ OP, REFERENCE = map(_with_x_for_v, (jax_ssm.gated_delta_rule, jax_ssm.reference.
 CHUNKED_REFERENCE = functools.partial(OP, implementation="xla")
 
 
-def subject(h=4, p=16, g=2, n=16, *, normalize=True, gated=True, large=False):
+def subject(h=4, p=16, g=2, n=32, *, normalize=True, gated=True, large=False):
     def tokens(rng, b, t, dtype):
         operands = {"x": normal(rng, (b, t, h, p), dtype), "q": normal(rng, (b, t, g, n), dtype)}
         keys = rng.standard_normal((b, t, g, n))

@@ -24,7 +24,6 @@ def on_gpu(*values):
         ("bfloat16", 2, 330, 3, 5, 1, 60),
         ("bfloat16", 1, 130, 1, 72, 1, 256),
         ("float32", 1, 70, 1, 65, 1, 136),
-        ("bfloat16", 1, 150, 4, 16, 2, 3),
         on_gpu("bfloat16", 1, 3000, 4, 128, 2, 128),
         on_gpu("bfloat16", 5, 700, 16, 128, 8, 128),
         on_gpu("bfloat16", 5, 700, 12, 192, 4, 96),
@@ -37,9 +36,21 @@ def test_sizes(cuda, dtype, b, t, h, p, g, n):
     delta.check(delta.operands(b, t, dtype, states=b), implementation=cuda)
 
 
-@pytest.mark.parametrize(("dtype", "n"), [("bfloat16", 128), on_gpu("float16", 128), on_gpu("bfloat16", 64)])
-def test_errors_are_at_most_twice_those_of_rounding_the_normalized_keys(cuda, dtype, n):
-    """That is the only rounding within jax-linear-attention's `jax.numpy` form, which is otherwise in float32."""
+@pytest.mark.parametrize(
+    ("dtype", "b", "n"),
+    [
+        ("bfloat16", 4, 128),
+        ("bfloat16", 2, 3),
+        on_gpu("float16", 4, 31),
+        on_gpu("bfloat16", 32, 32),
+        on_gpu("float16", 32, 64),
+    ],
+)
+def test_errors_are_at_most_twice_those_of_rounding_the_normalized_keys(cuda, dtype, b, n):
+    """That is the only rounding within jax-linear-attention's `jax.numpy` form, which is otherwise in float32.
+
+    A few sums for each head decide the error of d_log_decay, so a ratio near the limit needs many rows to be typical.
+    """
 
     def rounding(operands):
         wide = jax.tree.map(lambda x: x.astype("float32"), operands)
@@ -49,7 +60,7 @@ def test_errors_are_at_most_twice_those_of_rounding_the_normalized_keys(cuda, dt
         y, state = CHUNKED_REFERENCE(**wide)
         return y.astype(dtype), state
 
-    operands, rng = subject(4, 16, 2, n).operands(4, 150, dtype, states=4), np.random.default_rng(1)
+    operands, rng = subject(4, 16, 2, n).operands(b, 150, dtype, states=b), np.random.default_rng(1)
     cotangents = normal(rng, operands["x"].shape, dtype), normal(rng, operands["state"].shape, scale=n**-0.5)
     want = in_float64(with_gradients(lambda xs: CHUNKED_REFERENCE(**xs, normalize=True)), operands, cotangents)
 

@@ -189,7 +189,7 @@ def test_no_decay_no_normalising_and_a_given_scale(implementation, t):
 
 @pytest.mark.gpu
 @pytest.mark.hopper
-@pytest.mark.parametrize(("p", "n", "gradients"), [(16, 16, True), (64, 128, False)])
+@pytest.mark.parametrize(("p", "n", "gradients"), [(16, 32, True), (64, 128, False)])
 def test_slow_heads_on_a_long_row(implementation, p, n, gradients):
     """With so small a beta, the last state still holds a part of the first token."""
     slow = subject(2, p, 1, n, large=True)
@@ -211,7 +211,7 @@ def test_xla_trains_in_memory_that_is_linear_in_the_length():
 @pytest.mark.gpu
 @pytest.mark.parametrize("t", [2, 17])
 def test_more_rows_than_a_grid_s_second_axis_takes(cuda, t):
-    rule = UnitRule("bfloat16", 1, 1, cuda)
+    rule = UnitRule("bfloat16", 1, 32, cuda)
     y, _, gradients = rule.run_with_gradients(rule.operands(t, b=65537), lambda y, _: y)
     rule.assert_near(y[:, 1], 1.25)
     rule.assert_near(gradients["x"][:, -2], 0.625)
@@ -221,7 +221,7 @@ def test_more_rows_than_a_grid_s_second_axis_takes(cuda, t):
 @pytest.mark.parametrize(("h", "gradient"), [(68, False), (34, True)], ids=["forward", "training"])
 def test_more_elements_than_32_bits_can_count(cuda, h, gradient):
     """Without decay, y climbs to v = 2."""
-    t, p, n = 2**20, 64, 16
+    t, p, n = 2**20, 64, 32
 
     def last(v):
         unit = jnp.broadcast_to(jnp.arange(n) == 0, (1, t, 1, n)).astype(v.dtype)

@@ -15,7 +15,7 @@ def ones(*shape):
     ("changes", "error", "message"),
     [
         ({"q": ones(2, 5, 32)}, ValueError, r"q has shape \(2, 5, 32\), but must be \(b, t, g, n\)"),
-        ({"k": ones(2, 5, 4, 16)}, ValueError, r"k has shape .* must be \(b, t, g, n\) = \(2, 5, 2, 16\)"),
+        ({"k": ones(2, 5, 4, 32)}, ValueError, r"k has shape .* must be \(b, t, g, n\) = \(2, 5, 2, 32\)"),
         ({"k": np.ones((2, 5, 2, 16), np.int8)}, TypeError, "k has dtype int8. Cast it"),
         ({"x": ones(2, 4, 5, 16)}, ValueError, r"v has shape .* must be \(b, t, h, p\) = \(2, 5, h, p\)"),
         ({"x": ones(2, 5, 4, 0)}, ValueError, "v is .*, but p must be at least 1"),
@@ -24,7 +24,7 @@ def ones(*shape):
         ({"log_decay": ones(2, 5, 4, 16)}, ValueError, r"log_decay has shape .* must be \(b, t, h\) = \(2, 5, 4\)"),
         ({"beta": 0.5}, ValueError, r"beta has shape \(\), but must be \(b, t, h\)"),
         ({"beta": None}, TypeError, "beta is of type NoneType"),
-        ({"state": ones(2, 4, 16, 8)}, ValueError, r"state has shape .* must be \(b, h, p, n\) = \(2, 4, 16, 16\)"),
+        ({"state": ones(2, 4, 16, 8)}, ValueError, r"state has shape .* must be \(b, h, p, n\) = \(2, 4, 16, 32\)"),
         ({"scale": "auto"}, TypeError, "scale is 'auto', but must be a number"),
         ({"scale": float("nan")}, ValueError, "scale is nan, but must be finite"),
         ({"normalize": 1e-6}, TypeError, "normalize is 1e-06, but must be True or False"),

@@ -196,6 +196,8 @@ def test_the_delta_rule_s_matrices_are_as_wide_as_its_keys():
 
 
 def test_only_states_and_ids_cross_devices(subject):
+    if subject.op.__name__ == "gated_delta_rule":
+        subject = delta_subject(p=16, n=16)
     mesh, b, t, state = cpu_mesh("auto", time=8), 2, 8 * 64, 2 * math.prod(subject.state_shape)
     op = functools.partial(split(subject.op, mesh), **subject.options)
     operands, ids = subject.operands(b, t), np.zeros((b, t), np.int32)

@@ -18,6 +18,8 @@ from jax_ssm._core.sequences.xla import Chunk, scan_chunks, select
 from jax_ssm._ops.matrix_state import chunk_decays
 
 EPSILON = 1e-6  # of `normalize`
+# Shorter keys overlap so much that a chunk's terms mostly cancel, and the errors of 16-bit products would be amplified.
+SHORTEST_16_BIT_KEY = 32
 
 _CHUNK = 64
 
@@ -37,7 +39,8 @@ def forward(
 ) -> Arrays:
     (h, p), (g, n) = x.shape[2:], k.shape[2:]
     dtype = widest(jnp.float32, x, q, k, log_decay, beta, options.get("state"))
-    precision = lax.Precision.DEFAULT if x.dtype == jnp.bfloat16 else lax.Precision.HIGHEST
+    may_round = x.dtype == jnp.bfloat16 and n >= SHORTEST_16_BIT_KEY
+    precision = lax.Precision.DEFAULT if may_round else lax.Precision.HIGHEST
 
     def step(state: Array, chunk: Chunk) -> tuple[Array, Array]:
         b, size = chunk.real.shape
