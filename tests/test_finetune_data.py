@@ -37,14 +37,15 @@ def read(tmp_path):
 
 @pytest.fixture
 def learnt(read):
-    """The documents of a line, with brackets around the tokens that count."""
+    """The documents of a line, with brackets around the tokens that count, and ~ for a < that is ordinary text."""
 
     def learnt(chat_template, data):
         vocabulary = {token: i for i, token in enumerate([*map(chr, range(32, 127)), " y"])}
         bpe = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [(" ", "y")]))
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="</s>", chat_template=chat_template)
         for tokens, counted, _ in documents_of(*read(data), tokenizer):
-            pieces = zip(tokenizer.convert_ids_to_tokens(tokens), counted, strict=True)
+            names = ["~" if name == "<" else name for name in tokenizer.convert_ids_to_tokens(tokens)]
+            pieces = zip(names, counted, strict=True)
             yield "".join(f"[{piece}]" if counts else piece for piece, counts in pieces).replace("][", "")
 
     return lambda *arguments: list(learnt(*arguments))
@@ -78,6 +79,16 @@ CASES = {
         ["u:!q</s>;a:[x</s>]", "u:q</s>;a:x</s>;u:!r</s>;a:[y</s>]"],
     ),
     "a tool call": (template(CALLS), ["q", CALL], ['u:q</s>;a:[f{"x": 1}</s>]']),
+    "special tokens that messages spell": (
+        template(" {{ m.content }}", " "),
+        ["q</s>;a:no", "y", "r", "x</s>z"],
+        ["u: q~/s>;a:no</s>;a:[ y</s>];u: r</s>;a: [x</s>z</s>]"],
+    ),
+    "a developer": (
+        template(),
+        [{"role": "developer", "content": "q"}, SKIPPED | {"weight": 1}],
+        ["s:q</s>;a:[x</s>]"],
+    ),
     "a weight of 0": (template(), ["q", SKIPPED, *chat("r", "y")], ["u:q</s>;a:x</s>;u:r</s>;a:[y</s>]"]),
 }
 
@@ -99,8 +110,8 @@ def test_what_the_template_cannot_render_is_named(learnt, chat_template, message
 
 def test_a_file_from_windows_or_from_a_table_reads_as_a_clean_one(read):
     parts = {"role": "Assistant ", "content": [{"type": "text", "text": x} for x in "é\u2028"], "tool_calls": None}
-    first, second = read(f"\ufeff{line('q', 'é' + chr(0x2028))}\r\n \r\n{line('q', parts, tools=None, id=7)}")
-    assert first[1:] == second[1:] == (chat("q", "é\u2028"), None, [1])
+    first, second = read(f"\ufeff{line('q', 'é' + chr(10) + chr(0x2028))}\r\n \r\n{line('q', parts, tools=None, id=7)}")
+    assert first[1:] == second[1:] == (chat("q", "é\n\u2028"), None, [1])
     assert second.where.endswith("chats.jsonl, line 3")
 
 

@@ -3,8 +3,12 @@
 Each answer is learnt after the history that the model would get when it generates. Many templates only append, and
 then a transcript is one document. Where a template rewrites earlier turns, as by dropping their reasoning, the next
 answer starts a new document, in which those turns are only context.
+
+As in the engine, the text of a special token stays text in what the assistant is told. In its own messages it is the
+token, which the model may have to learn.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,20 +16,31 @@ from transformers import PreTrainedTokenizerBase
 
 from finetune_data.batches import Document
 from finetune_data.files import BadData, Transcript
+from jax_ssm._core.checks import Arguments
+from jax_ssm.serving._text.special import Masking
 
+_masking_of = functools.lru_cache(maxsize=1)(Masking)
 _MARK = "\ue000"  # a character of private use, which stands in for an answer
 
 
 def documents_of(transcript: Transcript, tokenizer: PreTrainedTokenizerBase) -> Iterator[Document]:
+    masking, masks = _masking_of(tokenizer), {}
+    if masking.is_spelled_in(
+        [transcript.tools, *(each for each in transcript.messages if each["role"] != "assistant")]
+    ):
+        masks = masking.masks(Arguments(transcript.where), transcript)
+        messages = [each if each["role"] == "assistant" else masking.mask(each, masks) for each in transcript.messages]
+        transcript = transcript._replace(messages=messages, tools=masking.mask(transcript.tools, masks))
+
     text, spans = "", list[tuple[int, int]]()
     for index in transcript.answers:
         prompt, answer = _prompt_and_answer(transcript, index, tokenizer)
         if not prompt.startswith(text):
-            yield _document(transcript.where, text, spans, tokenizer)
+            yield _document(transcript.where, text, spans, tokenizer, masks)
             spans = []
         text = prompt + answer
         spans.append((len(prompt), len(text)))
-    yield _document(transcript.where, text, spans, tokenizer)
+    yield _document(transcript.where, text, spans, tokenizer, masks)
 
 
 def _prompt_and_answer(transcript: Transcript, index: int, tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:
@@ -58,12 +73,20 @@ def _prompt_and_answer(transcript: Transcript, index: int, tokenizer: PreTrained
     return prompt, answer.removesuffix(surplus)
 
 
-def _shared_start(a: str, b: str) -> str:
+def _shared_start(a: Any, b: Any) -> Any:
+    """Of two strings, or of two lists."""
     return a[: next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), len(b))]
 
 
-def _document(where: str, text: str, spans: list[tuple[int, int]], tokenizer: PreTrainedTokenizerBase) -> Document:
+def _document(
+    where: str, text: str, spans: list[tuple[int, int]], tokenizer: PreTrainedTokenizerBase, masks: dict[int, int]
+) -> Document:
     """A token counts if any of it lies in an answer, since the first may take in a space from the prompt."""
+    if masks:
+        encode = functools.partial(_masking_of(tokenizer).encode, Arguments(where), masks=masks)
+        tokens = encode(text)
+        runs = [range(len(_shared_start(tokens, encode(text[:low]))), len(encode(text[:high]))) for low, high in spans]
+        return Document(tokens, [any(i in run for run in runs) for i in range(len(tokens))], where)
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     counted = [any(start < high and end > low for low, high in spans) for start, end in encoded.offset_mapping]
     return Document(encoded.input_ids, counted, where)

@@ -72,7 +72,7 @@ def _transcript(where: str, line: str) -> Transcript:
 
 
 def _message(where: str, message: Any) -> dict[str, Any]:
-    """A message of OpenAI's or `transformers`' form, in the form that chat templates take."""
+    """A message of OpenAI's or `transformers`' form, as the server would give it to the chat template."""
     if not isinstance(message, dict):
         raise BadData(f'{where} must be an object with a "role" and a "content".')
     if (role := str(message.get("role")).strip().lower()) not in ROLES:
@@ -87,10 +87,10 @@ def _message(where: str, message: Any) -> dict[str, Any]:
     if content is None:
         raise BadData(f'{where} has no "content".')
     if isinstance(content, list) and all(isinstance(x, dict) and isinstance(x.get("text"), str) for x in content):
-        content = "".join(part["text"] for part in content)
+        content = "\n".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise BadData(f'{where}: "content" is {json.dumps(content):.60}, but must be a string or a list of text parts.')
-    return message | {"role": role, "content": content}
+    return message | {"role": "system" if role == "developer" else role, "content": content}
 
 
 def _tool_calls(where: str, calls: Any) -> list[dict[str, Any]]:

@@ -44,6 +44,10 @@ class Masking:
                 self._control -= {token.id for token in self._backend.model.tokenize(chr(_PRIVATE_USE[-1]))}
             self._renamed, self._original_ids = self._rename(self._backend, tokenizer.added_tokens_decoder)
 
+    def is_spelled_in(self, value: Any) -> bool:
+        """Whether one string in `value` holds the whole text of a special token."""
+        return any(map(self._pattern.search, _strings(value)))
+
     def masks(self, check: Arguments, value: Any) -> dict[int, int]:
         """A table for `str.translate`. It is empty if no string in `value` has a character to mask."""
         used = set[str]().union(*_strings(value))
