@@ -132,5 +132,7 @@ def _check_settings(check: Arguments, temperature: float, top_k: Any, top_p: Any
         return {}
     if not isinstance(key, jax.Array):
         check.fail(f"temperature is {temperature}, but key is {key!r}. Pass key=jax.random.key(seed) to sample.")
+    if key.ndim != (0 if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else 1):
+        check.fail(f"key is {jax.typeof(key)}. Pass one key for all the prompts, such as jax.random.key(seed).")
     high, low = jax.random.bits(key, (2,), jnp.uint32).tolist()
     return {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": high << 32 | low}

@@ -219,7 +219,7 @@ class CausalLM(nnx.Module):
         x = check.optional("embeddings", embeddings, "btd")
         batch = check_batch(check, lengths=lengths, segment_ids=segment_ids, time_axis_name=time_axis_name)
         if x is not None:
-            return _run_embedded(self, batch.zero_padding(x), None, batch)[0], batch
+            return _run_embedded(self, batch.zero_padding(gathered(x, 2)), None, batch)[0], batch
         assert tokens is not None
         return run_layers(self, tokens, None, batch)[0], batch
 

@@ -159,7 +159,8 @@ class Attention(Part):
     def rope(self) -> Rope | None:
         if self.rope_form is None:
             return None
-        arrays: dict[str, Any] = {name: x[...] for name, x in (self.rope_arrays or {}).items()}
+        held = (self.rope_arrays or {}).items()  # to which `nnx.capture` adds an item
+        arrays: dict[str, Any] = {name: x[...] for name, x in held if isinstance(x, RopeArray)}
         return Rope(**dict(self.rope_form), **arrays)
 
     def __call__(

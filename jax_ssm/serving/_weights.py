@@ -47,8 +47,10 @@ class Weights:
 
     def replace(self, check: Arguments, model: CausalLM) -> None:
         """Takes copies of this model's weights, with the dtypes and shardings of the old ones."""
-        _check_values(check, jax.tree.leaves(model))
-        with self.under_mesh() if jax.sharding.get_mesh().empty else contextlib.nullcontext():
+        _check_values(check, leaves := jax.tree.leaves(model))
+        placed = [x.sharding for x in leaves if isinstance(x, Array) and x.committed]
+        # Training may have another mesh than the engine, or none.
+        with jax.set_mesh(getattr(placed[0], "mesh", None)) if placed else self.under_mesh():
             model = without_adapters(model)
         ours, theirs = _describe(jax.tree.unflatten(self.structure, self.leaves)), _describe(model)
         for name in ours | theirs:
@@ -61,7 +63,8 @@ class Weights:
         with jax.set_mesh(None):
             for i, x in enumerate(jax.tree.leaves(model)):
                 dtype = self.leaves[i].dtype
-                self.leaves[i] = jax.device_put(x.astype(dtype), self.shardings[i], may_alias=x.dtype != dtype)
+                cast = x if x.dtype == dtype else x.astype(dtype)  # a dropout's random key has no `astype`
+                self.leaves[i] = jax.device_put(cast, self.shardings[i], may_alias=cast is not x)
 
     def _find_home(self, leaves: list[Any]) -> Sharding:
         if not self._mesh.empty:

@@ -7,6 +7,7 @@ from flax import nnx
 
 from jax_ssm import models
 from jax_ssm.nn._projection import Projection
+from jax_ssm.serving import Engine, Sampling
 from tests.models.families import random_model, random_tokens
 from tests.support.accuracy import assert_close
 
@@ -79,3 +80,33 @@ def test_generate_applies_no_dropout_and_leaves_the_model_in_training_mode(num_b
     mlp.out_proj = nnx.Sequential(dropout, mlp.out_proj)
     assert models.generate(model, TOKENS, max_new_tokens=6, num_beams=num_beams) == want
     assert not dropout.deterministic
+
+
+class Probe(nnx.Module):
+    def __init__(self, base):
+        self.base = base
+
+    def __call__(self, x):
+        self.sow(nnx.Intermediate, "x", x)
+        return self.base(x)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_replacement_can_record_its_input(dtype):
+    model = random_model("llama", {"num_hidden_layers": 1}, dtype=dtype, remat=True)
+    layer = model.layers[0]
+    layer.attention.in_proj["q"] = Probe(layer.attention.in_proj["q"])
+    recorded = jax.jit(lambda model: nnx.capture(model, nnx.Intermediate)(TOKENS)[1])(model)
+    [got] = jax.tree.leaves(recorded)
+    assert_close(got.astype("float32"), jax.jit(lambda: layer.norm(model.embed(TOKENS)))(), 2**-8)
+
+
+def test_an_engine_takes_the_weights_of_a_model_with_dropout():
+    model = random_model("llama", {"num_hidden_layers": 1})
+    want = jax.jit(models.CausalLM.log_probs)(model, TOKENS)[0, 1:]
+    mlp = model.layers[0].mlp
+    mlp.out_proj = nnx.Sequential(nnx.Dropout(0.5, rngs=nnx.Rngs(0)), mlp.out_proj)
+    engine = Engine(model, max_requests=1, max_length=16, step_tokens=8)
+    engine.set_weights(model)
+    [output] = engine.generate(TOKENS[:1], Sampling(max_new_tokens=0, prompt_logprobs=True))
+    assert_close(np.float32(output.prompt_logprobs[1:]), want, 1e-5)

@@ -192,10 +192,11 @@ def test_a_model_without_attention_runs_to_its_end_token_under_any_limit():
         ([[1]], {"top_p": 0}, "top_p is 0"),
         ([[1]], {"top_k": 0}, "top_k is 0"),
         ([[1]], {"eos_id": "</s>"}, "eos_id is '</s>'"),
-        ([[1]], {"temperature": 1.0, "key": "random", "num_beams": 2}, "beam search does not sample"),
+        ([[1]], {"temperature": 1.0, "key": (2,)}, "Pass one key"),
+        ([[1]], {"temperature": 1.0, "key": (), "num_beams": 2}, "beam search does not sample"),
     ],
 )
 def test_errors(model, prompts, options, message):
-    options = options | {"key": jax.random.key(0)} if "key" in options else options
+    options = options | {"key": jax.random.split(jax.random.key(0), options["key"])} if "key" in options else options
     with pytest.raises((ValueError, TypeError), match=f"generate: .*{message}"):
         models.generate(model, prompts, max_new_tokens=1, **options)

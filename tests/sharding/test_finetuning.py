@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 from jax_ssm import models
 from jax_ssm.nn import MeshAxes
+from jax_ssm.serving import Engine
 from tests.models.families import random_model, random_tokens
 from tests.support.accuracy import assert_close
 from tests.support.layers import randomize_adapters
@@ -64,3 +65,24 @@ def test_the_rows_are_split_whenever_the_new_size_allows(folder, mode):
         assert_sharded(model.embed.embedding, mesh, rows, "data")
         assert_sharded(model.unembed.embedding, mesh, rows, "data")
         assert_close(*(np.asarray(each.unembed.embedding.get_value()) for each in (model, plain)), 1e-6)
+
+
+def test_embeddings_may_be_split_on_their_width(folder, mode):
+    """As they are after a projection whose outputs are split."""
+    embeddings = np.random.default_rng(0).standard_normal((2, 4, 16), np.float32)
+    derive = jax.jit(jax.grad(lambda x, model: model.loss(TOKENS, embeddings=x)))
+    want = np.asarray(derive(embeddings, models.load(folder, dtype="bfloat16")))
+    with jax.set_mesh(mesh := cpu_mesh(mode, data=1, model=2)):
+        model = models.load(folder, dtype="bfloat16", mesh_axes=AXES)
+        assert_close(derive(place(mesh, embeddings, P(None, None, "model")), model), want, 2**-5)
+
+
+def test_an_engine_takes_weights_from_another_mesh(folder, mode):
+    with jax.set_mesh(cpu_mesh(mode, data=2, model=2)):
+        trained = models.load(folder, mesh_axes=AXES)
+        models.add_lora(trained, rank=2, targets="mlp.out_proj", rngs=nnx.Rngs(0))
+        randomize_adapters(trained)
+        models.merge_lora(merged := nnx.clone(trained))
+    engine = Engine(models.load(folder), max_requests=1, max_length=16)
+    engine.set_weights(trained)
+    assert_close(jax.device_get(engine._weights.leaves), jax.device_get(jax.tree.leaves(merged)), 1e-6)
