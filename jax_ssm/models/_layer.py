@@ -1,5 +1,6 @@
 """One layer of a `CausalLM`."""
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -153,13 +154,18 @@ def _traced_once(
 ) -> tuple[Array, LayerState | None, dict[int, Any]]:
     """Also returns the variables that the call changed, such as the counter of an adapter's dropout."""
     variables = _variables(layer)
-    before = [variable.get_raw_value() for variable in variables]
+    before = [jax.tree.flatten(variable.get_raw_value()) for variable in variables]
     if isinstance(layer, Part):
         x = layer.forward(x[0], None, batch, Block(copies=x[1:])).y
     else:
         x, state = layer(x, state, batch)
     after = [variable.get_raw_value() for variable in variables]
-    return x, state, {index: value for index, value in enumerate(after) if value is not before[index]}
+    return x, state, {index: value for index, value in enumerate(after) if not _holds(value, *before[index])}
+
+
+def _holds(value: Any, leaves: list[Any], structure: Any) -> bool:
+    """A variable's value may be a container that changes in place, as under `nnx.capture`."""
+    return jax.tree.structure(value) == structure and all(map(operator.is_, jax.tree.leaves(value), leaves))
 
 
 @lru_cache(maxsize=16)

@@ -57,6 +57,7 @@ def _is_plain(layer: Layer, x: Array) -> bool:
     """Whether each stage is `x += part(norm(x))`, in a dtype and a width that `add_norm` serves."""
     return (
         type(layer) is Layer
+        and not hasattr(layer, "__captures__")  # `nnx.capture` may want the layer's own result
         and all(stage.norm and not stage.post_norm and len(stage.branches) == 1 for stage in layer.stages)
         and all(serves(part.settings.dtype_for(x), x.shape[-1]) for part in layer.parts.values())
     )

@@ -92,13 +92,20 @@ class Probe(nnx.Module):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_replacement_can_record_its_input(dtype):
+def test_capture_records_what_is_sown_and_each_layers_output(dtype):
     model = random_model("llama", {"num_hidden_layers": 1}, dtype=dtype, remat=True)
     layer = model.layers[0]
     layer.attention.in_proj["q"] = Probe(layer.attention.in_proj["q"])
-    recorded = jax.jit(lambda model: nnx.capture(model, nnx.Intermediate)(TOKENS)[1])(model)
-    [got] = jax.tree.leaves(recorded)
-    assert_close(got.astype("float32"), jax.jit(lambda: layer.norm(model.embed(TOKENS)))(), 2**-8)
+
+    @jax.jit
+    def record(model):
+        logits, values = nnx.capture(model, nnx.Intermediate, method_outputs=nnx.Intermediate)(TOKENS)
+        [sown] = jax.tree.leaves(values["layers"][0]["attention"]["in_proj"]["q"]["x"])
+        [output] = jax.tree.leaves(values["layers"][0]["__call__"])
+        got = sown.astype("float32"), model.head(model.norm(output))
+        return got, (model.layers[0].norm(model.embed(TOKENS)), logits)
+
+    assert_close(*record(model), 2**-8)
 
 
 def test_an_engine_takes_the_weights_of_a_model_with_dropout():
