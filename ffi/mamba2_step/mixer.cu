@@ -42,7 +42,13 @@ __global__ void __launch_bounds__(std::is_void_v<T> ? kMaxChannels : kMaxThreads
   for (int first_row = 0; kOnePass || first_row < params.p; first_row += rows) {
     StatePart<S> state(params, head, first_row);
     const int row = state.own_row();
-    const auto stored_state = state.fetch(sequence);
+    // With a backlog, the registers cannot hold the state beside the convolution's operands. Until then it waits in L2.
+    typename StatePart<S>::Stored stored_state;
+    if constexpr (kBacklog) {
+      state.prefetch(sequence);
+    } else {
+      stored_state = state.fetch(sequence);
+    }
     const std::conditional_t<kBacklog, Backlog<T>, NoBacklog> backlog(params, params.backlog, index, sequence);
     const auto stored_channel = channel.fetch(sequence);
     const auto A_log = Element<Weight>::load(params.A_log, head);
@@ -59,7 +65,7 @@ __global__ void __launch_bounds__(std::is_void_v<T> ? kMaxChannels : kMaxThreads
     if (params.pdl.starts_early) ptx::pdl_wait();
     fetch(0);
     channel.start(sequence, stored_channel);
-    state.start(stored_state);
+    if constexpr (!kBacklog) state.start(stored_state);
     const float rate = -kLog2E * expf(A_log.value(params.A_log));
     const float bias = dt_bias.value(params.dt_bias), D = skip_weight.value(params.D);
     // Every pass starts from the window in memory, so only the last may overwrite it.
@@ -77,7 +83,11 @@ __global__ void __launch_bounds__(std::is_void_v<T> ? kMaxChannels : kMaxThreads
       const float decay = ptx::exp2(rate * delta);
       const int current = token;
       if (!kOnePass) fetch(position + 1);
-      if constexpr (kBacklog) backlog.stage(earlier_steps, value, dt.value(params.dt), rate, bias);
+      if constexpr (kBacklog) {
+        stored_state = state.fetch(sequence);
+        backlog.stage(earlier_steps, value, dt.value(params.dt), rate, bias);
+        state.start(stored_state);
+      }
       __syncthreads();
 
       const float x = row < params.p ? convolved[stage][row] : 0.f;
@@ -101,6 +111,7 @@ __global__ void __launch_bounds__(std::is_void_v<T> ? kMaxChannels : kMaxThreads
         if (last_pass) channel.store(slot);
       }
     }
+    if (kBacklog && sequence.length == 0) state.start(state.fetch(sequence));  // which may move to another slot
     if (!backlog.defers) state.store(slot);
     if (last_pass) channel.store(slot);
     if (kOnePass) break;
