@@ -3,9 +3,7 @@
 
 #include <cstddef>
 
-#include "common/index.h"
 #include "common/launch.cuh"
-#include "common/ptx/prefetch.cuh"
 #include "delta/chunk.cuh"
 #include "recurrent/state_slice.cuh"
 
@@ -155,23 +153,6 @@ class TileMover {
     if (byte >= (work.problem.normalize ? offsetof(Factors, query_scale) : sizeof(Factors))) return;
     ptx::copy_async(reinterpret_cast<char*>(&factors) + byte,
                     reinterpret_cast<const char*>(work.problem.factors + record) + byte);
-  }
-
-  // Brings to L2 what fetch_slice(), fetch_factors() and fetch_inverse() will copy, for two slices. The eight threads
-  // that share four rows each take the keys or the queries of one.
-  __device__ __forceinline__ void prefetch(const Rows& rows, uint32_t record) const {
-    const Problem& problem = work.problem;
-    const uint32_t part = threadIdx.x % 8, byte = threadIdx.x % kWarpgroup * 128;
-    const int token = part & 2   ? (part & 1 ? rows.indices[3] : rows.indices[2])
-                      : part & 1 ? rows.indices[1]
-                                 : rows.indices[0];
-    const T* const first = static_cast<const T*>(part & 4 ? problem.queries : problem.keys) +
-                           flat(token, extents.groups * extents.n, work.group * extents.n);
-    if (token >= 0 && (part < 4 || work.scan.reads_queries()))
-      ptx::prefetch(first), ptx::prefetch(first + extents.n - 1);
-    const Inverse<T>* const inverse = static_cast<const Inverse<T>*>(problem.inverses) + record;
-    if (byte < sizeof(Inverse<T>)) ptx::prefetch(reinterpret_cast<const char*>(inverse) + byte);
-    if (byte < sizeof(Factors)) ptx::prefetch(reinterpret_cast<const char*>(problem.factors + record) + byte);
   }
 
  private:

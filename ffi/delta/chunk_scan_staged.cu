@@ -16,18 +16,11 @@ __device__ __forceinline__ void produce_chunks(const StagedPass& pass, const Sca
   const Extents& extents = work.problem.extents;
   const int columns[] = {keep_in_register(slices.first.column(extents)), keep_in_register(slices.last.column(extents))};
   PipelineState current;
-  Rows next = work.chunks > 0 ? work.rows(0) : Rows{};
 #pragma unroll 1
   for (int k = 0; k < work.chunks + pass.stages; ++k, current.advance(pass.stages)) {
     ScanStage<T, kSlices>& stage = memory.stage(pass, current);
     const bool fetches = k < work.chunks, stores = k >= pass.stages;
-    const Rows fetched = next;
-    if (k + 1 < work.chunks) {
-      // A lone consumer waits for the stages to come round, so their copies must not wait for device memory.
-      next = work.rows(k + 1);
-      if (pass.consumers == 1) mover.prefetch(next, work.record(k + 1, slices.first.head));
-    }
-    const Rows stored = stores ? work.rows(k - pass.stages) : Rows{};
+    const Rows fetched = fetches ? work.rows(k) : Rows{}, stored = stores ? work.rows(k - pass.stages) : Rows{};
     memory.pipeline.producer_acquire(current);
     if (fetches) {
 #pragma unroll

@@ -54,7 +54,7 @@ class Consumer {
       await_values();
       round_weights();
       store(factors);
-      release(shared_.job_pipeline, number_ - 1);
+      shared_.job_pipeline.consumer_release(shared_.job_pipeline.at(number_ - 1));
     }
   }
 
@@ -111,8 +111,9 @@ class Consumer {
   template <int kPending>
   __device__ __forceinline__ bool compute_weights(int tile) {
     Wgmma::wait<kPending>(scores_);
-    release(shared_.key_pipeline, item_);
-    if (tile == (S::kQueriesInRegisters ? 0 : tiles_ - 1)) release(shared_.query_pipeline, query_item());
+    shared_.key_pipeline.consumer_release(shared_.key_pipeline.at(item_));
+    if (tile == (S::kQueriesInRegisters ? 0 : tiles_ - 1))
+      shared_.query_pipeline.consumer_release(shared_.query_pipeline.at(query_item()));
     if (!unmasked_.has(tile)) mask_scores();
     return softmax_.exponentiate(scores_, p_.scale.late, correction_);
   }

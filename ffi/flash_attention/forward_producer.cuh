@@ -109,7 +109,7 @@ __device__ __forceinline__ void produce_tiles(const HopperParams& p, SharedStora
     if (tiles == 0) return;
     const int row = job.row, group = job.head / p.in.heads_per_group();
     const Range keys = job.run.keys, padding = job.padding;
-    release(shared.job_pipeline, number);
+    shared.job_pipeline.consumer_release(shared.job_pipeline.at(number));
 
 #pragma unroll 1
     for (int index = 0; index < tiles; ++index, ++item) {
@@ -123,12 +123,13 @@ __device__ __forceinline__ void produce_tiles(const HopperParams& p, SharedStora
           const auto from = [&](int key) { return columns_among(real_tokens(p.in.keys, row, key)); };
           real &= from(tile.origin()) | from(tile.origin() + kTile) << 16;
         }
+        pipeline.producer_acquire(state);
         if (lane_id() < 4) shared.columns_of(item).real[lane_id()] = real;
         if (lane_id() == 0) shared.columns_of(item).origin = tile.origin();
-        __syncwarp();
+        if (lane_id() > 0) pipeline.producer_commit(state);
       }
       if (lane_id() == 0) {
-        pipeline.producer_acquire(state);
+        if (kValues) pipeline.producer_acquire(state);
         if (clears) shared.padded_values.arrive_expecting(sizeof(panel));
         auto& landed = clears ? shared.padded_values : pipeline.producer_commit_after_bytes(state, sizeof(panel));
 #pragma unroll

@@ -24,9 +24,9 @@ __global__ void __launch_bounds__((S::kConsumers + 1) * kWarpgroup, 1)
   if constexpr (Wgmma::kAvailable && S::kWidth > 0) {
     constexpr int kConsumerWarps = 4 * S::kConsumers;
     auto& shared = *reinterpret_cast<SharedStorage<S>*>(shared_memory());
-    shared.job_pipeline.init(32, kConsumerWarps + 2);
-    shared.query_pipeline.init(1, 4);
-    shared.key_pipeline.init(1, kConsumerWarps);
+    shared.job_pipeline.init(32, 32 * (kConsumerWarps + 2));
+    shared.query_pipeline.init(1, kWarpgroup);
+    shared.key_pipeline.init(32, 32 * kConsumerWarps);
     shared.value_pipeline.init(1, kConsumerWarps);
     if (threadIdx.x == 0) shared.padded_values.init(1);
     ptx::fence_async_proxy();

@@ -14,7 +14,8 @@ __device__ __forceinline__ int await(Pipeline<kStages>& pipeline, uint32_t item)
   return pipeline.at(item).stage;
 }
 
-// A warp that has finished reading a stage releases it with one arrival.
+// A warp that has finished reading a stage releases it with one arrival. That orders the other lanes' reads too, but
+// compute-sanitizer can miss this and report a race, so other pipelines count an arrival for each thread.
 template <int kStages>
 __device__ __forceinline__ void release(Pipeline<kStages>& pipeline, uint32_t item) {
   __syncwarp();
