@@ -36,6 +36,7 @@ _TITLES = {
     "context": "Context parallelism",
 }
 _PEERS = {
+    "argmax": "`argmax` alone, without settings or checks",
     "cudnn": "cuDNN",
     "flashinfer": "FlashInfer",
     "jla": "jax-linear-attention",
