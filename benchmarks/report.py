@@ -130,7 +130,11 @@ def _times(row: dict[str, Any]) -> dict[str, float]:
 def _profiles(figures: Rows) -> str:
     kinds = list(dict.fromkeys(kind for each in figures.values() for kind in each["kinds"]))
     lines = [
-        [_case(name), f"{each['compile_s']:.0f}" if "compile_s" in each else "", *(_figure(each["kinds"].get(kind, 0)) for kind in kinds)]
+        [
+            _case(name),
+            f"{each['compile_s']:.0f}" if "compile_s" in each else "",
+            *(_figure(each["kinds"].get(kind, 0)) for kind in kinds),
+        ]
         for name, each in figures.items()
     ]
     return _markdown(["our kernels by kind", "tracing and compiling, s", *kinds], lines, text_columns=1)
