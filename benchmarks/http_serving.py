@@ -14,16 +14,23 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from benchmarks.harness.results import RECORDED
-from benchmarks.harness.timing import on_gpu
-from benchmarks.model import CONFIGS, MATRICES
-from benchmarks.serving import latencies, random_model, random_prompts, rate, record, serve
+from benchmarks.serving import (
+    MANY_COUNTS,
+    MANY_MODEL,
+    add_options,
+    latencies,
+    parse,
+    random_model,
+    random_prompts,
+    rate,
+    ready_engine,
+    record_many,
+    serve,
+)
 from jax_ssm.serving import Engine, Sampling
 
 if TYPE_CHECKING:
     from jax_ssm.serving._server import Server
-
-_COUNTS = {"requests": 1000, "input": 1024, "output": 128, "streams": 256}
 
 
 def word_tokenizer(vocabulary: int) -> Any:
@@ -73,22 +80,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     from jax_ssm.serving._server import favor_the_engine
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks.http_serving", description=__doc__)
-    parser.add_argument("--model", choices=CONFIGS, default="qwen3.5-9b", help="default: %(default)s")
-    parser.add_argument("--out", type=Path, default=RECORDED, help="the folder for timings.json")
-    for name, default in _COUNTS.items():
-        parser.add_argument(f"--{name}", type=int, default=default, metavar="N", help="default: %(default)s")
-    for name in "max-requests", "max-length", "cache-tokens", "step-tokens":
-        parser.add_argument(f"--{name}", type=int, metavar="N", help="as for Engine")
+    add_options(parser, MANY_MODEL, MANY_COUNTS | {"streams": 256}, engine=True)
     parser.add_argument("--only-http", action="store_true", help="leave out the run without HTTP")
-    arguments = parser.parse_args(argv)
-    if not on_gpu() and arguments.out == RECORDED:
-        parser.error("JAX sees no GPU, and the recorded results are a GPU's; pass --out to time this machine")
+    arguments = parse(parser, argv)
 
     model, lengths = random_model(arguments.model), [arguments.input] * arguments.requests
     tokenizer = word_tokenizer(model.vocabulary)
-    sizes = {name: getattr(arguments, name) for name in ("max_requests", "max_length", "cache_tokens", "step_tokens")}
-    engine = Engine(model, tokenizer=tokenizer, **sizes)
-    engine.warm_up()
+    engine = ready_engine(model, arguments, tokenizer)
     favor_the_engine()
 
     alone = None if arguments.only_http else serve(engine, random_prompts(model.vocabulary, lengths), arguments.output)
@@ -97,9 +95,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if alone:
         print("without HTTP", json.dumps(alone))
         figures["share_of_engine"] = round(alone["us"] / figures["us"], 3)
-    name = f"serving/{arguments.model},{arguments.requests},{arguments.input},{arguments.output}/http"
-    tokens = arguments.requests * (arguments.input + arguments.output)
-    record(arguments.out, name, figures, 2 * tokens * MATRICES[arguments.model])
+    record_many(arguments, "http", figures)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ from jax_ssm.serving import Engine, Sampling
 _SIZES = ("max_requests", "max_length", "cache_tokens", "step_tokens")
 _SEEDS = np.random.default_rng(0)
 _PROFILED_STEPS = 8
+MANY_MODEL, MANY_COUNTS = "qwen3.5-9b", {"requests": 1000, "input": 1024, "output": 128}
 
 
 def random_model(name: str) -> models.CausalLM:
@@ -89,15 +90,19 @@ def record(out: Path, name: str, figures: dict[str, Any], operations: int, least
     results.write(out)
 
 
+def record_many(arguments: argparse.Namespace, way: str, figures: dict[str, Any]) -> None:
+    name = f"serving/{arguments.model},{arguments.requests},{arguments.input},{arguments.output}/{way}"
+    tokens = arguments.requests * (arguments.input + arguments.output)
+    record(arguments.out, name, figures, 2 * tokens * MATRICES[arguments.model])
+
+
 def many(arguments: argparse.Namespace) -> None:
     """Many requests of one size. The rate counts the prompts' tokens and the answers'."""
     model, lengths = random_model(arguments.model), [arguments.input] * arguments.requests
-    engine = _ready_engine(model, arguments)
+    engine = ready_engine(model, arguments)
     figures = serve(engine, random_prompts(model.vocabulary, lengths), arguments.output)
     print(engine.stats())
-    name = f"serving/{arguments.model},{arguments.requests},{arguments.input},{arguments.output}/engine"
-    tokens = arguments.requests * (arguments.input + arguments.output)
-    record(arguments.out, name, figures, 2 * tokens * MATRICES[arguments.model])
+    record_many(arguments, "engine", figures)
     if arguments.kernels:
         _profile(engine, random_prompts(model.vocabulary, lengths), arguments.output)
 
@@ -108,7 +113,7 @@ def uneven(arguments: argparse.Namespace) -> None:
     prompts = functools.partial(random_prompts, model.vocabulary, lengths)
     name, operations = f"serving/{arguments.model},uneven,{len(lengths)}", 2 * sum(lengths) * MATRICES[arguments.model]
 
-    engine = _ready_engine(model, arguments)
+    engine = ready_engine(model, arguments)
     record(arguments.out, f"{name}/engine", _median(lambda: serve(engine, prompts(), 1)), operations)
     engine.release()
     figures = _median(lambda: rate(_time_generate(model, prompts(), 1), sum(lengths) + len(lengths)))
@@ -128,9 +133,9 @@ def token(arguments: argparse.Namespace) -> None:
     record(arguments.out, name, _median(figures), 2 * rows * matrices, 2 * matrices)
 
 
-def _ready_engine(model: models.CausalLM, arguments: argparse.Namespace) -> Engine:
+def ready_engine(model: models.CausalLM, arguments: argparse.Namespace, tokenizer: Any = None) -> Engine:
     started = time.perf_counter()
-    engine = Engine(model, **{name: getattr(arguments, name) for name in _SIZES})
+    engine = Engine(model, tokenizer=tokenizer, **{name: getattr(arguments, name) for name in _SIZES})
     engine.warm_up()
     print(f"ready in {time.perf_counter() - started:.1f} s, for {engine.max_requests} requests at once", flush=True)
     return engine
@@ -170,27 +175,36 @@ def _profile(engine: Engine, prompts: list[list[int]], count: int) -> None:
         print(f"    {times[name]:9.1f} {name}")
 
 
+def add_options(parser: argparse.ArgumentParser, model: str, counts: dict[str, int], *, engine: bool) -> None:
+    parser.add_argument("--model", choices=CONFIGS, default=model, help="default: %(default)s")
+    parser.add_argument("--out", type=Path, default=RECORDED, help="the folder for timings.json")
+    for name, default in counts.items():
+        parser.add_argument(f"--{name}", type=int, default=default, metavar="N", help="default: %(default)s")
+    for name in _SIZES if engine else ():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help="as for Engine")
+
+
+def parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
+    arguments = parser.parse_args(argv)
+    if not on_gpu() and arguments.out == RECORDED:
+        parser.error("JAX sees no GPU, and the recorded results are a GPU's; pass --out to time this machine")
+    return arguments
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
     works = parser.add_subparsers(required=True)
     for work, model, counts in (
-        (many, "qwen3.5-9b", {"requests": 1000, "input": 1024, "output": 128}),
+        (many, MANY_MODEL, MANY_COUNTS),
         (uneven, "granite-4.0-h-micro", {"requests": 32, "input": 100, "long": 8000}),
         (token, "mamba2-2.7b", {"requests": 1, "input": 264, "output": 120}),
     ):
         own = works.add_parser(work.__name__, help=work.__doc__)
         own.set_defaults(work=work)
-        own.add_argument("--model", choices=CONFIGS, default=model, help="default: %(default)s")
-        own.add_argument("--out", type=Path, default=RECORDED, help="the folder for timings.json")
-        for name, default in counts.items():
-            own.add_argument(f"--{name}", type=int, default=default, metavar="N", help="default: %(default)s")
-        for name in _SIZES if work is not token else ():
-            own.add_argument(f"--{name.replace('_', '-')}", type=int, metavar="N", help="as for Engine")
+        add_options(own, model, counts, engine=work is not token)
         if work is many:
             own.add_argument("--kernels", action="store_true", help="then profile a few steps under full load")
-    arguments = parser.parse_args(argv)
-    if not on_gpu() and arguments.out == RECORDED:
-        parser.error("JAX sees no GPU, and the recorded results are a GPU's; pass --out to time this machine")
+    arguments = parse(parser, argv)
     arguments.work(arguments)
 
 
