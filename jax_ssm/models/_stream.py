@@ -33,9 +33,8 @@ class Stream(NamedTuple):
             [(name, before, after)] = stage.branches
             part = getattr(layer, name)
             x, normed = stream._add_norm(getattr(layer, stage.norm).for_projection(before), part.settings)
-            if (
-                shards(part.settings.mesh_axes) > 1
-            ):  # the shards should add their gradients up before they exchange them
+            # The shards should add their gradients up before they exchange them.
+            if shards(part.settings.mesh_axes) > 1:
                 normed = normed[:1]
             stream = Stream(x, run_layer(part, normed, None, batch, remat=remat)[0], after)
         return stream

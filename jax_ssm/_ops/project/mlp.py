@@ -41,6 +41,5 @@ def mlp_step(
     if both is None:
         return None
     results = {"y": (both.dtype, "btd")}
-    return run(MLP_STEP, both.operands, results, split="b", implementation=implementation, attributes=both.attributes)[
-        "y"
-    ]
+    out = run(MLP_STEP, both.operands, results, split="b", implementation=implementation, attributes=both.attributes)
+    return out["y"]
