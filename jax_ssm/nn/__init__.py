@@ -1,6 +1,7 @@
 """Flax NNX layers on the ops."""
 
 from jax_ssm.nn._attention import Attention
+from jax_ssm.nn._experts import Experts
 from jax_ssm.nn._gated_delta_net import GatedDeltaNet
 from jax_ssm.nn._gated_norm import GatedRMSNorm
 from jax_ssm.nn._mamba import Mamba
@@ -10,6 +11,7 @@ from jax_ssm.nn._recurrent import MambaState
 
 __all__ = [
     "Attention",
+    "Experts",
     "GatedDeltaNet",
     "GatedRMSNorm",
     "Mamba",

@@ -28,6 +28,7 @@ class MLP(Part):
         gate_multiplier: float = 1.0,
         use_bias: bool = False,
         kernel_init: nnx.Initializer | None = None,
+        out_kernel_init: nnx.Initializer | None = None,
         rngs: nnx.Rngs,
         **keywords: Any,
     ) -> None:
@@ -41,6 +42,7 @@ class MLP(Part):
                 for name in (("gate", "up") if gated else ("up",))
             }
         )
+        options["kernel_init"] = out_kernel_init or kernel_init
         self.out_proj = Projection(hidden_features, in_features, settings, split="inputs", **options)
 
     def forward(self, x: Array, memory: Memory | None, batch: Batch, block: Block) -> Output:

@@ -57,11 +57,30 @@ class Block(NamedTuple):
     copies: Sequence[Array] = ()
 
 
+class Routing(NamedTuple):
+    """What a router did, as sums over the real tokens. Those of several layers or shards can be added up.
+
+    Attributes:
+      chosen: For each expert, the tokens that went to it.
+      scores: For each expert, its scores, once each token's have been made to sum to 1.
+    """
+
+    chosen: Array
+    scores: Array
+    tokens: Array
+
+    def balance(self) -> Array:
+        """The load-balancing loss (Fedus, Zoph and Shazeer, 2021), as `transformers` scales it. 0 without tokens."""
+        tokens = self.tokens.clip(1)
+        return len(self.chosen) * ((self.chosen / tokens) * (self.scores / tokens)).sum()
+
+
 class Output(NamedTuple):
     """The result of `Part.forward`. `memory` is None if the call had none, or if the part keeps nothing."""
 
     y: Array
     memory: Memory | None = None
+    routing: Routing | None = None  # of a part with a router, in a call without memory
 
 
 class Part(nnx.Module):

@@ -1,0 +1,1 @@
+"""The activation between the experts' two products, times the routing weight. Private: `nn.Experts` calls it."""

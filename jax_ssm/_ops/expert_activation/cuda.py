@@ -1,0 +1,18 @@
+"""The operands of the kernels in `ffi/expert_activation`."""
+
+import jax
+from jax import Array
+
+from jax_ssm._core.call import Arrays, Types
+from jax_ssm._core.extension import call_handler
+
+
+def forward(wanted: Types, *, gated: bool, **operands: Array) -> Arrays:
+    return call_handler("expert_activation_forward", operands, wanted, gated=gated)
+
+
+def backward(wanted: Types, *, gated: bool, **operands: Array) -> Arrays:
+    results = {
+        f"d_{name}": jax.ShapeDtypeStruct(operands[name].shape, operands[name].dtype) for name in ("x", "weights")
+    }
+    return call_handler("expert_activation_backward", operands, results, gated=gated)
