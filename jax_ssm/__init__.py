@@ -1,4 +1,4 @@
-"""CUDA kernels for Mamba, Mamba-2, the gated delta rule and attention, as JAX functions."""
+"""CUDA kernels for Mamba, Mamba-2, the gated delta rule, attention and expert layers, as JAX functions."""
 
 from jax_ssm import reference
 from jax_ssm._ops.attention.affine import Affine
@@ -9,6 +9,7 @@ from jax_ssm._ops.conv.api import causal_conv1d
 from jax_ssm._ops.cross_entropy.api import linear_cross_entropy
 from jax_ssm._ops.delta.api import gated_delta_rule
 from jax_ssm._ops.flash_attention.api import attention
+from jax_ssm._ops.grouped_matmul.api import grouped_matmul
 from jax_ssm._ops.scale_shift.api import scale_shift
 from jax_ssm._ops.scan.api import selective_scan
 from jax_ssm._ops.softmax.alibi import alibi_slopes
@@ -24,6 +25,7 @@ __all__ = [
     "causal_conv1d",
     "decode_attention",
     "gated_delta_rule",
+    "grouped_matmul",
     "linear_cross_entropy",
     "reference",
     "scale_shift",

@@ -8,7 +8,16 @@ import jax
 
 from jax_ssm._core import backend, extension
 
-_OPS = ("causal_conv1d", "ssd", "selective_scan", "gated_delta_rule", "attention", "decode_attention", "softmax")
+_OPS = (
+    "causal_conv1d",
+    "ssd",
+    "selective_scan",
+    "gated_delta_rule",
+    "attention",
+    "decode_attention",
+    "softmax",
+    "grouped_matmul",
+)
 
 
 def report() -> str:
