@@ -25,7 +25,9 @@ from jax_ssm._core.checks import Arguments
 from jax_ssm.models._checkpoint.save import checked_target
 
 
-def train(model: models.CausalLM, trained: Any, batches: Iterator[Batch], steps: int, learning_rate: float) -> None:
+def train(
+    model: models.CausalLM, trained: Any, batches: Iterator[Batch], steps: int, learning_rate: float, balance: float
+) -> None:
     """Updates the variables that the filter `trained` selects. The others get no gradients and no moments."""
 
     def kernels(weights: nnx.State) -> Any:
@@ -36,7 +38,7 @@ def train(model: models.CausalLM, trained: Any, batches: Iterator[Batch], steps:
 
     def loss(weights: Any, frozen: Any, batch: Batch) -> Array:
         model = nnx.merge(structure, weights, *frozen)
-        return model.loss(batch.tokens, segment_ids=batch.segment_ids, weights=batch.weights)
+        return model.loss(batch.tokens, segment_ids=batch.segment_ids, weights=batch.weights, balance=balance)
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(weights: Any, moments: Any, frozen: Any, batch: Batch) -> tuple[Any, Any, Array]:
@@ -102,6 +104,11 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--batch", type=at_least(1), default=4, help="rows a step")
     parser.add_argument("--length", type=at_least(2), default=512, help="tokens a row")
     parser.add_argument("--learning-rate", type=at_least(0, float), help="(default: 5e-5, or 5e-4 with --lora)")
+    parser.add_argument(
+        "--balance",
+        type=at_least(0, float),
+        help="the weight of the routers' load-balancing loss (default: the config's router_aux_loss_coef, or 0)",
+    )
     return parser
 
 
@@ -137,7 +144,8 @@ def main() -> None:
 
     usual_rate = 5e-4 if arguments.lora else 5e-5
     rate = usual_rate if arguments.learning_rate is None else arguments.learning_rate
-    train(model, nnx.Any(*trained), batches, arguments.steps, rate)
+    balance = (model.config.get("router_aux_loss_coef") or 0) if arguments.balance is None else arguments.balance
+    train(model, nnx.Any(*trained), batches, arguments.steps, rate, balance)
     models.merge_lora(model)
     models.save(model, arguments.out)
     if arguments.tokenizer:

@@ -7,6 +7,12 @@ from typing import NamedTuple
 
 from jax_ssm.nn._part import Part
 
+_MATRICES: dict[str, Sequence[str]] = {
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "up_proj": ("up_proj",),
+    "down_proj": ("down_proj",),
+}
+
 
 @dataclass(frozen=True)
 class Branch:
@@ -14,7 +20,7 @@ class Branch:
 
     Attributes:
       name: The layer's attribute that holds the part. Users store parameters and states under it.
-      stored_as: The part's name within a layer of the checkpoint.
+      stored_as: The part's name within a layer of the checkpoint. It is empty if `renames` gives whole names.
       build: Makes the part from the model's width, the fields of `Settings`, `kernel_init` and `rngs`.
       renames: The checkpoint's own names for the part's modules. Modules with one name are joined into one tensor,
         in the order that they have here.
@@ -55,6 +61,9 @@ class Names:
       pieces: For a module that joins several, the names of its pieces. `save` writes the pieces. `load` takes the
         whole, or the pieces wherever they were cut.
       unread: The prefixes of the tensors that are no part of the language model, such as those of a vision tower.
+      matrices: For the last word of a stack's name, those of the matrices that it holds for each expert. So with
+        `{"down_proj": ["w2"]}`, `load` takes `experts.0.w2.weight` and so on in place of `experts.down_proj`.
+      stacked: Whether `save` writes the stacks, and not each expert's matrices.
     """
 
     embed: str = "model.embed_tokens"
@@ -63,6 +72,8 @@ class Names:
     aliases: Mapping[str, str] = field(default_factory=dict)
     pieces: Mapping[str, Sequence[str]] = field(default_factory=dict)
     unread: tuple[str, ...] = ()
+    matrices: Mapping[str, Sequence[str]] = field(default_factory=_MATRICES.copy)
+    stacked: bool = False
 
     def usual_spelling(self, name: str) -> str:
         for pattern, usual in self.aliases.items():
@@ -73,6 +84,11 @@ class Names:
         """The names of a tensor's pieces, if it may be stored in pieces."""
         cuts = ((whole, piece) for whole, pieces in self.pieces.items() for piece in pieces)
         return [name.replace(f".{whole}.", f".{piece}.") for whole, piece in cuts if f".{whole}." in name]
+
+    def matrices_of(self, name: str, experts: int) -> list[str]:
+        """The names of a stack's matrices in its own order, if it may be stored as those."""
+        module, _, last = name.rpartition(".")
+        return [f"{module}.{i}.{each}.weight" for i in range(experts) for each in self.matrices.get(last, ())]
 
 
 @dataclass(frozen=True)

@@ -8,19 +8,37 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from jax_ssm._core.checks import Arguments
 from jax_ssm._ops.project.api import Residual
 from jax_ssm.models._architecture import Stage
 from jax_ssm.models._state import LayerState
 from jax_ssm.nn._batch import Batch
 from jax_ssm.nn._norm import RMSNorm
-from jax_ssm.nn._part import Block, Capacity, Memory, Part
+from jax_ssm.nn._part import Block, Capacity, Memory, Output, Part, Routing
 from jax_ssm.nn._projection import Settings
 
 Policy = Callable[..., Any]  # of `jax.checkpoint`
+_POLICY_FACTORIES = (
+    "offload_dot_with_no_batch_dims",
+    "save_and_offload_only_these_names",
+    "save_any_names_but_these",
+    "save_anything_except_these_names",
+    "save_from_both_policies",
+    "save_only_these_names",
+)
+
+
+class Result(NamedTuple):
+    """Of a layer. `routings` has an entry for each of its routers, in a call without a state."""
+
+    x: Array
+    state: LayerState | None
+    routings: tuple[Routing, ...]
 
 
 class _Branch(NamedTuple):
@@ -96,15 +114,16 @@ class Layer(nnx.Module):
         needed |= {array for part in self.parts.values() for array in part.page_arrays}
         return needed == {name for name, value in (state.by_slot | state.by_page).items() if value is not None}
 
-    def __call__(self, x: Array, state: LayerState | None, batch: Batch) -> tuple[Array, LayerState | None]:
+    def __call__(self, x: Array, state: LayerState | None, batch: Batch) -> Result:
+        routings: tuple[Routing, ...] = ()
         for i, stage in enumerate(self.stages):
-            x, state = self._run_stage(stage, checkpoint_name(x, "residual") if i else x, state, batch)
-        return x, state
+            x, state, more = self._run_stage(stage, checkpoint_name(x, "residual") if i else x, state, batch)
+            routings += more
+        return Result(x, state, routings)
 
-    def _run_stage(
-        self, stage: _Stage, x: Array, state: LayerState | None, batch: Batch
-    ) -> tuple[Array, LayerState | None]:
+    def _run_stage(self, stage: _Stage, x: Array, state: LayerState | None, batch: Batch) -> Result:
         total = x if stage.post_norm is None else None
+        routings: tuple[Routing, ...] = ()
         for name, before, after in stage.branches:
             part: Part = getattr(self, name)
             # The part's last projection adds the residual.
@@ -116,10 +135,15 @@ class Layer(nnx.Module):
             output = part.forward(x if block.norm else before * x, memory, batch, block)
             if state is not None and output.memory is not None:
                 state = state.with_memory(name, output.memory)
+            routings += _routings_of(output)
             y = output.y.astype(x.dtype)
             total = after * y if total is None else y
         assert total is not None
-        return total if stage.post_norm is None else x + getattr(self, stage.post_norm)(total), state
+        return Result(total if stage.post_norm is None else x + getattr(self, stage.post_norm)(total), state, routings)
+
+
+def _routings_of(output: Output) -> tuple[Routing, ...]:
+    return () if output.routing is None else (output.routing,)
 
 
 def uses_slots(layers: Iterable[Layer]) -> bool:
@@ -130,9 +154,7 @@ def uses_pages(layers: Iterable[Layer]) -> bool:
     return any(part.page_arrays for layer in layers for part in layer.parts.values())
 
 
-def run_layer(
-    layer: Layer | Part, x: Any, state: LayerState | None, batch: Batch, *, remat: bool | Policy
-) -> tuple[Array, LayerState | None]:
+def run_layer(layer: Layer | Part, x: Any, state: LayerState | None, batch: Batch, *, remat: bool | Policy) -> Result:
     """Calls `layer` under its own `jit`, so that layers that are alike are traced once. XLA inlines the calls.
 
     A part in place of a layer gets no state, no norm and no residual, and its `x` is a list of copies of its input.
@@ -140,32 +162,40 @@ def run_layer(
     run: Callable[..., Any] = _recomputed(remat) if remat else _traced_once
     if batch.num_decoding and batch.slots is None and not isinstance(layer, Part) and uses_slots([layer]):
         run = _with_rows_as_slots
-    x, state, updates = run(layer, x, state, batch)
+    result, updates = run(layer, x, state, batch)
     if updates:
         variables = _variables(layer)
         for index, value in updates.items():
             variables[index].set_raw_value(value)
-    return x, state
+    return result
 
 
 @jax.jit
-def _traced_once(
-    layer: Layer | Part, x: Any, state: LayerState | None, batch: Batch
-) -> tuple[Array, LayerState | None, dict[int, Any]]:
+def _traced_once(layer: Layer | Part, x: Any, state: LayerState | None, batch: Batch) -> tuple[Result, dict[int, Any]]:
     """Also returns the variables that the call changed, such as the counter of an adapter's dropout."""
     variables = _variables(layer)
     before = [jax.tree.flatten(variable.get_raw_value()) for variable in variables]
     if isinstance(layer, Part):
-        x = layer.forward(x[0], None, batch, Block(copies=x[1:])).y
+        output = layer.forward(x[0], None, batch, Block(copies=x[1:]))
+        result = Result(output.y, None, _routings_of(output))
     else:
-        x, state = layer(x, state, batch)
+        result = layer(x, state, batch)
     after = [variable.get_raw_value() for variable in variables]
-    return x, state, {index: value for index, value in enumerate(after) if not _holds(value, *before[index])}
+    return result, {index: value for index, value in enumerate(after) if not _holds(value, *before[index])}
 
 
 def _holds(value: Any, leaves: list[Any], structure: Any) -> bool:
     """A variable's value may be a container that changes in place, as under `nnx.capture`."""
     return jax.tree.structure(value) == structure and all(map(operator.is_, jax.tree.leaves(value), leaves))
+
+
+def check_remat(check: Arguments, remat: Any) -> bool | Policy:
+    if not (callable(remat) or isinstance(remat, bool | np.bool_)):
+        check.fail(f"remat is {remat!r}. Pass True, False or a policy from jax.checkpoint_policies.", TypeError)
+    for name in _POLICY_FACTORIES:
+        if remat is getattr(jax.checkpoint_policies, name, None):
+            check.fail(f"remat is {name}, which makes a policy. Call it, and pass what it returns.", TypeError)
+    return remat if callable(remat) else bool(remat)
 
 
 @lru_cache(maxsize=16)

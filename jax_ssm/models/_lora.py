@@ -15,6 +15,7 @@ from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._ops.project.products import products
 from jax_ssm.models._model import CausalLM
+from jax_ssm.nn._experts import Experts
 from jax_ssm.nn._initializers import draw, fan_in_uniform
 from jax_ssm.nn._mesh import MeshAxes, Role, check_under_mesh, parameter, place
 from jax_ssm.nn._projection import Projection
@@ -64,7 +65,8 @@ def add_lora(
       rank: The columns of `A`, and the rows of `B`.
       alpha: By default `rank`.
       targets: A regular expression. A projection gets an adapter if `re.search` finds this in its dotted path, such as
-        `layers.2.mlp.out_proj`. By default, every projection in the layers gets one.
+        `layers.2.mlp.out_proj`. By default, every projection in the layers gets one. Routers and routed experts are
+        not projections, and cannot have adapters.
       rngs: For `A`.
 
     Examples:
@@ -85,6 +87,7 @@ def add_lora(
     check_under_mesh(check, model.settings.mesh_axes)
 
     pattern = _compile(check, targets)
+    _refuse_routed(check, pattern, sites)
     candidates = [site for site in sites if isinstance(site.module, Projection) or _is_adapter(site.module)]
     if not (chosen := [site for site in candidates if pattern.search(site.path)]):
         examples = {site.path.split(".", 2)[-1]: site.path for site in reversed(candidates)}
@@ -170,6 +173,18 @@ def _sites(check: Arguments, model: CausalLM) -> list[_Site]:
                     yield from below(child, site.path, (*ancestors, id(child)))
 
     return list(below(model.layers, "layers", (id(model), id(model.layers))))
+
+
+def _refuse_routed(check: Arguments, pattern: re.Pattern[str], sites: list[_Site]) -> None:
+    """Refuses a pattern that names a router or routed experts. One for a whole layer or MLP just passes them by."""
+    for site in sites:
+        if isinstance(site.module, Experts) and not pattern.search(f"{site.path}."):
+            for path in ("router", "router.kernel", "routed", "routed.in_kernel", "routed.out_kernel"):
+                if any(path.partition(".")[0] in found[0] for found in pattern.finditer(f"{site.path}.{path}")):
+                    check.fail(
+                        f"targets is {pattern.pattern!r}, which names {site.path}.{path}, but routers and routed "
+                        "experts cannot have adapters. Leave them out. To tune them, train their own parameters."
+                    )
 
 
 def _is_adapter(module: Any) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -23,7 +24,7 @@ from jax_ssm._ops.cross_entropy.api import check_weights, linear_cross_entropy, 
 from jax_ssm.models import _families
 from jax_ssm.models._checkpoint.config import Config, parse_json
 from jax_ssm.models._checkpoint.source import Source
-from jax_ssm.models._layer import Layer, Policy, run_layer
+from jax_ssm.models._layer import Layer, Policy, check_remat, run_layer
 from jax_ssm.models._requests import locate_memory, locate_tokens
 from jax_ssm.models._resize import resize_vocabulary
 from jax_ssm.models._state import LayerState, Pool, State
@@ -33,7 +34,7 @@ from jax_ssm.models._vocabulary import Embedding, cross_entropy
 from jax_ssm.nn._batch import Batch, check_batch
 from jax_ssm.nn._mesh import MeshAxes, zeros
 from jax_ssm.nn._norm import RMSNorm
-from jax_ssm.nn._part import Capacity
+from jax_ssm.nn._part import Capacity, Routing
 from jax_ssm.nn._projection import Settings
 
 StateOrPool = TypeVar("StateOrPool", State, Pool)
@@ -82,9 +83,7 @@ class CausalLM(nnx.Module):
         self.dtype = held if dtype is None else _floating_dtype(check, "dtype", dtype)
         self.settings = settings = Settings(self.dtype, held, mesh_axes, implementation)
         settings.check(check)
-        if not (callable(remat) or isinstance(remat, bool | np.bool_)):
-            check.fail(f"remat is {remat!r}. Pass True, False or a policy from jax.checkpoint_policies.", TypeError)
-        self.remat = remat if callable(remat) else bool(remat)
+        self.remat = check_remat(check, remat)
         self.vocabulary, self.width = plan.vocabulary, plan.width
         self.embedding_multiplier, self.logit_multiplier = plan.embedding_multiplier, plan.logit_multiplier
 
@@ -150,7 +149,7 @@ class CausalLM(nnx.Module):
         ids = check.indices("tokens", tokens, "bt")
         if not 0 < (temperature := check.real("temperature", temperature)) < math.inf:
             check.fail(f"temperature is {temperature}, but must be positive and finite. For the model's own, pass 1.")
-        hidden, batch = self._read(check, ids, embeddings, lengths, segment_ids, time_axis_name)
+        hidden, batch, _ = self._read(check, ids, embeddings, lengths, segment_ids, time_axis_name)
         losses = self._cross_entropy(hidden, self._labels(ids, batch), None, temperature)
         return from_predecessor(-losses, batch, 0)
 
@@ -170,7 +169,8 @@ class CausalLM(nnx.Module):
         Args:
           tokens: Whole sequences. The model shifts them to make its labels.
           weights: The weight of each token where it is predicted, such as a mask of the assistant's tokens.
-          balance: Static. Multiplies the load-balancing loss of the routers, in a model that has any.
+          balance: Static. Adds this multiple of the routers' load-balancing loss, in a model that has any. That loss
+            pools all the layers and all the real tokens, whatever their `weights`.
           embeddings: As for `hidden`. `tokens` are still the labels.
           lengths: The real tokens of each row, which come first.
           segment_ids: The documents of packed rows, and negative for padding. No token is predicted from another's.
@@ -182,11 +182,15 @@ class CausalLM(nnx.Module):
         given = None if weights is None else check_weights(check, weights, wide, "bt")
         if not 0 <= (balance := check.real("balance", balance)) < math.inf:
             check.fail(f"balance is {balance}, but must be finite and not negative.")
-        hidden, batch = self._read(check, ids, embeddings, lengths, segment_ids, time_axis_name)
+        hidden, batch, routings = self._read(check, ids, embeddings, lengths, segment_ids, time_axis_name)
         labels = self._labels(ids, batch)
         factors = (labels >= 0).astype(wide) if given is None else from_successor(given, batch, 0)
         sums = self._cross_entropy(hidden, labels, factors), factors.sum()
-        return mean(*(sums if time_axis_name is None else lax.psum(sums, time_axis_name)))
+        loss = mean(*_over_time(sums, batch))
+        if not (balance and routings):
+            return loss
+        pooled: Routing = jax.tree.map(lambda *each: sum(each), *routings)
+        return loss + balance * _over_time(pooled, batch).balance()
 
     def head(self, hidden: Float[ArrayLike, "*rows width"]) -> Float[Array, "*rows vocabulary"]:
         """Float32 logits from the result of `hidden`."""
@@ -213,15 +217,19 @@ class CausalLM(nnx.Module):
         lengths: ArrayLike | None,
         segment_ids: ArrayLike | None,
         time_axis_name: str | None,
-    ) -> tuple[Array, Batch]:
+    ) -> tuple[Array, Batch, tuple[Routing, ...]]:
         """Checks the options of `hidden`, and runs the layers."""
         check.names["d"], check.sizes["d"] = "width", self.width
         x = check.optional("embeddings", embeddings, "btd")
         batch = check_batch(check, lengths=lengths, segment_ids=segment_ids, time_axis_name=time_axis_name)
-        if x is not None:
-            return _run_embedded(self, batch.zero_padding(gathered(x, 2)), None, batch)[0], batch
-        assert tokens is not None
-        return run_layers(self, tokens, None, batch)[0], batch
+        if x is None:
+            assert tokens is not None
+            stream = _start(self, _embed(self, tokens, batch))
+        else:
+            stream = _start(self, batch.zero_padding(gathered(x, 2)))
+        for layer in self.layers:
+            stream = stream.through_layer(layer, batch, self.remat)
+        return batch.zero_padding(stream.through_norm(self.norm, self.settings)), batch, stream.routings
 
     def _labels(self, tokens: Array, batch: Batch) -> Array:
         """Each token's successor, or -1. A negative token is outside the vocabulary, and must not pass for ignored."""
@@ -324,26 +332,27 @@ class CausalLM(nnx.Module):
 
 
 def run_layers(
-    model: CausalLM, tokens: Array, states: tuple[LayerState, ...] | None, batch: Batch
+    model: CausalLM, tokens: Array, states: tuple[LayerState, ...], batch: Batch
 ) -> tuple[Array, tuple[Any, ...]]:
     """The hidden features after the final norm, and each layer's new state."""
-    real = batch.real_tokens(tokens.shape[1])
-    return _run_embedded(model, model.embed(tokens if real is None else jnp.where(real, tokens, 0)), states, batch)
-
-
-def _run_embedded(
-    model: CausalLM, x: Array, states: tuple[LayerState, ...] | None, batch: Batch
-) -> tuple[Array, tuple[Any, ...]]:
-    x = x.astype(at_least_float32(model.dtype)) * model.embedding_multiplier
-    stream, finals = Stream(x), []
-    for layer, state in zip(model.layers, states or [None] * len(model.layers), strict=True):
-        if states is None:
-            stream, final = stream.through_layer(layer, batch, model.remat), None
-        else:
-            x, final = run_layer(layer, stream.x, state, batch, remat=False)
-            stream = Stream(x)
+    x, finals = _start(model, _embed(model, tokens, batch)).x, []
+    for layer, state in zip(model.layers, states, strict=True):
+        x, final, _ = run_layer(layer, x, state, batch, remat=False)
         finals.append(final)
-    return batch.zero_padding(stream.through_norm(model.norm, model.settings)), tuple(finals)
+    return batch.zero_padding(Stream(x).through_norm(model.norm, model.settings)), tuple(finals)
+
+
+def _embed(model: CausalLM, tokens: Array, batch: Batch) -> Array:
+    real = batch.real_tokens(tokens.shape[1])
+    return model.embed(tokens if real is None else jnp.where(real, tokens, 0))
+
+
+def _start(model: CausalLM, embeddings: Array) -> Stream:
+    return Stream(embeddings.astype(at_least_float32(model.dtype)) * model.embedding_multiplier)
+
+
+def _over_time(sums: Any, batch: Batch) -> Any:
+    return sums if batch.time_axis_name is None else lax.psum(sums, batch.time_axis_name)
 
 
 def last_real(hidden: Array, batch: Batch) -> Array:

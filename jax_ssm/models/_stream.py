@@ -14,19 +14,22 @@ from jax_ssm.models._layer import Layer, Policy, run_layer
 from jax_ssm.nn._batch import Batch
 from jax_ssm.nn._mesh import shards
 from jax_ssm.nn._norm import RMSNorm
+from jax_ssm.nn._part import Routing
 from jax_ssm.nn._projection import Settings
 
 
 class Stream(NamedTuple):
-    """The residual stream is `x + multiplier · y`."""
+    """The residual stream is `x + multiplier · y`. `routings` are those of the routers that it has passed."""
 
     x: Array
     y: Array | None = None
     multiplier: float = 1.0
+    routings: tuple[Routing, ...] = ()
 
     def through_layer(self, layer: Layer, batch: Batch, remat: bool | Policy) -> "Stream":
         if not _is_plain(layer, self.x):
-            return Stream(run_layer(layer, self._total(), None, batch, remat=remat)[0])
+            x, _, routings = run_layer(layer, self._total(), None, batch, remat=remat)
+            return Stream(x, routings=self.routings + routings)
         stream = self
         for stage in layer.stages:
             assert stage.norm is not None
@@ -36,7 +39,8 @@ class Stream(NamedTuple):
             # The shards should add their gradients up before they exchange them.
             if shards(part.settings.mesh_axes) > 1:
                 normed = normed[:1]
-            stream = Stream(x, run_layer(part, normed, None, batch, remat=remat)[0], after)
+            y, _, routings = run_layer(part, normed, None, batch, remat=remat)
+            stream = Stream(x, y, after, stream.routings + routings)
         return stream
 
     def through_norm(self, norm: RMSNorm, settings: Settings) -> Array:

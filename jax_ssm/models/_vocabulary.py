@@ -5,10 +5,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._ops.project.products import precision
 from jax_ssm.nn._initializers import draw
-from jax_ssm.nn._mesh import explicit_sharding, parameter, place, split_if_even
+from jax_ssm.nn._mesh import check_under_mesh, explicit_sharding, parameter, place, split_if_even
 from jax_ssm.nn._projection import Settings
 
 
@@ -27,6 +28,8 @@ class Embedding(nnx.Module):
         """A token outside the vocabulary gives NaN."""
         table = place(self.embedding[...], self.mesh_axes, self.role, None)
         sharding = explicit_sharding(tokens, self.mesh_axes, ..., ..., None)
+        if sharding is None and any(jax.typeof(table).sharding.spec):
+            check_under_mesh(Arguments("CausalLM"), self.mesh_axes)
         return table.at[tokens].get(mode="fill", wrap_negative_indices=False, out_sharding=sharding)
 
     def attend(self, x: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
@@ -26,7 +27,7 @@ from jax_ssm.nn._mlp import MLP
 from jax_ssm.nn._norm import check_epsilon
 from jax_ssm.nn._part import Block, Memory, Output, Part, Routing
 from jax_ssm.nn._projection import Projection, Settings
-from jax_ssm.nn._tensor import Tensor
+from jax_ssm.nn._tensor import Stack, Tensor, weight_and_bias
 
 
 class Experts(Part):
@@ -175,7 +176,21 @@ class Experts(Part):
         return Output(add_residual(y, *split_residual(block.residual)), routing=routing)
 
     def tensors(self) -> Iterator[Tensor]:
-        raise NotImplementedError
+        """Under Qwen's names, and Nemotron's for what Qwen lacks."""
+        router, routed = self.router, self.routed
+        yield Tensor("gate.weight", [router.kernel], "matrix")
+        if router.selection_bias is not None:
+            yield Tensor("gate.e_score_correction_bias", [router.selection_bias])
+        inward = "gate_up_proj" if routed.gated else "up_proj"
+        yield Stack(f"experts.{inward}", [routed.in_kernel], runs=1 + routed.gated)
+        yield Stack("experts.down_proj", [routed.out_kernel])
+        if self.shared is not None:
+            yield from (replace(tensor, name=f"shared_expert.{tensor.name}") for tensor in self.shared.tensors())
+        if router.shared_gate is not None:
+            yield Tensor("shared_expert_gate.weight", [router.shared_gate], "matrix")
+        if self.latent_in is not None:
+            yield from weight_and_bias("fc1_latent_proj", self.latent_in)
+            yield from weight_and_bias("fc2_latent_proj", self.latent_out)
 
     def _add_shared(self, copies: list[Array], gate: Array | None, residual: Array | Residual | None) -> Array:
         """The gate multiplies the activation, which is narrower than the output."""

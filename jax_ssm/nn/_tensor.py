@@ -18,7 +18,7 @@ class Tensor:
     """
 
     name: str
-    parts: Sequence[nnx.Param]
+    parts: Sequence[nnx.Variable]
     layout: Literal["same", "matrix", "taps"] = "same"
     runs: int = 1
 
@@ -45,6 +45,34 @@ class Tensor:
 
     def _by_run(self, x: np.ndarray) -> np.ndarray:
         return x.reshape(self.runs, len(x) // self.runs, *x.shape[1:])
+
+
+@dataclass(frozen=True)
+class Stack(Tensor):
+    """A matrix for each expert. The one part is `(experts, in, out)`, and the tensor is `(experts, out, in)`.
+
+    Attributes:
+      runs: The tensor holds this many matrices for each expert, one after another, such as a gate's and an up
+        projection's. The part's columns alternate between them.
+    """
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        [(experts, inputs, outputs)] = (part.shape for part in self.parts)
+        return experts, outputs, inputs
+
+    def split(self, stored: np.ndarray) -> list[np.ndarray]:
+        """`stored` may hold only some of the experts."""
+        return [_transpose_rows(stored, self.runs).swapaxes(1, 2)]
+
+    def join(self) -> np.ndarray:
+        rows = np.asarray(self.parts[0][...].swapaxes(1, 2))
+        return np.ascontiguousarray(_transpose_rows(rows, self.shape[1] // self.runs))
+
+
+def _transpose_rows(x: np.ndarray, runs: int) -> np.ndarray:
+    """Cuts axis 1 into equal runs, and takes the first row of every run, then the second, and so on."""
+    return x.reshape(len(x), runs, -1, x.shape[2]).swapaxes(1, 2).reshape(x.shape)
 
 
 def weight_and_bias(name: str, *modules: Any, layout: Literal["matrix", "taps"] = "matrix") -> Iterator[Tensor]:

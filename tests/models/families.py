@@ -5,6 +5,7 @@ import numpy as np
 from flax import nnx
 
 from jax_ssm import models
+from jax_ssm.nn._experts_router import SelectionBias
 from tests.support.layers import randomized
 
 VOCABULARY = 40
@@ -134,7 +135,51 @@ _OWN = {
         },
     },
 }
-CONFIGS = {name: {"model_type": name} | _SHARED | own for name, own in _OWN.items()}
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+_QWEN_EXPERTS = _OWN["qwen3_5_text"] | _EXPERTS | {"shared_expert_intermediate_size": 20}
+_NEMOTRON_EXPERTS = _OWN["nemotron_h"] | {
+    "model_type": "nemotron_h",
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 12,
+    "moe_shared_expert_intermediate_size": 20,
+    "routed_scaling_factor": 2.5,
+}
+# Those that share their mixers with a family above have few of them, since each costs seconds to compile.
+_WITH_EXPERTS = {
+    "qwen3_5_moe_text": _QWEN_EXPERTS,
+    "qwen3_next": _QWEN_EXPERTS
+    | {"rope_parameters": {"rope_theta": 50.0}, "decoder_sparse_step": 2, "norm_topk_prob": False},
+    "lfm2_moe": _ATTENTION
+    | _EXPERTS
+    | {
+        "layer_types": ["full_attention", "conv"],
+        "num_dense_layers": 1,
+        "routed_scaling_factor": 1.5,
+        "norm_eps": 1e-2,
+    },
+    "nemotron_h with experts": _NEMOTRON_EXPERTS
+    | {"num_hidden_layers": 2, "hybrid_override_pattern": "EE", "n_group": 4, "topk_group": 2},
+    "nemotron_h with latent experts": _NEMOTRON_EXPERTS
+    | {"hybrid_override_pattern": "ME-", "moe_latent_size": 8, "mlp_bias": True, "norm_topk_prob": False},
+    "granitemoehybrid with experts": _OWN["granitemoehybrid"]
+    | {
+        "model_type": "granitemoehybrid",
+        "layer_types": ["attention"] * 2,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 3,
+    },
+    "jamba with experts": _OWN["jamba"]
+    | {
+        "model_type": "jamba",
+        "attn_layer_period": 1,
+        "num_experts": 5,
+        "num_experts_per_tok": 3,
+        "expert_layer_offset": 0,
+    },
+}
+WITH_EXPERTS = list(_WITH_EXPERTS)
+CONFIGS = {name: {"model_type": name} | _SHARED | own for name, own in (_OWN | _WITH_EXPERTS).items()}
 
 
 def random_model(family, changes=None, **options):
@@ -142,8 +187,9 @@ def random_model(family, changes=None, **options):
         return models.CausalLM(CONFIGS[family] | (changes or {}), **options, rngs=nnx.Rngs(0))
 
     model = randomized(build)
-    if nnx.state(model, nnx.Not(nnx.Param)):  # such as RoPE's frequencies, which must be those of the config
-        nnx.update(model, jax.jit(lambda: nnx.state(build(), nnx.Not(nnx.Param)))())
+    derived = nnx.Not((nnx.Param, SelectionBias))  # such as RoPE's frequencies, which must be those of the config
+    if nnx.state(model, derived):
+        nnx.update(model, jax.jit(lambda: nnx.state(build(), derived))())
     return model
 
 

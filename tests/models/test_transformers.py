@@ -26,6 +26,9 @@ def fill_and_save(model, folder, **options):
     model.eval().requires_grad_(False)
     for name, weight in model.named_parameters():
         weight.normal_(0 if weight.ndim > 1 or "bias" in name else 0.75, 0.5 if "embed" in name else 0.25)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("expert_bias", "e_score_correction_bias")):
+            buffer.normal_(0, 0.25)
     model.save_pretrained(folder, **options)
     return model
 

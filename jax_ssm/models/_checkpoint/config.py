@@ -112,8 +112,6 @@ class Config:
         if depth not in (None, len(items)):
             self.check.fail(f"the config's {key} has {len(items)} layers, but its num_hidden_layers is {depth}.")
         for item in items:
-            if item in ("E", "moe"):
-                self.check.fail(f"the config's {key} has layers of experts ({item!r}), which jax_ssm does not support.")
             if not isinstance(item, str) or item not in kinds:
                 self.check.fail(f"the config's {key} has {item!r}, but jax_ssm supports only {', '.join(kinds)}.")
         return [kinds[item] for item in items]

@@ -107,7 +107,7 @@ def _is_stateful(node: Any) -> bool:
 
 def _is_numeric(node: Any) -> bool:
     """Whether this is a constant such as an epsilon, a window or a flag."""
-    return type(node) in (bool, int, float) or (type(node) is tuple and bool(node) and all(map(_is_numeric, node)))
+    return type(node) in (bool, int, float) or (isinstance(node, tuple) and bool(node) and all(map(_is_numeric, node)))
 
 
 def _is_option(path: str) -> bool:

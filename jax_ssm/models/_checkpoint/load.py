@@ -5,16 +5,11 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-import jax
-import numpy as np
 from flax import nnx
-from jax import Array
-from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
-from tqdm.auto import tqdm
 
 from jax_ssm._core.call import Implementation
 from jax_ssm._core.checks import Arguments
@@ -22,18 +17,16 @@ from jax_ssm.models import _families
 from jax_ssm.models._architecture import Architecture
 from jax_ssm.models._checkpoint.abstract import abstract_model, derived_values
 from jax_ssm.models._checkpoint.config import Config, parse_json
-from jax_ssm.models._checkpoint.differences import DTYPES
 from jax_ssm.models._checkpoint.folder import open_folder
+from jax_ssm.models._checkpoint.matching import by_name, match
+from jax_ssm.models._checkpoint.placing import check_room, read_weights
 from jax_ssm.models._checkpoint.source import COMPANIONS, CONFIG, Source
-from jax_ssm.models._checkpoint.tensors import HEAD, tensors_of
+from jax_ssm.models._checkpoint.tensors import tensors_of
 from jax_ssm.models._checkpoint.weights import Stored, find_weights, open_weights
 from jax_ssm.models._families.original import modernize
 from jax_ssm.models._layer import Policy
 from jax_ssm.models._model import CausalLM
 from jax_ssm.nn import MeshAxes
-from jax_ssm.nn._tensor import Tensor
-
-_DERIVED = ".rotary_emb.inv_freq"  # older checkpoints store this, though it follows from the config
 
 
 def load(
@@ -48,8 +41,9 @@ def load(
 ) -> CausalLM:
     """Opens a checkpoint in the form of `transformers`, or of the Mamba authors' code.
 
-    The config is checked before any weight is downloaded, and every name and shape before any weight is read. The
-    weights then go to the devices one tensor at a time. Of a multimodal checkpoint, only the language model is read.
+    The config is checked before any weight is downloaded, and every name and shape before any weight is read. So is
+    the room on the devices. The weights then go there one tensor at a time. Of a multimodal checkpoint, only the
+    language model is read.
 
     Args:
       folder_or_hub_id: A folder with a `config.json`, or a name on the Hugging Face hub.
@@ -66,6 +60,7 @@ def load(
     options = {name: value for name, value in given.items() if value is not None} | {"remat": remat}
     for name in sorted(options.keys() & {"dtype", "param_dtype"}):
         check.floating_dtype(name, options[name])
+    sharded = mesh_axes is not None
 
     with open_folder(check, folder_or_hub_id, revision) as folder:
         if not folder.has(CONFIG):
@@ -77,7 +72,9 @@ def load(
         Source(json.dumps(config), companions).end_tokens(check)
         files = find_weights(check, folder, config, plan.names.unread)
         if not all(map(folder.is_on_disk, files.names)):
-            abstract_model(config, **options)  # the layers have checks of their own
+            # The layers have checks of their own. No checkpoint's dtype is narrower than this one.
+            smallest = abstract_model(config, **{"param_dtype": "bfloat16"} | options)
+            check_room(check, tensors_of(smallest, plan), sharded=sharded)
 
         with open_weights(check, folder, files) as everything:
             listed = [each for each in everything if not each.name.startswith(plan.names.unread)]
@@ -85,14 +82,13 @@ def load(
                 check.fail(f"the weight files of {folder} hold no tensor of the language model.")
             layers = {number for each in listed for number in re.findall(r"\blayers\.(\d+)\.", each.name)}
             _describe(Config(check, values, len(layers)))  # quicker than building layers that the checkpoint lacks
-            stored = _by_name(check, listed, plan)
+            stored = by_name(check, listed, plan)
             options.setdefault("param_dtype", _main_dtype(stored))
             model = abstract_model(config, **options)
             tensors = tensors_of(model, plan)
-            for tensor in tensors:
-                _join_pieces(check, stored, tensor.name, plan.names.pieces_of(tensor.name))
-            _check_tensors(check, tensors, stored)
-            _read_weights(tensors, stored, sharded=mesh_axes is not None)
+            stored = match(check, tensors, stored, plan.names)
+            check_room(check, tensors, sharded=sharded)
+            read_weights(check, tensors, stored, sharded=sharded)
 
     nnx.update(model, derived_values(model, tensors, **options))
     model.source = dataclasses.replace(model.source, files=companions)
@@ -108,70 +104,3 @@ def _describe(config: Config) -> tuple[dict[str, Any], Architecture]:
 def _main_dtype(stored: Mapping[str, Stored]) -> str:
     name = max(stored.values(), key=lambda each: math.prod(each.shape)).dtype
     return "float32" if name == "float64" else name
-
-
-def _by_name(check: Arguments, listed: Sequence[Stored], plan: Architecture) -> dict[str, Stored]:
-    """The stored tensors by the names that `save` would write."""
-    stored: dict[str, Stored] = {}
-    for each in listed:
-        name = plan.names.usual_spelling(each.name)
-        if name.endswith(_DERIVED):
-            continue
-        if each.dtype not in DTYPES:
-            check.fail(f"{each.name} has dtype {each.dtype}, but quantised weights are not supported.")
-        if name in stored:
-            check.fail(f"the checkpoint holds {name} twice: in {stored[name].file.name} and in {each.file.name}.")
-        stored[name] = each
-
-    if plan.tied and HEAD in stored:  # a tied pair may be stored under either name, or under both
-        head = stored.pop(HEAD)
-        embedding = stored.setdefault(f"{plan.names.embed}.weight", head)
-        if embedding is not head and not np.array_equal(head.read(), embedding.read()):
-            check.fail(f"{HEAD} differs from {embedding.name}, but the config ties them. Untie them in the config.")
-    return stored
-
-
-def _join_pieces(check: Arguments, stored: dict[str, Stored], name: str, pieces: Sequence[str]) -> None:
-    """Puts the tensor in place of its pieces. `transformers` cuts equal pieces, whatever the sizes of the parts."""
-    if name in stored or stored.keys().isdisjoint(pieces):
-        return
-    if missing := [piece for piece in pieces if piece not in stored]:
-        check.fail(f"the checkpoint lacks {_some(missing)}, which its config calls for.")
-    first, *_ = found = [stored.pop(piece) for piece in pieces]
-    label = " + ".join(each.name for each in found)
-    if not all(each.shape and each.shape[1:] == first.shape[1:] for each in found):
-        check.fail(f"{label} have shapes {[each.shape for each in found]}, which cannot be joined along axis 0.")
-    shape = (sum(each.shape[0] for each in found), *first.shape[1:])
-    stored[name] = first._replace(name=label, shape=shape, read=lambda: np.concatenate([x.read() for x in found]))
-
-
-def _check_tensors(check: Arguments, tensors: Sequence[Tensor], stored: Mapping[str, Stored]) -> None:
-    needed = [tensor.name for tensor in tensors]
-    if missing := [name for name in needed if name not in stored]:
-        check.fail(f"the checkpoint lacks {_some(missing)}, which its config calls for.")
-    if extra := sorted(stored.keys() - needed):
-        check.fail(f"the checkpoint has {_some(extra)}, which its config has no place for.")
-    for tensor in tensors:
-        name, shape = stored[tensor.name].name, stored[tensor.name].shape
-        if shape != tensor.shape:
-            check.fail(f"{name} has shape {shape}, but the sizes in the config make it {tensor.shape}.")
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-
-
-def _read_weights(tensors: Sequence[Tensor], stored: Mapping[str, Stored], sharded: bool) -> None:
-    total = sum(tensor.nbytes for tensor in tensors)
-    with tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, leave=False, delay=0.5) as progress:
-        for tensor in tensors:
-            for part, value in zip(tensor.parts, tensor.split(stored[tensor.name].read()), strict=True):
-                part.set_raw_value(_place(value.astype(part.dtype, copy=False), part, sharded).block_until_ready())
-            progress.update(tensor.nbytes)
-
-
-def _place(value: np.ndarray, variable: nnx.Variable, sharded: bool) -> Array:
-    if not sharded:
-        return jax.device_put(value)
-    sharding = NamedSharding(jax.sharding.get_mesh(), PartitionSpec(*variable.get_metadata("out_sharding", ())))
-    return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)

@@ -7,11 +7,12 @@ import secrets
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 from safetensors.numpy import save_file
 
 from jax_ssm._core.checks import Arguments
 from jax_ssm.models import _families
-from jax_ssm.models._architecture import Architecture
+from jax_ssm.models._architecture import Architecture, Names
 from jax_ssm.models._checkpoint import hub, staging
 from jax_ssm.models._checkpoint.abstract import abstract_model, derived_values
 from jax_ssm.models._checkpoint.config import Config
@@ -22,7 +23,7 @@ from jax_ssm.models._checkpoint.tensors import in_pieces, tensors_of
 from jax_ssm.models._checkpoint.unread import unread_tensors
 from jax_ssm.models._lora import adapter_paths
 from jax_ssm.models._model import CausalLM
-from jax_ssm.nn._tensor import Tensor
+from jax_ssm.nn._tensor import Stack, Tensor
 
 _SHARD_BYTES = 4 << 30
 _FAULTS_SHOWN = 4
@@ -59,7 +60,7 @@ def save(model: CausalLM, folder: str | os.PathLike[str]) -> None:
             _write(staged / name, data)
         for name in _tokenizer_to_keep(staged, target):
             _write(staged / name, (target / name).read_bytes())
-        _write_weights(tensors, staged)
+        _write_weights(tensors, plan.names, staged)
 
 
 def checked_target(model: CausalLM, folder: str | os.PathLike[str]) -> Path:
@@ -104,17 +105,29 @@ def _write(path: Path, data: bytes) -> None:
     path.write_bytes(data)
 
 
-def _write_weights(tensors: Sequence[Tensor], folder: Path) -> None:
+def _write_weights(tensors: Sequence[Tensor], names: Names, folder: Path) -> None:
     shards = list(_shards(tensors))
     tag = secrets.token_hex(4)  # so that a new shard never takes the name of a file that is already there
     weight_map: dict[str, str] = {}
     for i, shard in enumerate(shards):
         file = WEIGHTS if len(shards) == 1 else f"model-{tag}-{i + 1:05}-of-{len(shards):05}.safetensors"
-        save_file({tensor.name: tensor.join() for tensor in shard}, folder / file, metadata={"format": "pt"})
-        weight_map |= {tensor.name: file for tensor in shard}
+        weight_map |= dict.fromkeys(_write_shard(shard, names, folder / file), file)
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(tensor.nbytes for tensor in tensors)}, "weight_map": weight_map}
         (folder / INDEX).write_text(json.dumps(index, indent=2))
+
+
+def _write_shard(tensors: Sequence[Tensor], names: Names, path: Path) -> list[str]:
+    """Returns the names that it wrote. The host holds only this shard."""
+    arrays: dict[str, np.ndarray] = {}
+    for tensor in tensors:
+        if isinstance(tensor, Stack) and not names.stacked:
+            matrices = names.matrices_of(tensor.name, tensor.shape[0])
+            arrays |= zip(matrices, tensor.join().reshape(len(matrices), -1, tensor.shape[2]), strict=True)
+        else:
+            arrays[tensor.name] = tensor.join()
+    save_file(arrays, path, metadata={"format": "pt"})
+    return list(arrays)
 
 
 def _shards(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:

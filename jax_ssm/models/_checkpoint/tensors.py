@@ -1,5 +1,6 @@
 """Lists a model's tensors under the names that its family's checkpoints give them."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -41,10 +42,15 @@ def _of_layer(layer: Layer, stages: Sequence[Stage]) -> Iterator[Tensor]:
 def _of_branch(part: Part, branch: Branch) -> Iterator[Tensor]:
     order = {module: i for i, module in enumerate(branch.renames)}
     tensors: dict[str, Tensor] = {}
-    for tensor in sorted(part.tensors(), key=lambda each: order.get(each.name.partition(".")[0], -1)):
-        module, dot, rest = tensor.name.partition(".")
-        module = branch.renames.get(module, module)
-        name = f"{branch.stored_as}.{module}{dot}{rest}"
+    for tensor in sorted(part.tensors(), key=lambda each: order.get(_module_of(each), -1)):
+        own = _module_of(tensor)
+        module = branch.renames.get(own, own)
+        name = f"{branch.stored_as}.{module}{tensor.name.removeprefix(own)}".removeprefix(".")
         parts = [*(tensors[name].parts if name in tensors else ()), *tensor.parts]
         tensors[name] = replace(tensor, name=name, parts=parts, runs=branch.interleaved.get(module, tensor.runs))
     yield from tensors.values()
+
+
+def _module_of(tensor: Tensor) -> str:
+    """A tensor that is no module's weight or bias stands for itself."""
+    return re.sub(r"\.(weight|bias)$", "", tensor.name)

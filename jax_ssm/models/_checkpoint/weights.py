@@ -60,7 +60,7 @@ def find_weights(
 
 @contextlib.contextmanager
 def open_weights(check: Arguments, folder: Folder, files: WeightFiles) -> Iterator[list[Stored]]:
-    """Each file is opened once and mapped into memory, so its list of tensors is parsed once."""
+    """Each file is opened once, so its list of tensors is parsed once."""
     with contextlib.ExitStack() as stack:
         tensors: list[Stored] = []
         for path in folder.fetch(files.names):
@@ -86,7 +86,8 @@ def _shards(check: Arguments, folder: Folder, index: str, unread: tuple[str, ...
 
 def _open_safetensors(check: Arguments, file: Path, stack: contextlib.ExitStack) -> Iterator[Stored]:
     try:
-        shard = stack.enter_context(safe_open(file, "numpy"))
+        # The pages of a mapped file would count as this process's memory until the file is closed.
+        shard = stack.enter_context(safe_open(file, "numpy", backend="pread"))
     except SafetensorError as error:
         _explain_damage(check, file, error)
     for name in shard.keys():  # noqa: SIM118 (it is not a mapping)

@@ -12,6 +12,7 @@ from jax_ssm.models._families import (
     granite,
     jamba,
     lfm2,
+    lfm2_moe,
     lfm3,
     llama,
     mamba,
@@ -22,6 +23,7 @@ from jax_ssm.models._families import (
     qwen2,
     qwen3,
     qwen3_5,
+    qwen3_next,
 )
 
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
@@ -31,6 +33,7 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "granitemoehybrid": granite.describe,
     "jamba": jamba.describe,
     "lfm2": lfm2.describe,
+    "lfm2_moe": lfm2_moe.describe,
     "lfm3": lfm3.describe,
     "llama": llama.describe,
     "mamba": mamba.describe,
@@ -41,13 +44,17 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "qwen2": qwen2.describe,
     "qwen3": qwen3.describe,
     "qwen3_5": qwen3_5.describe,
+    "qwen3_5_moe": qwen3_5.describe_moe,
+    "qwen3_5_moe_text": qwen3_5.describe_moe,
     "qwen3_5_text": qwen3_5.describe,
+    "qwen3_next": qwen3_next.describe,
 }
 
 
 def language_model(config: Config) -> dict[str, Any]:
     """The config's values or, if it is multimodal, those of a text-only checkpoint of its language model."""
-    return qwen3_5.text_only(config) if config.values.get("model_type") == "qwen3_5" else dict(config.values)
+    is_multimodal = config.values.get("model_type") in ("qwen3_5", "qwen3_5_moe")
+    return qwen3_5.text_only(config) if is_multimodal else dict(config.values)
 
 
 def describe(config: Config) -> Architecture:

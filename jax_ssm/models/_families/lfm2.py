@@ -1,5 +1,6 @@
 """LFM2: a gated short convolution or attention, and then an MLP."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +15,12 @@ NAMES = Names(final_norm="model.embedding_norm")
 
 
 def describe(config: Config) -> Architecture:
-    epsilon, depth = config.nonnegative("norm_eps", 1e-5), config.depth("num_hidden_layers")
+    return hybrid(config, [feed_forward(_mlp_size(config))] * config.depth("num_hidden_layers"), NAMES)
+
+
+def hybrid(config: Config, mlps: Sequence[Branch], names: Names) -> Architecture:
+    """A layer for each of `mlps`."""
+    epsilon, depth = config.nonnegative("norm_eps", 1e-5), len(mlps)
     rope = read_rope(config, parts.head_dim(config), base=1e6)
     attention = replace(
         parts.attention(config, kv_heads=8, rope=rope, qk_norm="head", epsilon=epsilon, use_bias=False),
@@ -26,14 +32,16 @@ def describe(config: Config) -> Architecture:
     else:
         attending = config.layer_indices("full_attn_idxs", range(depth))
         mixers = [attention if i in attending else conv for i in range(depth)]
-    mlp = parts.mlp_stage(feed_forward(_mlp_size(config)), "ffn_norm")
     return Architecture(
         vocabulary=config.size("vocab_size"),
         width=config.size("hidden_size"),
-        layers=[[parts.mixer_stage(mixer, norm="operator_norm"), mlp] for mixer in mixers],
+        layers=[
+            [parts.mixer_stage(mixer, norm="operator_norm"), parts.mlp_stage(mlp, "ffn_norm")]
+            for mixer, mlp in zip(mixers, mlps, strict=True)
+        ],
         epsilon=epsilon,
         tied=config.flag(config.either("tie_embedding", "tie_word_embeddings"), True),
-        names=NAMES,
+        names=names,
     )
 
 

@@ -1,4 +1,4 @@
-"""Nemotron-H without experts: each layer is one of Mamba-2, attention without RoPE, and an MLP."""
+"""Nemotron-H and Nemotron 3: each layer is one of Mamba-2, attention without RoPE, an MLP and experts."""
 
 import dataclasses
 from functools import partial
@@ -9,12 +9,13 @@ from jax_ssm.models._checkpoint.config import Config
 from jax_ssm.models._families import mamba, parts
 from jax_ssm.nn._mlp import MLP
 
-NAMES = dataclasses.replace(mamba.NAMES, aliases={r"^model\.": "backbone.", **mamba.NAMES.aliases})
+NAMES = dataclasses.replace(mamba.NAMES, aliases={r"^model\.": "backbone.", **mamba.NAMES.aliases}, unread=("mtp.",))
 
 _KINDS = {
     **dict.fromkeys(("M", "mamba", "linear_attention"), "mamba"),
     **dict.fromkeys(("*", "attention", "full_attention"), "attention"),
     **dict.fromkeys(("-", "mlp"), "mlp"),
+    **dict.fromkeys(("E", "moe"), "experts"),
 }
 
 
@@ -45,6 +46,8 @@ def describe(config: Config) -> Architecture:
         "attention": parts.mixer_stage(attention, norm="norm"),
         "mlp": parts.mlp_stage(Branch("mlp", "mixer", mlp), "norm"),
     }
+    if "experts" in kinds:
+        stages["experts"] = parts.mlp_stage(_experts(config), "norm")
     return Architecture(
         vocabulary=config.size("vocab_size"),
         width=config.size("hidden_size"),
@@ -53,3 +56,31 @@ def describe(config: Config) -> Architecture:
         tied=config.flag("tie_word_embeddings", False),
         names=NAMES,
     )
+
+
+def _experts(config: Config) -> Branch:
+    count = config.size(config.either("num_local_experts", "n_routed_experts"), 8)
+    groups, top_groups = config.size("n_group", 1), config.size("topk_group", 1)
+    if count % groups:
+        config.fail("n_group", f"must divide the {count} routed experts")
+    if top_groups > groups:
+        config.fail("topk_group", f"must be at most n_group, {groups}")
+    experts = parts.experts(
+        config,
+        count,
+        top_k=2,
+        stored_as="mixer",
+        hidden_features=config.size("moe_intermediate_size", 7688),
+        shared_features=config.size("moe_shared_expert_intermediate_size", 7688),
+        latent_features=config.nullable_size("moe_latent_size", None),
+        gated=False,
+        use_bias=config.flag("mlp_bias", False),
+        router="sigmoid",
+        normalize=config.flag("norm_topk_prob", True),
+        routed_scale=config.number("routed_scaling_factor", 1.0),
+        selection_bias=True,
+        num_groups=groups,
+        top_groups=top_groups,
+    )
+    renames = {f"shared_expert.{module}": f"shared_experts.{module}" for module in ("up_proj", "down_proj")}
+    return dataclasses.replace(experts, renames=renames)

@@ -59,6 +59,18 @@ def gated_mlp(config: Config, size: int, *, stored_as: str = "mlp", **options: A
     return Branch("mlp", stored_as, partial(MLP, **usual | options))
 
 
+def experts(config: Config, count: int, *, top_k: int, stored_as: str = "mlp", **options: Any) -> Branch:
+    """`count` routed experts. `top_k` is the family's default, and `options` are keywords of `nn.Experts`."""
+    groups = options.get("num_groups", 1)
+    candidates, top_k = count // groups * options.get("top_groups", groups), config.size("num_experts_per_tok", top_k)
+    if top_k > candidates:
+        config.check.fail(
+            f"the config's num_experts_per_tok is {top_k}, but must be at most the {candidates} experts that a token "
+            "can choose from."
+        )
+    return Branch("mlp", stored_as, partial(nn.Experts, num_experts=count, top_k=top_k, **options))
+
+
 def hybrid_mamba2(config: Config, epsilon: float, depth: int, channels: int | None = None, **options: Any) -> Branch:
     """From the keys that start with `mamba_`."""
     channels = channels or config.size("mamba_expand", 2) * config.size("hidden_size")
