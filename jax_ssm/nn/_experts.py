@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
@@ -38,7 +39,7 @@ class Experts(Part):
         weights = routed_scale · scores[chosen] / sum(scores[chosen])
         output  = Σ weights · expert[chosen](x) + shared(x)
 
-    The router works in at least float32, and a tie goes to the expert with the lower index.
+    The router's logits are at least float32, and a tie goes to the expert with the lower index.
 
     Args:
       in_features: The width of the input and the output.
@@ -48,6 +49,7 @@ class Experts(Part):
       shared_features: The inner width of an expert that all tokens go to, or 0 for none.
       gated: Whether an expert's activation is `silu(gate) · up`. Otherwise it is `relu(up)²`.
       router: What turns the logits into scores: "softmax" or "sigmoid".
+      router_dtype: Of the router's parameters and of its products, in place of `param_dtype` and `dtype`.
       normalize: Whether the chosen scores are divided by their sum.
       epsilon: Added to that sum, for a sigmoid router.
       routed_scale: Multiplies the weights.
@@ -85,6 +87,7 @@ class Experts(Part):
         shared_features: int = 0,
         gated: bool = True,
         router: Literal["softmax", "sigmoid"] = "softmax",
+        router_dtype: DTypeLike | None = None,
         normalize: bool = True,
         epsilon: float = 1e-20,
         routed_scale: float = 1.0,
@@ -128,9 +131,10 @@ class Experts(Part):
         settings.check(check, hidden_features=hidden, shared_features=shared)
         inward, outward = check_kernel_inits(check, kernel_init, out_kernel_init)
 
-        self.router = Router(
-            d, e, settings, selection_bias=biased, shared_gate=shared_gate, kernel_init=inward, rngs=rngs
-        )
+        own = settings
+        if router_dtype is not None:
+            own = replace(settings, dtype=check.floating_dtype("router_dtype", router_dtype), param_dtype=router_dtype)
+        self.router = Router(d, e, own, selection_bias=biased, shared_gate=shared_gate, kernel_init=inward, rngs=rngs)
         self.routed = Routed(width, hidden, e, settings, gated=gated, inits=(inward, outward), rngs=rngs)
         mlp = partial(MLP, gated=gated, use_bias=use_bias, kernel_init=inward, out_kernel_init=outward, rngs=rngs)
         self.shared = mlp(d, hidden_features=shared, **vars(settings)) if shared else None
@@ -167,7 +171,7 @@ class Experts(Part):
         for_router, *for_shared = [copy.astype(x.dtype) for copy in block.copies] or [x]
         logits, gate = self.router(for_router)
         rows = x if self.latent_in is None else project(x, self.latent_in)[0]
-        y, sizes = self.routed(rows, logits, real, self.router.bias(x), self._rule)
+        y, sizes = self.routed(rows, logits, real, self.router.bias(logits.dtype), self._rule)
         if self.latent_out is not None:
             [y] = project(y, self.latent_out)
         if self.shared is not None:

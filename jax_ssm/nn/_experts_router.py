@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.typing import DTypeLike
 
 from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._ops.project.products import products
@@ -44,15 +45,14 @@ class Router(nnx.Module):
 
     def __call__(self, x: Array) -> tuple[Array, Array | None]:
         """The logits of the experts and of any gate, in at least float32."""
-        axes = self.settings.mesh_axes
+        axes, x = self.settings.mesh_axes, self.settings.cast(x)
         stored = [kernel[...].astype(x.dtype) for kernel in (self.kernel, self.shared_gate) if kernel is not None]
         kernels = [place(place(kernel, axes, self.rows, None), axes, None, None) for kernel in stored]
         logits, *gate = _wide_products(x, kernels)
         return logits, gate[0] if gate else None
 
-    def bias(self, x: Array) -> Array | None:
-        """The selection bias, in the dtype of the logits of `x`."""
-        return None if self.selection_bias is None else self.selection_bias[...].astype(at_least_float32(x.dtype))
+    def bias(self, dtype: DTypeLike) -> Array | None:
+        return None if self.selection_bias is None else self.selection_bias[...].astype(dtype)
 
 
 @jax.custom_jvp

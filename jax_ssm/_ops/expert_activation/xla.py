@@ -5,11 +5,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_ssm._core.call import Arrays
+from jax_ssm._core.dtypes import widest
 
 
 def forward(*, x: Array, weights: Array, places: Array, gated: bool) -> Arrays:
     by_row = jnp.zeros_like(weights.ravel()).at[places.ravel()].set(weights.ravel(), unique_indices=True)
-    return {"y": activate(x.astype(weights.dtype), gated) * by_row[:, None]}
+    wide = widest(x, weights)
+    return {"y": activate(x.astype(wide), gated) * by_row.astype(wide)[:, None]}
 
 
 def activate(x: Array, gated: bool) -> Array:

@@ -10,7 +10,7 @@ from jax_ssm._core.call import Arrays, Types
 from jax_ssm._core.extension import call_handler
 from jax_ssm._ops.route.xla import Rule
 
-_MAX_EXPERTS = 1024
+_MAX_EXPERTS = 512
 _LANES = 32  # a lane of a warp holds one choice, or one group
 _TOKENS_AT_ONCE, _MOST_BLOCKS = 32, 128
 
