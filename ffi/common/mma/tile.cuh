@@ -61,6 +61,12 @@ __device__ __forceinline__ WarpTile<T> round_to(const WarpTile<float>& warp_tile
   return rounded;
 }
 
+template <typename T>
+__device__ __forceinline__ Fragment<T> round_to(const Fragment<float>& fragment) {
+  const auto& x = fragment.pairs;
+  return {{{pack<T>(x[0][0]), pack<T>(x[0][1])}, {pack<T>(x[1][0]), pack<T>(x[1][1])}}};
+}
+
 // Whether a tile is taken as it is stored, or transposed.
 enum Layout : bool { kAsStored = false, kTransposed = true };
 

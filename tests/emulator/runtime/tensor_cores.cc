@@ -69,13 +69,15 @@ void multiply(WarpgroupProduct* const* threads) {
   float a[64][16];
   Row b[16];
   for (int i = 0; i < 128; ++i) {
-    const uint32_t* from_a = first.a ? threads[i]->a : swizzled(first.a_address, i / 2, i % 2 * 8);
+    const uint32_t* from_a = first.a              ? threads[i]->a
+                             : first.a_transposed ? swizzled(first.a_address, i / 8, i % 8 * 8)
+                                                  : swizzled(first.a_address, i / 2, i % 2 * 8);
     const uint32_t* from_b = first.transposed ? swizzled(first.b_address, i / 8, i % 8 * 8)
                                               : swizzled(first.b_address, i / 2 % first.columns, i % 2 * 8);
     for (int e = 0; e < 8; ++e) {
       const int row = first.a ? i / 32 * 16 + i % 32 / 4 + e / 2 % 2 * 8 : i / 2;
       const int k = first.a ? e / 4 * 8 + i % 4 * 2 + e % 2 : i % 2 * 8 + e;
-      a[row][k] = element<kOperands>(from_a[e / 2], e % 2);
+      (first.a_transposed ? a[i % 8 * 8 + e][i / 8] : a[row][k]) = element<kOperands>(from_a[e / 2], e % 2);
       (first.transposed ? b[i / 8][i % 8 * 8 + e] : b[i % 2 * 8 + e][i / 2]) = element<kOperands>(from_b[e / 2], e % 2);
     }
   }

@@ -22,7 +22,7 @@ struct WarpgroupProduct {
   const uint32_t* a;
   uint32_t a_address, b_address;
   int columns;  // of `d`; fewer than 64 only if b is not transposed
-  bool transposed, add;
+  bool transposed, a_transposed, add;
 };
 void wgmma(Operands operands, WarpgroupProduct product);
 

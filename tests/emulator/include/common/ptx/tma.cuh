@@ -8,10 +8,18 @@
 
 namespace jax_ssm::ptx {
 
+inline bool elect_one() { return threadIdx.x % 32 == 0; }
+
 template <int kRank>
 void copy_box(void* shared, const TensorMap& map, const int (&corner)[kRank], MBarrier& barrier) {
   barrier.count_bytes(emulator::copy_box(shared, map, corner));
 }
+
+inline void store_box(const void* shared, const TensorMap& map, const int (&corner)[3]) {
+  emulator::store_box(shared, map, corner);
+}
+
+inline void wait_box_stores() {}
 
 template <int kBytes>
 void copy_bytes(void* shared, const void* global, MBarrier& barrier) {

@@ -33,7 +33,8 @@ constexpr auto kOperandsOf = std::is_same_v<T, bfloat16> ? emulator::Operands::k
 
 // The runtime multiplies up to 64 columns at a time.
 template <typename T, bool kTransposed, int kCount>
-void wgmma_by_parts(float (&d)[kCount], const uint32_t* a, uint32_t a_address, uint64_t b, bool add) {
+void wgmma_by_parts(float (&d)[kCount], const uint32_t* a, uint32_t a_address, uint64_t b, bool add,
+                    bool a_transposed) {
   const uint32_t step = (kTransposed ? b >> 32 : 64) * 64 * sizeof(T);
   for (int i = 0; 32 * i < kCount; ++i) {
     emulator::wgmma(kOperandsOf<T>, {.d = d + 32 * i,
@@ -42,18 +43,19 @@ void wgmma_by_parts(float (&d)[kCount], const uint32_t* a, uint32_t a_address, u
                                      .b_address = uint32_t(b) + i * step,
                                      .columns = std::min(2 * kCount - 64 * i, 64),
                                      .transposed = kTransposed,
+                                     .a_transposed = a_transposed,
                                      .add = add});
   }
 }
 
 template <typename T, bool kTransposed, int kCount>
 void wgmma(float (&d)[kCount], const uint32_t (&a)[4], uint64_t b, bool add) {
-  wgmma_by_parts<T, kTransposed>(d, a, 0, b, add);
+  wgmma_by_parts<T, kTransposed>(d, a, 0, b, add, false);
 }
 
-template <typename T, bool kTransposed, int kCount>
+template <typename T, bool kTransposed, bool kTransposedA = false, int kCount>
 void wgmma(float (&d)[kCount], uint64_t a, uint64_t b, bool add) {
-  wgmma_by_parts<T, kTransposed>(d, nullptr, a, b, add);
+  wgmma_by_parts<T, kTransposed>(d, nullptr, a, b, add, kTransposedA);
 }
 
 }  // namespace jax_ssm::ptx
