@@ -12,6 +12,9 @@ __device__ __forceinline__ float not_a_number() { return __uint_as_float(0x7fc00
 
 __device__ __forceinline__ float sigmoid(float x) { return ptx::reciprocal(1.f + ptx::exp2(-kLog2E * x)); }
 
+// Keeps a NaN, as fmaxf would not.
+__device__ __forceinline__ float relu(float x) { return x < 0.f ? 0.f : x; }
+
 __device__ __forceinline__ float silu(float x) { return x * sigmoid(x); }
 
 __device__ __forceinline__ float silu_slope(float x) {

@@ -16,6 +16,7 @@ from jaxtyping import Float, Int
 
 from jax_ssm._core.call import Implementation
 from jax_ssm._core.checks import Arguments
+from jax_ssm._ops.experts_step.api import experts_step
 from jax_ssm._ops.project.api import Residual, split_residual
 from jax_ssm._ops.project.xla import add_residual, gate_and_normalize
 from jax_ssm._ops.route.xla import Rule, probabilities
@@ -27,7 +28,7 @@ from jax_ssm.nn._mesh import MeshAxes
 from jax_ssm.nn._mlp import MLP
 from jax_ssm.nn._norm import check_epsilon
 from jax_ssm.nn._part import Block, Memory, Output, Part, Routing
-from jax_ssm.nn._projection import Projection, Settings
+from jax_ssm.nn._projection import Projection, Settings, are_fusable
 from jax_ssm.nn._tensor import Stack, Tensor, weight_and_bias
 
 
@@ -166,6 +167,8 @@ class Experts(Part):
         return (y, output.routing.balance()) if with_balance else y
 
     def forward(self, x: Array, memory: Memory | None, batch: Batch, block: Block) -> Output:
+        if memory is not None and (output := self._fused_step(x, block)):
+            return output
         project, real = self.settings.project, batch.real_tokens(x.shape[1])
         x = gate_and_normalize(x, None, *(block.norm or ()), dtype=self.settings.dtype_for(x))
         for_router, *for_shared = [copy.astype(x.dtype) for copy in block.copies] or [x]
@@ -195,6 +198,31 @@ class Experts(Part):
         if self.latent_in is not None:
             yield from weight_and_bias("fc1_latent_proj", self.latent_in)
             yield from weight_and_bias("fc2_latent_proj", self.latent_out)
+
+    def _fused_step(self, x: Array, block: Block) -> Output | None:
+        """A few tokens, in one custom call. None if that cannot serve."""
+        projections = {"latent_in": self.latent_in, "latent_out": self.latent_out}
+        if self.shared is not None:
+            projections |= {f"shared_{name}": each for name, each in self.shared.in_proj.items()}
+            projections["shared_out"] = self.shared.out_proj
+        present = {name: each for name, each in projections.items() if each is not None}
+        if not are_fusable(list(present.values())) or any(each.bias is not None for each in present.values()):
+            return None
+        variables = {name: each.kernel for name, each in present.items()}
+        variables |= {"router": self.router.kernel, "in_kernel": self.routed.in_kernel, "out_kernel": self.routed.out_kernel}
+        if self.router.shared_gate is not None:
+            variables["gate"] = self.router.shared_gate
+        y = experts_step(
+            x,
+            {name: each[...] for name, each in variables.items()} | {"bias": self.router.bias(jnp.float32)},
+            self._rule,
+            gated=self.routed.gated,
+            norm=block.norm,
+            residual=block.residual,
+            dtype=self.settings.dtype_for(x),
+            implementation=self.settings.implementation,
+        )
+        return None if y is None else Output(y)
 
     def _add_shared(self, copies: list[Array], gate: Array | None, residual: Array | Residual | None) -> Array:
         """The gate multiplies the activation, which is narrower than the output."""

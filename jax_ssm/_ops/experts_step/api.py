@@ -37,7 +37,7 @@ _LETTERS = {
 
 def experts_step(
     x: Float[Array, "b t d"],
-    weights: Mapping[str, Array],
+    weights: Mapping[str, Array | None],
     rule: Rule,
     *,
     gated: bool,
