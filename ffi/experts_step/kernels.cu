@@ -12,15 +12,10 @@
 namespace jax_ssm::experts_step {
 namespace {
 
-constexpr int kStages = 4;      // of the first two kernels
-constexpr int kPrefetched = 2;  // the stages that the last kernel brings into L2, besides its own
+constexpr int kStages = 4;            // of the first two kernels
+constexpr int kPrefetched = 2;        // the stages that the last kernel brings into L2, besides its own
+constexpr int kReservedBytes = 2048;  // of shared memory, for two blocks' Choices and what the card keeps for itself
 constexpr int kDenseCount = 4;
-
-// Before the product's sums and window are written, their memory serves the router.
-struct Routing {
-  uint32_t keys[route::kMaxExperts];
-};
-static_assert(sizeof(Routing) <= kSumBytes);
 
 // What the first warp tells the block, after the stages.
 struct Choices {
@@ -47,7 +42,9 @@ struct Plan : Params {
   }
 };
 
-__device__ __forceinline__ uint32_t* keys() { return reinterpret_cast<Routing*>(shared_memory())->keys; }
+// The memory of the product's sums serves the router before it, and the norm after it.
+static_assert(route::kMaxExperts * sizeof(uint32_t) <= kSumBytes);
+__device__ __forceinline__ uint32_t* keys() { return reinterpret_cast<uint32_t*>(shared_memory()); }
 
 __device__ __forceinline__ ThreadGroupScratch<2>& reduction_scratch() {
   return *reinterpret_cast<ThreadGroupScratch<2>*>(shared_memory());
@@ -200,7 +197,8 @@ __global__ void __launch_bounds__(kThreads) experts_step_down(const __grid_const
   const int rows = k * plan.hidden + plan.shared, row_bytes = plan.width * size_of(plan.kernel.dtype);
   Choices& choices = plan.choices();
   if (threadIdx.x < 32) {
-    const int expert = plan.logits ? route::choose(plan.rule, plan.logits + flat(token, plan.rule.count, 0), keys()) : 0;
+    const int expert =
+        plan.logits ? route::choose(plan.rule, plan.logits + flat(token, plan.rule.count, 0), keys()) : 0;
     const char* matrix = static_cast<const char*>(plan.kernel.data) + flat(plan.hidden, row_bytes, 0) * expert;
     if (static_cast<int>(threadIdx.x) < k) choices.matrices[threadIdx.x] = matrix;
     if (threadIdx.x == 0) choices.matrices[k] = static_cast<const char*>(plan.shared_kernel.data);
@@ -213,7 +211,8 @@ __global__ void __launch_bounds__(kThreads) experts_step_down(const __grid_const
   const Product product(plan.tiling, rows, tile * plan.tiling.bytes(), row_bytes, row_at);
   product.prefetch(kPrefetched);
   const int column = plan.own_column(tile, plan.kernel.dtype, plan.width);
-  const auto residual = Element<>::load(plan.residual, flat(token, plan.width, column), plan.residual && column < plan.width);
+  const auto residual =
+      Element<>::load(plan.residual, flat(token, plan.width, column), plan.residual && column < plan.width);
 
   ptx::pdl_wait();
   Stored input = {plan.x + flat(token, rows, 0)};
@@ -249,7 +248,9 @@ void run(const Input& params, const Device& device) {
 }
 
 void run(const Up& params, const Device& device) {
-  const auto tiles = [&](int bytes) { return tiles_of((1 + params.gated) * params.hidden, params.kernel.dtype, bytes); };
+  const auto tiles = [&](int bytes) {
+    return tiles_of((1 + params.gated) * params.hidden, params.kernel.dtype, bytes);
+  };
   const auto blocks = [&](int bytes) { return int64_t{params.tokens} * params.rule.top_k * tiles(bytes); };
   const Tiling tiling = Tiling::of(params.width, kStages, device, blocks);
   launch_plan(experts_step_up, {params, tiling, tiles(tiling.bytes())},
@@ -261,7 +262,8 @@ void run(const Down& params, const Device& device) {
   const auto blocks = [&](int bytes) { return int64_t{params.tokens} * tiles(bytes); };
   Tiling tiling = Tiling::of(params.rule.top_k * params.hidden + params.shared, kMaxStages, device, blocks);
   // If each block has a multiprocessor to itself, it takes the memory that a block of the previous kernel leaves.
-  const int room = device.shared_bytes - (kStages + 1) * kStageBytes - tiling.stages_start();
+  const int beside = Tiling::of(params.width, kStages, device, blocks).shared_bytes();
+  const int room = device.shared_bytes - beside - tiling.stages_start() - kReservedBytes;
   const bool alone = blocks(tiling.bytes()) <= device.multiprocessors;
   tiling.stages = std::min(tiling.stages, std::max(alone ? room / kStageBytes : 0, kStages - 1));
   launch_plan(experts_step_down, {params, tiling, tiles(tiling.bytes()), Divisor(params.hidden)},

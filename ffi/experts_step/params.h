@@ -40,9 +40,9 @@ struct Up {
   float* y;             // [tokens, stride], of which it writes [top_k, hidden]
   int stride;
 
-  int shared;                                  // the shared expert's inner width, or 0
+  int shared;                                   // the shared expert's inner width, or 0
   const float *shared_gate, *shared_up, *gate;  // as in Input
-  float* shared_y;                             // [tokens, shared_stride], of which it writes [shared]
+  float* shared_y;                              // [tokens, shared_stride], of which it writes [shared]
   int shared_stride;
 };
 

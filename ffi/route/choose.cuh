@@ -17,7 +17,9 @@ __device__ __forceinline__ uint32_t ordered(float x) {
   return bits >> 31 ? ~bits : bits | 1u << 31;
 }
 
-__device__ __forceinline__ float from_ordered(uint32_t key) { return __uint_as_float(key >> 31 ? key << 1 >> 1 : ~key); }
+__device__ __forceinline__ float from_ordered(uint32_t key) {
+  return __uint_as_float(key >> 31 ? key << 1 >> 1 : ~key);
+}
 
 // A softmax over all of a token's logits.
 class Softmax {

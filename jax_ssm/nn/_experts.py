@@ -114,7 +114,7 @@ class Experts(Part):
         width = d if latent_features is None else check.integer("latent_features", latent_features, minimum=1)
         if router not in ("softmax", "sigmoid"):
             check.fail(f'router is {router!r}. Use "softmax" or "sigmoid".')
-        self._rule = Rule(
+        self.rule = Rule(
             top_k=check.integer("top_k", top_k, minimum=1),
             sigmoid=router == "sigmoid",
             normalize=check.flag("normalize", normalize),
@@ -123,7 +123,7 @@ class Experts(Part):
             num_groups=check.integer("num_groups", num_groups, minimum=1),
             top_groups=check.integer("top_groups", num_groups if top_groups is None else top_groups, minimum=1),
         )
-        _check_rule(check, self._rule, e)
+        _check_rule(check, self.rule, e)
         if check.flag("shared_gate", shared_gate) and not shared:
             check.fail("shared_gate is True, but there is no shared expert. Pass shared_features too.")
         gated, use_bias = check.flag("gated", gated), check.flag("use_bias", use_bias)
@@ -174,7 +174,7 @@ class Experts(Part):
         for_router, *for_shared = [copy.astype(x.dtype) for copy in block.copies] or [x]
         logits, gate = self.router(for_router)
         rows = x if self.latent_in is None else project(x, self.latent_in)[0]
-        y, sizes = self.routed(rows, logits, real, self.router.bias(logits.dtype), self._rule)
+        y, sizes = self.routed(rows, logits, real, self.router.bias(logits.dtype), self.rule)
         if self.latent_out is not None:
             [y] = project(y, self.latent_out)
         if self.shared is not None:
@@ -209,13 +209,17 @@ class Experts(Part):
         if not are_fusable(list(present.values())) or any(each.bias is not None for each in present.values()):
             return None
         variables = {name: each.kernel for name, each in present.items()}
-        variables |= {"router": self.router.kernel, "in_kernel": self.routed.in_kernel, "out_kernel": self.routed.out_kernel}
+        variables |= {
+            "router": self.router.kernel,
+            "in_kernel": self.routed.in_kernel,
+            "out_kernel": self.routed.out_kernel,
+        }
         if self.router.shared_gate is not None:
             variables["gate"] = self.router.shared_gate
         y = experts_step(
             x,
             {name: each[...] for name, each in variables.items()} | {"bias": self.router.bias(jnp.float32)},
-            self._rule,
+            self.rule,
             gated=self.routed.gated,
             norm=block.norm,
             residual=block.residual,
@@ -235,9 +239,9 @@ class Experts(Part):
         return project(up, self.shared.out_proj, gate=gates[0] if gates else None, residual=residual)[0]
 
     def _routing(self, logits: Array, sizes: Array, real: Array | None) -> Routing:
-        scores = probabilities(logits, self._rule)
+        scores = probabilities(logits, self.rule)
         scores = scores if real is None else jnp.where(real[..., None], scores, 0)
-        tokens = sizes.sum() // self._rule.top_k
+        tokens = sizes.sum() // self.rule.top_k
         return Routing(sizes.astype(scores.dtype), scores.sum(axis=(0, 1)), tokens.astype(scores.dtype))
 
 

@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
@@ -16,6 +17,7 @@ from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._core.sharding import mesh_of, vary_alike
 from jax_ssm._ops.dispatch.api import combine, dispatch
 from jax_ssm._ops.expert_activation.api import expert_activation
+from jax_ssm._ops.grouped_matmul.api import grouped_matmul
 from jax_ssm._ops.route.api import route
 from jax_ssm._ops.route.xla import Rule
 from jax_ssm.nn._mesh import Role, parameter, place, split_if_even
@@ -80,21 +82,19 @@ class Routed(nnx.Module):
         """The weighted sum of each token's experts, and how many real tokens each expert got."""
         axes = self.settings.mesh_axes
         tensor = tuple(jax.tree.leaves(axes and axes.tensor))
-        real = None if real is None else jax.numpy.broadcast_to(real, x.shape[:2])
+        real = None if real is None else jnp.broadcast_to(real, x.shape[:2])
         operands = _Operands(x, logits, real, bias, *self.gathered(x.dtype))
         return _on_all_devices(operands, tensor, rule, self.gated, self.settings.implementation)
 
 
 def _on_one_device(operands: _Operands, rule: Rule, gated: bool, implementation: Implementation) -> tuple[Array, Array]:
-    x, logits, real = (None if x is None else lax.collapse(x, 0, 2) for x in operands[:3])
-    assert x is not None
-    assert logits is not None
+    x, logits, real = jax.tree.map(lambda x: lax.collapse(x, 0, 2), operands[:3])
     weights, places, sizes = route(logits, operands.bias, real, rule, name=_NAME, implementation=implementation)
     rows = dispatch(x, places, implementation)
-    rows = checkpoint_name(lax.ragged_dot(rows, operands.in_kernel, sizes), _NAME)
+    rows = checkpoint_name(grouped_matmul(rows, operands.in_kernel, sizes, implementation=implementation), _NAME)
     # With the weights applied here, no gradient needs the output of the second product.
     rows = expert_activation(rows, weights, places, gated=gated, implementation=implementation)
-    rows = lax.ragged_dot(rows, operands.out_kernel, sizes)
+    rows = grouped_matmul(rows, operands.out_kernel, sizes, implementation=implementation)
     return combine(rows, places, implementation).reshape(operands.x.shape), sizes
 
 
