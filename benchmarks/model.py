@@ -2,7 +2,7 @@
 
 Prefill reads a chunk of a prompt, and decoding is one step of the engine. Attention has 1,024 tokens behind it. The
 scan's state is float32, unless a row names another dtype. Of an embedding that is not also the head, the floor counts
-only the tokens' rows.
+only the tokens' rows, and of routed experts only those that an even router would choose.
 """
 
 import functools
@@ -68,12 +68,28 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "linear_num_key_heads": 16,
         "linear_num_value_heads": 32,
     },
+    "qwen3.5-35b-a3b": {
+        "model_type": "qwen3_5_moe_text",
+        "vocab_size": 248320,
+        "hidden_size": 2048,
+        "num_hidden_layers": 40,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+    },
 }
 MATRICES = {  # the weights in the layers' projections
     "mamba-2.8b": 64 * 5120 * (3 * 2560 + 192 + 160),
     "mamba2-2.7b": 64 * 2560 * (10576 + 5120),
     "granite-4.0-h-micro": 2048 * (36 * (8512 + 4096) + 4 * (3072 + 2048) + 40 * 3 * 8192),
     "qwen3.5-9b": 4096 * (24 * (12352 + 4096) + 8 * (10240 + 4096) + 32 * 3 * 12288),
+    "qwen3.5-35b-a3b": 2048 * (30 * (12352 + 4096) + 10 * (9216 + 4096) + 40 * (9 * 3 * 512 + 256)),  # a token's
 }
 PAST = 1024
 
@@ -82,6 +98,14 @@ PAST = 1024
 def abstract(config: str, implementation: Any = None) -> CausalLM:
     options = {"param_dtype": jnp.bfloat16, "implementation": implementation}
     return nnx.eval_shape(lambda: CausalLM(json.loads(config), **options, rngs=nnx.Rngs(0)))
+
+
+def _unread_expert_rows(config: dict[str, Any], tokens: int) -> int:
+    """In rows as long as the model is wide, for a config in Qwen's terms."""
+    if "moe_intermediate_size" not in config:
+        return 0
+    unchosen = config["num_experts"] * (1 - config["num_experts_per_tok"] / config["num_experts"]) ** tokens
+    return round(config["num_hidden_layers"] * unchosen * 3 * config["moe_intermediate_size"])
 
 
 def model_rows(name: str, config: dict[str, Any], matrices: int, b: int, t: int, state_dtype: str = "") -> list[Row]:
@@ -131,7 +155,7 @@ def model_rows(name: str, config: dict[str, Any], matrices: int, b: int, t: int,
             wall=True,
             tokens=b * new,
             steps=steps,
-            unread_bytes=2 * unread_rows * config["hidden_size"],
+            unread_bytes=2 * (unread_rows + _unread_expert_rows(config, b * new)) * config["hidden_size"],
         )
 
     return [row(t, "prefill", prefill_inputs, prefill), row(1, "decode", decode_inputs, decode, shape.steps)]
@@ -144,6 +168,7 @@ def rows() -> list[Row]:
     return [
         *(row for name in ("mamba2-2.7b", "granite-4.0-h-micro") for row in both(name, 1, 1024) + both(name, 64, 256)),
         *both("qwen3.5-9b", 1, 1024),
+        both("qwen3.5-35b-a3b", 1, 1024)[1],  # 69 GB, which needs XLA_PYTHON_CLIENT_MEM_FRACTION=.95
         both("mamba2-2.7b", 64, 256, "bfloat16")[1],  # as mamba-ssm decodes
         both("mamba-2.8b", 1, 1024)[1],
         both("granite-4.0-h-micro", 8, 1024)[1],

@@ -23,6 +23,7 @@ _TITLES = {
     "training_attention": "Attention over whole sequences",
     "attention": "Cached attention",
     "layer": "A whole Mamba-2 layer",
+    "experts": "A whole layer of experts",
     "model": "Whole models",
     "serving": "Serving",
     "train": "Whole training steps",

@@ -29,7 +29,7 @@ def normal(*shape: int, dtype: DTypeLike = jnp.bfloat16) -> Array:
 def random_parameters(module: Any) -> list[Array]:
     """Values for the leaves of an abstract module. Matrices are scaled so that activations keep their size."""
     leaves = jax.tree.leaves(module)
-    return [normal(*x.shape, dtype=x.dtype) * (x.shape[0] ** -0.5 if x.ndim == 2 else 1) for x in leaves]
+    return [normal(*x.shape, dtype=x.dtype) * (x.shape[-2] ** -0.5 if x.ndim > 1 else 1) for x in leaves]
 
 
 def rates(*shape: int) -> Array:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from dataclasses import replace
 from functools import partial
 from typing import Literal
 

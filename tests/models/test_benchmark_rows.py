@@ -6,7 +6,7 @@ import functools
 import jax
 import pytest
 
-from benchmarks import layer, loss, model, report, serving, train
+from benchmarks import experts, layer, loss, model, report, serving, train
 from benchmarks.harness.kernel_times import by_kind
 from benchmarks.harness.results import Results
 from benchmarks.harness.sweep import time_all
@@ -35,6 +35,26 @@ def test_the_floor_of_a_token_counts_one_table_of_the_vocabulary():
     configs = (CONFIGS["qwen3_5_text"] | {"tie_word_embeddings": tied} for tied in (True, False))
     tied, untied = (model.model_rows("tiny", each, 1, 1, 4)[1].fewest_bytes("cuda") for each in configs)
     assert untied == tied + 2 * 16  # the embedding's one row
+
+
+def test_the_floor_of_a_token_counts_only_its_experts():
+    config = CONFIGS["qwen3_5_moe_text"]
+    one, two = (model.model_rows("tiny", config | {"num_experts_per_tok": k}, 1, 1, 4)[1] for k in (1, 2))
+    expert = 2 * 3 * config["hidden_size"] * config["moe_intermediate_size"]
+    assert two.fewest_bytes("cuda") - one.fewest_bytes("cuda") == config["num_hidden_layers"] * expert
+
+
+def test_the_products_of_experts_have_the_layers_operations():
+    shape = (4, 16, 8, 2, 8)
+    [layer_row, _], [products, _], step = (
+        experts.layer_rows(shape),
+        experts.product_rows(shape),
+        experts.step_row(shape),
+    )
+    inputs = jax.eval_shape(products.inputs)
+    assert layer_row.operations == sum(2 * x.size * w.shape[-1] for x, w in inputs["grouped"] + inputs["dense"])
+    for row in layer_row, products, step:
+        assert jax.tree.leaves(jax.eval_shape(row.calls["cuda"], **jax.eval_shape(row.inputs)))
 
 
 def test_the_engine_is_recorded_with_its_latencies(tmp_path, monkeypatch):

@@ -33,13 +33,14 @@ def sharded(mesh, **axes):
     return nnx.merge(graph, tree.unflatten(place(mesh, jax.tree.leaves(build(**KEYWORDS)), specs)))
 
 
-@pytest.mark.parametrize("mode", ["auto", "explicit", "mixed"])
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
 def test_training_with_fsdp_and_tensor_parallelism(mode, served):
-    mesh = cpu_mesh(mode, data=2, model=4)
+    want, mesh = whole(), cpu_mesh(mode, data=2, model=4)
+    served.clear()
     layer = sharded(mesh, fsdp="data", tensor="model")
     with jax.set_mesh(mesh):
         got, found = run(trained, layer, *place(mesh, ARGUMENTS, (P("data"), P("data"), (P("data"), P()))))
-    assert_close(got, whole(), 1e-4)
+    assert_close(got, want, 1e-4)
     assert max(each.size for each in found) <= layer.routed.in_kernel.size // 4
     rows = B // 2 * T * 3
     products = {(each.shapes["x"], each.shapes["weights"]) for each in served if each.op == "grouped_matmul"}

@@ -12,6 +12,7 @@ from jax_ssm._core import backend
 from tests.attention.calls import arguments, assert_agrees
 from tests.conv.subject import subject as conv_subject
 from tests.delta.subject import subject as delta_subject
+from tests.experts import calls as experts
 from tests.flash_attention import calls as flash_attention
 from tests.scan.subject import subject as scan_subject
 from tests.ssd.subject import subject as ssd_subject
@@ -159,6 +160,28 @@ def test_attention(cuda, program):
     static = {"causal": dice.coin(0.7), "window": dice.pick(None, 3 + dice.size(t)), "scale": dice.pick(None, -0.05)}
     layouts = [draw_layout(dice, kind, b, t, sequences)[0] for _ in range(CASES if kind else 2)]
     flash_attention.assert_agrees(cuda, sizes, layouts, **static)
+
+
+@pytest.mark.hopper
+def test_experts(cuda, program):
+    """Even programs train the layer, and odd ones take its decoding step."""
+    dice, steps = Dice(11, program), program % 2
+    width, hidden, shared, latent = (
+        8 * dice.size(40) if steps or dice.coin() else 8 + dice.size(100) for _ in range(4)
+    )
+    groups = dice.pick(1, 1, 2, 4)
+    count = groups * (8 * dice.size(4) if steps else 2 + dice.size(16))
+    top_groups = dice.size(groups)
+    keywords = {"hidden_features": hidden, "num_experts": count, "num_groups": groups, "top_groups": top_groups}
+    keywords |= {name: dice.coin() for name in ("gated", "normalize", "selection_bias")}
+    keywords |= {"top_k": 1 + dice.size(min(10, count // groups * top_groups - 1)), "routed_scale": dice.pick(1.0, 2.5)}
+    keywords |= {"router": dice.pick("softmax", "sigmoid"), "latent_features": dice.pick(None, None, latent)}
+    if dice.coin():
+        keywords |= {"shared_features": shared, "shared_gate": dice.coin()}
+    shape = (dice.size(3), dice.size(5) if steps else 20 + dice.size(1000 if backend.gpus() else 20), width)
+    check, dtype = experts.assert_steps if steps else experts.assert_trains, dice.pick(*DTYPES)
+    for seed in range(CASES if backend.gpus() else 2):
+        check(cuda, shape, dtype, seed, **keywords)
 
 
 def test_softmax(cuda, program):
