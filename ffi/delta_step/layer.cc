@@ -10,11 +10,10 @@ void layer(const Call& call) {
   const Buffer x = call.result("x"), k = call.result("k"), q = call.result("q"), z = call.result("z");
   const Buffer a = call.result("a"), b = call.result("b"), mixed = call.result("mixed");
   const bool overlaps = call.device.hopper;
-  project::serve(call.part("in_", {{"y0", x}, {"y1", k}, {"y2", q}, {"y3", z}, {"y4", a}, {"y5", b}}),
-                 {.launches_dependents = overlaps});
+  project::serve_first(call, {"x", "k", "q", "z", "a", "b"});
   serve(call.part("", {{"x", x}, {"k", k}, {"q", q}, {"z", z}, {"a", a}, {"b", b}, {"y", mixed}}),
         {.starts_early = overlaps, .launches_dependents = overlaps});
-  project::serve(call.part("out_", {{"x", mixed}, {"y0", call.result("y")}}), {.starts_early = overlaps});
+  project::serve_last(call, "mixed");
 }
 
 const Register<layer> kLayer("delta_step_layer");

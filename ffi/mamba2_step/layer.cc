@@ -9,19 +9,20 @@ namespace {
 
 constexpr int kPrefetchBytes = 6 << 20;  // of the output matrix, while the mixer runs; more is slower
 
-void step(const Call& call) {
-  const Buffer z = call.result("z"), x = call.result("x"), B = call.result("B"), C = call.result("C");
-  const Buffer dt = call.result("dt"), mixed = call.result("mixed");
+void layer(const Call& call) {
+  const project::Middle middle = {.needs_room = bool{call.result("backlog")}, .prefetch_bytes = kPrefetchBytes};
   const bool overlaps = call.device.hopper;
-  project::serve(call.part("in_", {{"y0", z}, {"y1", x}, {"y2", B}, {"y3", C}, {"y4", dt}}),
-                 {.launches_dependents = overlaps});
-  mixer::serve(call.part("", {{"x", x}, {"B", B}, {"C", C}, {"dt", dt}, {"y", mixed}}),
+  project::serve_first(call, {"z", "x", "B", "C", "dt"}, middle);
+  mixer::serve(call.part("", {{"x", call.result("x")},
+                              {"B", call.result("B")},
+                              {"C", call.result("C")},
+                              {"dt", call.result("dt")},
+                              {"y", call.result("mixed")}}),
                {.starts_early = overlaps, .launches_dependents = overlaps});
-  project::serve(call.part("out_", {{"x", mixed}, {"gate", z}, {"y0", call.result("y")}}), {.starts_early = overlaps},
-                 kPrefetchBytes);
+  project::serve_last(call, "mixed", "z", middle);
 }
 
-const Register<step> kStep("mamba2_step_layer");
+const Register<layer> kLayer("mamba2_step_layer");
 
 }  // namespace
 }  // namespace jax_ssm

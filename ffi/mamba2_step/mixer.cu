@@ -2,34 +2,24 @@
 #include "mamba2_step/mixer.h"
 
 #include "common/ptx/pdl.cuh"
-#include "mamba2_step/backlog.cuh"
-#include "recurrent/mixer.cuh"
-#include "recurrent/ssd_state.cuh"
+#include "mamba2_step/params.cuh"
 
 namespace jax_ssm::mixer {
 namespace {
 
-struct Params : StepParams {
-  Floats A_log;  // [head]
-  Convolution convolution;
-  Pdl pdl;
-  BacklogParams backlog;
-};
-
 // Grid: a block for each head of each sequence.
 // Warps: all alike. Each of the first p + 2n threads convolves one channel of x, B or C. After a barrier, each thread
 //   advances its part of the state, which it holds in registers.
-// Shared memory: two stages of one token's convolved x, B and C, and with `kBacklog` the head's backlog.
+// Shared memory: two stages of one token's convolved x, B and C.
 //
 // Form explains the template's other arguments.
-template <typename T, typename S, int kTaps, bool kBacklog = false>
+template <typename T, typename S, int kTaps>
 __global__ void __launch_bounds__(std::is_void_v<T> ? kMaxChannels : kMaxThreads)
     mamba2_step_mixer(const __grid_constant__ Params params) {
   constexpr bool kOnePass = !std::is_void_v<T>;
   using Weight = std::conditional_t<kOnePass, float, void>;
   // x starts at 0, B at kMaxSize, and C right after B. Tokens alternate between the stages, so each needs one barrier.
   __shared__ __align__(16) float convolved[2][kMaxChannels];
-  __shared__ float2 earlier_steps[kBacklog ? kMaxBacklog : 1];  // the step size and the decay of each entry
   const int index = blockIdx.x / params.by_heads, head = blockIdx.x - index * params.heads;
   const Sequences sequences = params.sequences.known<kOnePass ? Steps::kOne : Steps::kAny>();
   const Sequence sequence = params.sequence(sequences, index);
@@ -42,14 +32,7 @@ __global__ void __launch_bounds__(std::is_void_v<T> ? kMaxChannels : kMaxThreads
   for (int first_row = 0; kOnePass || first_row < params.p; first_row += rows) {
     StatePart<S> state(params, head, first_row);
     const int row = state.own_row();
-    // With a backlog, the registers cannot hold the state beside the convolution's operands. Until then it waits in L2.
-    typename StatePart<S>::Stored stored_state;
-    if constexpr (kBacklog) {
-      state.prefetch(sequence);
-    } else {
-      stored_state = state.fetch(sequence);
-    }
-    const std::conditional_t<kBacklog, Backlog<T>, NoBacklog> backlog(params, params.backlog, index, sequence);
+    const auto stored_state = state.fetch(sequence);
     const auto stored_channel = channel.fetch(sequence);
     const auto A_log = Element<Weight>::load(params.A_log, head);
     const auto dt_bias = Element<Weight>::load(params.dt_bias, head, bool{params.dt_bias});
@@ -65,7 +48,7 @@ __global__ void __launch_bounds__(std::is_void_v<T> ? kMaxChannels : kMaxThreads
     if (params.pdl.starts_early) ptx::pdl_wait();
     fetch(0);
     channel.start(sequence, stored_channel);
-    if constexpr (!kBacklog) state.start(stored_state);
+    state.start(stored_state);
     const float rate = -kLog2E * expf(A_log.value(params.A_log));
     const float bias = dt_bias.value(params.dt_bias), D = skip_weight.value(params.D);
     // Every pass starts from the window in memory, so only the last may overwrite it.
@@ -77,31 +60,19 @@ __global__ void __launch_bounds__(std::is_void_v<T> ? kMaxChannels : kMaxThreads
         channel.clear();
         state.clear();
       }
-      float value = 0.f;
-      if (channel.exists) convolved[stage][channel.place] = value = channel.advance(input);
+      if (channel.exists) convolved[stage][channel.place] = channel.advance(input);
       const float delta = step_size(params.step_size, dt.value(params.dt) + bias);
       const float decay = ptx::exp2(rate * delta);
       const int current = token;
       if (!kOnePass) fetch(position + 1);
-      if constexpr (kBacklog) {
-        stored_state = state.fetch(sequence);
-        backlog.stage(earlier_steps, value, dt.value(params.dt), rate, bias);
-        state.start(stored_state);
-      }
       __syncthreads();
 
       const float x = row < params.p ? convolved[stage][row] : 0.f;
-      float y;
-      if (backlog.defers) {
-        if constexpr (kBacklog) y = backlog.output(state, earlier_steps, convolved[stage] + kMaxSize + params.n);
-      } else {
-        if constexpr (kBacklog) backlog.replay(state, earlier_steps);
-        Columns<float, StatePart<S>::kPiece, 2> B_and_C;
-        B_and_C.load({convolved[stage]}, kMaxSize, 2, params.n, params.thread_group_bits);
-        float BC[2 * kStateColumns];
-        B_and_C.to(BC);
-        y = state.advance(decay, delta * x, BC, BC + kStateColumns);
-      }
+      Columns<float, StatePart<S>::kPiece, 2> B_and_C;
+      B_and_C.load({convolved[stage]}, kMaxSize, 2, params.n, params.thread_group_bits);
+      float BC[2 * kStateColumns];
+      B_and_C.to(BC);
+      float y = state.advance(decay, delta * x, BC, BC + kStateColumns);
       if (params.D) y = fmaf(D, x, y);
       if (state.writes_output()) Element<T>::store(params.y, params.place(current, head, row), y);
       if (sequences.write_each) slot = sequences.write_after(current);
@@ -111,8 +82,7 @@ __global__ void __launch_bounds__(std::is_void_v<T> ? kMaxChannels : kMaxThreads
         if (last_pass) channel.store(slot);
       }
     }
-    if (kBacklog && sequence.length == 0) state.start(state.fetch(sequence));  // which may move to another slot
-    if (!backlog.defers) state.store(slot);
+    state.store(slot);
     if (last_pass) channel.store(slot);
     if (kOnePass) break;
   }
@@ -122,20 +92,13 @@ __global__ void __launch_bounds__(std::is_void_v<T> ? kMaxChannels : kMaxThreads
 }  // namespace
 
 void serve(const Call& call, Pdl pdl) {
-  const Params params = {step_params_of(call), call.operand("A_log").floats(), convolution_of(call, "B", "C"), pdl,
-                         backlog_of(call)};
+  const Params params = {step_params_of(call), call.operand("A_log").floats(), convolution_of(call, "B", "C"), pdl};
   if (params.sequences.offsets) clear_padding(params.sequences, call.result("y"), call.device);
   const bool usual_types =
       have_type(params.x.dtype, params.dt) && have_type(DType::kFloat32, params.A_log, params.dt_bias, params.D);
+  if (serve_with_backlog(params, usual_types, call)) return;
   dispatch_form(params, params.convolution, usual_types, pdl,
                 [&]<typename T, typename S, int kTaps>(Form<T, S, kTaps>, Grid grid) {
-                  // Other forms write the state at every step, so they never have anything to replay.
-                  if constexpr (!std::is_void_v<T> && std::is_same_v<S, float>) {
-                    if (params.backlog.entries) {
-                      grid.shared_bytes = params.backlog.capacity * params.backlog.width * sizeof(T);
-                      return launch(mamba2_step_mixer<T, S, kTaps, true>, grid, call.device, params);
-                    }
-                  }
                   launch(mamba2_step_mixer<T, S, kTaps>, grid, call.device, params);
                 });
 }

@@ -40,13 +40,9 @@ Params params_of(const Call& call) {
 }
 
 void layer(const Call& call) {
-  const Buffer x = call.result("x");
-  const bool overlaps = call.device.hopper;
-  project::serve(call.part("in_", {{"y0", x}, {"y1", call.result("z")}}),
-                 {.launches_dependents = overlaps, .leaves_room = overlaps});
-  mix(params_of(call.part("", {{"x", x}})), call.device);
-  project::serve(call.part("out_", {{"x", call.result("mixed")}, {"y0", call.result("y")}}),
-                 {.starts_early = overlaps});
+  project::serve_first(call, {"x", "z"}, {.needs_room = true});
+  mix(params_of(call.part("", {{"x", call.result("x")}})), call.device);
+  project::serve_last(call, "mixed");
 }
 
 const Register<layer> kLayer("mamba_step_layer");

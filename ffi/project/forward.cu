@@ -18,6 +18,7 @@
 #include "common/ptx/pdl.cuh"
 #include "common/ptx/prefetch.cuh"
 #include "project/input.cuh"
+#include "project/output.cuh"
 
 namespace jax_ssm::project {
 namespace {
@@ -28,8 +29,7 @@ constexpr int kInputTile = kTileRows * kMaxRows;  // the elements of a prepared 
 
 // How a call is divided among blocks and warps.
 struct Plan : Params {
-  int blocks;                       // that cover the columns once
-  int first_block[kMaxMatrices];    // of each matrix; INT_MAX past the last
+  Runs runs;                        // a block for each, or with `exchange` two
   int group_size, warps_per_group;  // with `exchange`, a block's half of k is its one group
   Divisor by_warps_per_group;
   int k_per_warp;  // the most features that a warp has: whole tiles, and all in one group of the norm
@@ -198,15 +198,13 @@ __global__ void __launch_bounds__(32 * kMaxWarps) project_forward(const __grid_c
   T* input = reinterpret_cast<T*>(spaces + warps) + warp * plan.input_size;
 
   const int group = warp / plan.by_warps_per_group, within = (warp - group * plan.warps_per_group) * plan.k_per_warp;
-  const bool second_half = kStreams && static_cast<int>(blockIdx.x) >= plan.blocks;
-  const int block = second_half ? blockIdx.x - plan.blocks : blockIdx.x;
+  const bool second_half = kStreams && static_cast<int>(blockIdx.x) >= plan.runs.count;
+  const int block = second_half ? blockIdx.x - plan.runs.count : blockIdx.x;
   const int begin = (group + second_half) * plan.group_size + within;
   const int length = min(plan.k_per_warp, second_half ? plan.k - begin : plan.group_size - within);
-  int which = 0;
-#pragma unroll
-  for (int i = 1; i < kMaxMatrices; ++i) which += plan.first_block[i] <= block;
-  const Matrix& matrix = plan.matrices[which];
-  const int first_column = (block - plan.first_block[which]) * kColumns;
+  const auto found = plan.runs.find(plan, block, kColumns);
+  const Matrix& matrix = found.matrix;
+  const int first_column = found.first_column;
 
   // The input's loads go first, so that they do not queue behind the matrix's. After an early start they must wait for
   // the previous kernel, which writes the input.
@@ -247,6 +245,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps) project_forward(const __grid_c
   if (kStreams) ptx::wait_copies<0>();  // the first stages' inputs were the last group
   Fragment<float> accumulators[kColumns / 16] = {};
   const T* own_input = input + min(fragment_row(0), plan.rows - 1) * plan.input_stride();
+  const int prefetch_at = max((length - 1) / kTileRows - plan.upcoming.lead, 0) * kTileRows;
 #pragma unroll 1
   for (int at = 0, stage = 0; at < length; at += kTileRows, stage = stage + 1 < kStages ? stage + 1 : 0) {
     ptx::wait_copies<kStages - 1>();
@@ -267,6 +266,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps) project_forward(const __grid_c
     } else {
       ptx::commit_copies();
     }
+    if (at == prefetch_at) prefetch_share(plan.upcoming);
   }
   ptx::wait_copies<0>();
   __syncwarp();
@@ -293,8 +293,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps) project_forward(const __grid_c
     y += plan.scale ? sum * rsqrtf(squares * ptx::reciprocal(plan.group_size) + plan.epsilon) : sum;
   }
   if (kStreams && plan.exchange && !join_halves(plan.exchange + place, y)) return;
-  y = Element<>::rounded({.dtype = plan.rounding}, y);
-  matrix.y.store(place, fmaf(plan.multiplier, y, residual.value(plan.residual)));
+  matrix.y.store(place, with_residual(plan, y, residual.value(plan.residual)));
 }
 
 // `sharing` of the plan's blocks must fit on one multiprocessor.
@@ -316,9 +315,9 @@ void launch_tiles(Plan plan, int sharing, const Device& device) {
   plan.k_per_warp = kTileRows * ceil_div(plan.group_size, kTileRows * plan.warps_per_group);
   plan.input_size = kStreams ? kStages * kInputTile : plan.rows * plan.input_stride();
   const int warps = plan.groups * plan.warps_per_group;
-  plan.prefetched = plan.prefetch_bytes / (int64_t{plan.blocks} * warps * kColumns * sizeof(T));
+  plan.prefetched = plan.prefetch_bytes / (int64_t{plan.runs.count} * warps * kColumns * sizeof(T));
   launch(project_forward<T, kColumns, kStages, kStreams>,
-         {.blocks = plan.exchange ? 2 * plan.blocks : plan.blocks,
+         {.blocks = plan.exchange ? 2 * plan.runs.count : plan.runs.count,
           .threads = 32 * warps,
           .shared_bytes = warps * static_cast<int>(kSpace + plan.input_size * sizeof(T)),
           .starts_early = plan.pdl.starts_early,
@@ -329,7 +328,7 @@ void launch_tiles(Plan plan, int sharing, const Device& device) {
 template <typename T, int kColumns, bool kStreams>
 void launch_products(const Plan& plan, const Device& device) {
   // A kernel that starts early has time to fill more stages, if it has the room.
-  const int sharing = std::min(ceil_div(plan.blocks, device.multiprocessors), 4);
+  const int sharing = std::min(ceil_div(plan.runs.count, device.multiprocessors), 4);
   if (plan.pdl.starts_early && sharing <= 2) return launch_tiles<T, kColumns, 8, kStreams>(plan, sharing, device);
   launch_tiles<T, kColumns, 4, kStreams>(plan, sharing, device);
 }
@@ -337,19 +336,16 @@ void launch_products(const Plan& plan, const Device& device) {
 }  // namespace
 
 void forward(const Params& params, const Device& device) {
+  for (int i = 0; i < params.count; ++i) {
+    if (!start_aligned(kInputVector, params.matrices[i].kernel, params.x, params.gate, params.scale, params.prepared)) {
+      throw std::invalid_argument("project: an operand is not aligned to 16 bytes");
+    }
+  }
+  if (params.rows > kMaxRows) return forward_many_rows(params, device);
   dispatch(params.matrices[0].kernel.dtype, [&]<typename T>(T) {
     constexpr int kColumns = 64 / sizeof(T);
-    Plan plan = {params};
-    std::ranges::fill(plan.first_block, INT_MAX);
-    for (int i = 0; i < params.count; ++i) {
-      if (!start_aligned(kInputVector, params.matrices[i].kernel, params.x, params.gate, params.scale,
-                         params.prepared)) {
-        throw std::invalid_argument("project: an operand is not aligned to 16 bytes");
-      }
-      plan.first_block[i] = plan.blocks;
-      plan.blocks += ceil_div(params.matrices[i].columns, kColumns);
-    }
-    const bool halves = params.count == 1 && params.k > kTileRows && 2 * plan.blocks <= device.multiprocessors;
+    Plan plan = {params, Runs(params, kColumns)};
+    const bool halves = params.count == 1 && params.k > kTileRows && 2 * plan.runs.count <= device.multiprocessors;
     if (!params.prepared || !halves) plan.exchange = nullptr;
     if (!params.prepared) return launch_products<T, kColumns, false>(plan, device);
 

@@ -1,12 +1,23 @@
+#include <algorithm>
 #include <string>
 
 #include "common/call.h"
 #include "project/params.h"
 
 namespace jax_ssm::project {
+namespace {
 
-void serve(const Call& call, Pdl pdl, int prefetch_bytes) {
-  const Buffer x = call.operand("x");
+constexpr int kUpcomingBytes = 12 << 20;
+constexpr int kLead = 4;
+
+Upcoming start_of(const Buffer& matrix, int64_t most) {
+  if (!matrix || reinterpret_cast<uintptr_t>(matrix.data) % 16) return {};
+  return {matrix.as<const char>(), static_cast<int>(std::min(most, matrix.size() * size_of(matrix.dtype) / 16 * 16)),
+          kLead};
+}
+
+Params params_of(const Call& call, Pdl pdl) {
+  const Buffer x = call.operand("x"), partials = call.result("partials");
   const int k = call.operand("kernel0").dim(0);
   Params params = {.rows = static_cast<int>(x.size() / k),
                    .k = k,
@@ -18,13 +29,14 @@ void serve(const Call& call, Pdl pdl, int prefetch_bytes) {
                    .offset = call.real("offset"),
                    .prepared = call.result("prepared").floats(),
                    .exchange = call.result("exchange").as<uint32_t>(),
+                   .partials = partials.as<float>(),
+                   .partial_count = partials ? partials.dim(0) : 0,
                    .multiplier = call.real("multiplier"),
                    .residual = call.operand("residual").floats(),
                    .rounding = call.flag("to_bfloat16")  ? DType::kBfloat16
                                : call.flag("to_float16") ? DType::kFloat16
                                                          : DType::kFloat32,
-                   .pdl = pdl,
-                   .prefetch_bytes = prefetch_bytes};
+                   .pdl = pdl};
   for (; params.count < kMaxMatrices; ++params.count) {
     const std::string suffix = std::to_string(params.count);
     const Buffer kernel = call.operand("kernel" + suffix);
@@ -34,6 +46,30 @@ void serve(const Call& call, Pdl pdl, int prefetch_bytes) {
                                      .y = call.result("y" + suffix).floats(),
                                      .columns = kernel.dim(1)};
   }
+  return params;
+}
+
+}  // namespace
+
+void serve(const Call& call, Pdl pdl) { forward(params_of(call, pdl), call.device); }
+
+void serve_first(const Call& call, std::initializer_list<std::string_view> outputs, Middle middle) {
+  constexpr std::string_view kNames[kMaxMatrices] = {"y0", "y1", "y2", "y3", "y4", "y5", "y6", "y7"};
+  Call::Buffers buffers;
+  for (const std::string_view output : outputs) buffers.emplace(kNames[buffers.size()], call.result(output));
+  const bool overlaps = call.device.hopper;
+  Params params = params_of(call.part("in_", buffers),
+                            {.launches_dependents = overlaps, .leaves_room = overlaps && middle.needs_room});
+  params.upcoming = start_of(call.operand("out_kernel0"), 0);
+  forward(params, call.device);
+}
+
+void serve_last(const Call& call, std::string_view input, std::string_view gate, Middle middle) {
+  const Call::Buffers buffers = {
+      {"x", call.result(input)}, {"gate", gate.empty() ? Buffer{} : call.result(gate)}, {"y0", call.result("y")}};
+  Params params = params_of(call.part("out_", buffers), {.starts_early = call.device.hopper});
+  params.prefetch_bytes = middle.prefetch_bytes;
+  params.upcoming = start_of(call.operand("out_upcoming"), kUpcomingBytes);
   forward(params, call.device);
 }
 
@@ -43,11 +79,8 @@ void handle(const Call& call) { serve(call, {}); }
 
 // A gated MLP. Its second projection starts to read its matrix before the first has ended.
 void mlp(const Call& call) {
-  const Buffer gate = call.result("gate"), up = call.result("up");
-  const bool overlaps = call.device.hopper;
-  serve(call.part("in_", {{"y0", gate}, {"y1", up}}),
-        {.launches_dependents = overlaps, .leaves_room = overlaps && call.result("out_prepared")});
-  serve(call.part("out_", {{"x", up}, {"gate", gate}, {"y0", call.result("y")}}), {.starts_early = overlaps});
+  serve_first(call, {"gate", "up"}, {.needs_room = bool{call.result("out_prepared")}});
+  serve_last(call, "up", "gate");
 }
 
 const Register<handle> kForward("project_forward");

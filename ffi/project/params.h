@@ -1,5 +1,7 @@
-// One call of the few-row projection.
+// One call of the projection for decoding.
 #pragma once
+
+#include <initializer_list>
 
 #include "common/call.h"
 #include "common/device.h"
@@ -7,7 +9,8 @@
 
 namespace jax_ssm::project {
 
-constexpr int kMaxRows = 8, kMaxMatrices = 8;
+constexpr int kMaxRows = 8;  // of forward.cu; many_rows.cu serves up to 64
+constexpr int kMaxMatrices = 8;
 
 constexpr uint32_t kNoSum = ~0u;  // a NaN that no block leaves in `exchange`
 
@@ -16,6 +19,13 @@ struct Matrix {
   Floats bias;    // [columns]
   Floats y;       // [rows, columns]
   int columns;    // a whole number of 16-byte vectors
+};
+
+// The start of a matrix that a later kernel reads.
+struct Upcoming {
+  const char* data;
+  int bytes;  // a multiple of 16
+  int lead;   // how many steps before its last a kernel asks for it
 };
 
 struct Params {
@@ -27,17 +37,34 @@ struct Params {
   float offset;        // added to the scale
   Floats prepared;     // [k / 8, kMaxRows, 8], scratch in the type of the matrices; without it each block prepares x
   uint32_t* exchange;  // [rows, columns], scratch in which the halves of a sum meet; or null
-  float multiplier;    // of a product, once it is rounded
-  Floats residual;     // [rows, columns]
-  DType rounding;      // what a product is rounded to before the residual is added
+  float* partials;     // [partial_count, rows, 128], scratch for more than kMaxRows rows, where `prepared` is [rows, k]
+  int partial_count;
+  float multiplier;  // of a product, once it is rounded
+  Floats residual;   // [rows, columns]
+  DType rounding;    // what a product is rounded to before the residual is added
   int count;
   Matrix matrices[kMaxMatrices];  // all of one type
   Pdl pdl;                        // after an early start, only the matrices are read at first
   int prefetch_bytes;             // how much more of them than the stages hold is then brought into L2
+  Upcoming upcoming;              // brought into L2 as the kernel runs out of loads of its own
 };
 
-void serve(const Call& call, Pdl pdl, int prefetch_bytes = 0);
+void serve(const Call& call, Pdl pdl);
+
+// What runs between the two projections of a layer.
+struct Middle {
+  bool needs_room = false;  // whether its blocks should start beside those of the first projection
+  int prefetch_bytes = 0;   // as in Params, for the second projection
+};
+
+// The first and the last projection of a custom call that holds a whole layer. Their operands' names start with "in_"
+// and "out_". `outputs` are the names of the results that the first writes, and `input` and `gate` of those that the
+// last reads. On Hopper, the kernels between them must start early, and let their dependents do so.
+void serve_first(const Call& call, std::initializer_list<std::string_view> outputs, Middle middle = {});
+void serve_last(const Call& call, std::string_view input, std::string_view gate = {}, Middle middle = {});
+
 void forward(const Params& params, const Device& device);
+void forward_many_rows(const Params& params, const Device& device);
 void prepare(const Params& params, Pdl pdl, const Device& device);  // writes `prepared`, and empties `exchange`
 
 }  // namespace jax_ssm::project

@@ -40,7 +40,8 @@ __global__ void __launch_bounds__(kMaxThreads) project_prepare(const __grid_cons
     if (at > first) read(at, values);
 #pragma unroll
     for (float& value : values) value *= factor;
-    AnyVector<kInputVector>::store(plan.prepared, prepared_place(row, at), values);
+    AnyVector<kInputVector>::store(plan.prepared,
+                                   plan.rows > kMaxRows ? flat(row, plan.k, at) : prepared_place(row, at), values);
   }
 
   if (!plan.exchange) return;

@@ -189,6 +189,13 @@ class StatePart {
     return stored;
   }
 
+  // The same from `head`, which points to the head's state or to a copy of it.
+  __device__ __forceinline__ Stored fetch(const Sequence& sequence, S* head) const {
+    Stored stored;
+    stored.load({head}, row_ * params_.n, rows(sequence.read), params_.n, params_.thread_group_bits, sequence.blank());
+    return stored;
+  }
+
   __device__ __forceinline__ void start(const Stored& stored) { stored.to(values_); }
 
   // Stores nothing if `slot` is kNoRow.
@@ -201,24 +208,7 @@ class StatePart {
     for (float& element : values_) element = 0.f;
   }
 
-  // S = decay * S + input (x) B, and then returns S . C. `B` and `C` are zero past `n`. The whole warp must call it.
-  __device__ __forceinline__ float advance(float decay, float input, const float* B, const float* C) {
-    float sums[kStateRows];
-#pragma unroll
-    for (int r = 0; r < kStateRows; ++r) {
-      const float row_input = __shfl_sync(~0u, input, r, kStateRows);
-      sums[r] = 0.f;
-#pragma unroll
-      for (int c = 0; c < kStateColumns; ++c) {
-        float& element = values_[r * kStateColumns + c];
-        element = fmaf(row_input, B[c], decay * element);
-        sums[r] = fmaf(element, C[c], sums[r]);
-      }
-    }
-    return own_total(sums);
-  }
-
-  // The same without the product.
+  // S = decay * S + input (x) B. `B` is zero past `n`. The whole warp must call it.
   __device__ __forceinline__ void update(float decay, float input, const float* B) {
 #pragma unroll
     for (int r = 0; r < kStateRows; ++r) {
@@ -239,6 +229,12 @@ class StatePart {
       sums[i / kStateColumns] = fmaf(values_[i], B[i % kStateColumns], sums[i / kStateColumns]);
     }
     return own_total(sums);
+  }
+
+  // Updates the state, and returns its product with `C`.
+  __device__ __forceinline__ float advance(float decay, float input, const float* B, const float* C) {
+    update(decay, input, B);
+    return dot(C);
   }
 
  private:

@@ -36,6 +36,25 @@ inline Convolution convolution_of(const Call& call, const std::string& B, const 
   return {call.operand("x_kernel").dim(0), {source("x"), source(B), source(C)}, call.result("conv_state").floats()};
 }
 
+// Where one of a head's p + 2n channels lies among those of its source.
+struct ChannelPlace {
+  int source, channel, channels;
+};
+
+__device__ __forceinline__ ChannelPlace channel_place(const StateParams& params, int head, int c) {
+  const int source = (c >= params.p) + (c >= params.p + params.n);
+  const int within = source ? c - params.p - (source - 1) * params.n : c;
+  return {source, (source ? head / params.by_heads_of_group * params.n : head * params.p) + within,
+          source ? params.groups * params.n : params.heads * params.p};
+}
+
+// The place of that channel in `Convolution::windows`.
+__device__ __forceinline__ int64_t window_offset(const StateParams& params, const Convolution& convolution, int slot,
+                                                 int tap, int head, int c) {
+  const int w = params.p + 2 * params.n, stride = params.heads * w;
+  return flat(slot, (convolution.width - 1) * stride, tap * stride + head * w + c);
+}
+
 // The convolution of this thread's channel. The first `kTaps - k` taps are unused.
 template <typename T, int kTaps>
 class Channel {
@@ -44,12 +63,10 @@ class Channel {
 
   __device__ __forceinline__ Channel(const StateParams& params, const Convolution& convolution, int head)
       : exists(threadIdx.x < params.p + 2 * params.n), params_(params), convolution_(convolution), head_(head) {
-    const int c = threadIdx.x, part = (c >= params.p) + (c >= params.p + params.n);
-    const int within = part ? c - params.p - (part - 1) * params.n : c;
-    source_ = convolution.sources[part];
-    place = part ? kMaxSize + c - params.p : c;
-    channels_ = part ? params.groups * params.n : params.heads * params.p;
-    channel_ = (part ? head / params.by_heads_of_group * params.n : head * params.p) + within;
+    const ChannelPlace own = channel_place(params, head, threadIdx.x);
+    source_ = convolution.sources[own.source];
+    place = own.source ? kMaxSize + threadIdx.x - params.p : threadIdx.x;
+    channel_ = own.channel, channels_ = own.channels;
   }
 
   struct Stored {
@@ -117,8 +134,7 @@ class Channel {
   __device__ __forceinline__ int tap(int i) const { return i - (kTaps - convolution_.width); }
 
   __device__ __forceinline__ int64_t offset(int slot, int i) const {
-    const int w = params_.p + 2 * params_.n, stride = params_.heads * w;
-    return flat(slot, (convolution_.width - 1) * stride, tap(i) * stride + head_ * w + threadIdx.x);
+    return window_offset(params_, convolution_, slot, tap(i), head_, threadIdx.x);
   }
 
   const StateParams& params_;
@@ -135,6 +151,13 @@ class Channel {
 template <typename T, typename S, int kTaps>
 struct Form {};
 
+// Whether a call has one token, at most 4 taps, and a convolution that is all in the type of x.
+inline bool is_common(const StateParams& params, const Convolution& convolution) {
+  bool common = params.sequences.steps() != Steps::kAny && convolution.width <= 4;
+  for (const Source& source : convolution.sources) common &= have_type(params.x.dtype, source.kernel, source.bias);
+  return common && have_type(params.x.dtype, convolution.windows);
+}
+
 // Calls `f` with the Form and the grid for a call. `usual_types` says whether the operands that are not in `params` or
 // `convolution` have the types of the common case.
 template <typename F>
@@ -146,13 +169,11 @@ void dispatch_form(const StateParams& params, const Convolution& convolution, bo
     f(form, Grid{.blocks = blocks, .threads = 32 * ceil_div(threads, 32), .starts_early = pdl.starts_early});
   };
 
-  bool common = usual_types && params.sequences.steps() != Steps::kAny && lanes <= kMaxThreads &&
-                have_type(params.x.dtype, convolution.windows);
-  for (const Source& source : convolution.sources) common &= have_type(params.x.dtype, source.kernel, source.bias);
+  const bool common = usual_types && lanes <= kMaxThreads && is_common(params, convolution);
   dispatch_state(params, [&]<typename S>(S*) {
     dispatch(params.x.dtype, [&]<typename T>(T) {
       if constexpr (std::is_same_v<S, float> || std::is_same_v<S, T>) {
-        if (convolution.width <= 4 && common) return run(Form<T, S, 4>{}, kMaxThreads);
+        if (common) return run(Form<T, S, 4>{}, kMaxThreads);
       }
       if constexpr (!std::is_void_v<S>) {
         if (convolution.width <= 4) return run(Form<void, S, 4>{}, kLoopThreads);

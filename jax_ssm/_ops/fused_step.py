@@ -21,6 +21,7 @@ from jax_ssm._ops import matrix_state
 from jax_ssm._ops.conv import xla as conv
 from jax_ssm._ops.project import pair
 from jax_ssm._ops.project.api import Residual
+from jax_ssm._ops.project.cuda import MANY_ROWS
 from jax_ssm._ops.project.pair import Matrices
 from jax_ssm._ops.project.xla import Settings
 
@@ -78,7 +79,7 @@ def run_mixer(
         attributes=attributes,
         obstacle=obstacle(check.sizes),
     )
-    return _run(recurrence, sequences, _check_window(check, conv_state), backlog)
+    return run_with_window(recurrence, sequences, (_check_window(check, conv_state), "jhw"), backlog)
 
 
 def run_layer(
@@ -94,29 +95,49 @@ def run_layer(
     conv_state: Array,
     ssm_state: Array,
     implementation: Implementation,
+    backlog: Array | None = None,
     **sequence_options: Any,
-) -> Stepped | None:
-    """Binds a mixer with its projections, unless the call is not one for all three kernels.
+) -> Any:
+    """Binds a mixer with its projections, or gives None if the call is not one for all three kernels.
 
-    `columns` has a letter for the width of each matrix of `inward`: "e" is `h * p`, and "f" is `g * n`.
+    `columns` has a letter for the width of each matrix of `inward`: "e" is `h * p`, and "f" is `g * n`. Any `backlog`
+    is a fourth result.
     """
     check.sizes |= {"e": check.sizes["h"] * check.sizes["p"], "f": check.sizes["g"] * check.sizes["n"]}
     sequences = check_sequences(check, "hpn", state=ssm_state, **sequence_options)
     window = _check_window(check, conv_state)
-    both = pair.check_pair(check, arrays, inward, outward, columns, residual, implementation, window)
+    both = pair.check_pair(
+        check, arrays, inward, outward, columns, residual, implementation, window, most_rows=MANY_ROWS
+    )
     if both is None or obstacle(check.sizes):
         return None
-    recurrence = Recurrence(
+    recurrence = layer_recurrence(op, both, (outward.kernels[0].dtype, "hpn"), implementation, attributes)
+    return run_with_window(recurrence, sequences, (window, "jhw"), backlog)
+
+
+def layer_recurrence(
+    op: Op, both: pair.Pair, state: tuple[Any, str], implementation: Implementation, attributes: Mapping[str, Any]
+) -> Recurrence:
+    """Of an op that holds a whole layer."""
+    return Recurrence(
         op,
         both.operands,
         y="btd",
         y_dtype=both.dtype,
-        state=(outward.kernels[0].dtype, "hpn"),
+        state=state,
         implementation=implementation,
         split="b",
         attributes={**both.attributes, **attributes},
     )
-    return _run(recurrence, sequences, window)
+
+
+def run_with_window(
+    recurrence: Recurrence, sequences: Sequences, window: tuple[Array, str], backlog: Array | None = None
+) -> Any:
+    """Gives `y`, the states of the convolution and of the recurrence, and any backlog."""
+    further = {"conv_state": window} | ({} if backlog is None else {"backlog": (backlog, "bhur")})
+    results = recurrence.with_states(sequences, further)
+    return tuple(results[name] for name in ("y", "conv_state", "state", "backlog") if name in results)
 
 
 def convolve(parts: str, conv_state: Array, **arguments: Any) -> tuple[list[Array], Array, dict[str, Any]]:
@@ -168,9 +189,3 @@ def call_in_place(handler: str, operands: Arrays, results: Types, *, reverse: bo
 def _check_window(check: Arguments, conv_state: ArrayLike) -> Array:
     check.sizes |= {"j": check.sizes["k"] - 1, "w": check.sizes["p"] + 2 * check.sizes["n"]}
     return check.floating("conv_state", conv_state, check.letters["state"][0] + "jhw")
-
-
-def _run(recurrence: Recurrence, sequences: Sequences, window: Array, backlog: Array | None = None) -> Any:
-    further = {"conv_state": (window, "jhw")} | ({} if backlog is None else {"backlog": (backlog, "bhur")})
-    results = recurrence.with_states(sequences, further)
-    return tuple(results[name] for name in ("y", "conv_state", "state", "backlog") if name in results)

@@ -20,7 +20,7 @@ from jax_ssm.models._state import LayerState
 from jax_ssm.nn._batch import Batch
 from jax_ssm.nn._norm import RMSNorm
 from jax_ssm.nn._part import Block, Capacity, Memory, Output, Part, Routing
-from jax_ssm.nn._projection import Settings
+from jax_ssm.nn._projection import Settings, first_matrix
 
 Policy = Callable[..., Any]  # of `jax.checkpoint`
 _POLICY_FACTORIES = (
@@ -108,6 +108,10 @@ class Layer(nnx.Module):
             state = state.with_memory(name, Memory(part.with_backlog(state.by_slot.get(name), rows, steps)))
         return state
 
+    def first_matrix(self, stage: int = 0) -> Array | None:
+        """For `Batch.upcoming`, before this stage."""
+        return first_matrix(getattr(self, self.stages[stage].branches[0].name))
+
     def owns(self, state: LayerState) -> bool:
         """Whether `state` has the memory of this layer's parts, and no other."""
         needed = {name for name, part in self.parts.items() if part.uses_slots}
@@ -117,7 +121,9 @@ class Layer(nnx.Module):
     def __call__(self, x: Array, state: LayerState | None, batch: Batch) -> Result:
         routings: tuple[Routing, ...] = ()
         for i, stage in enumerate(self.stages):
-            x, state, more = self._run_stage(stage, checkpoint_name(x, "residual") if i else x, state, batch)
+            looks_ahead = batch.upcoming is not None and i + 1 < len(self.stages)
+            own = replace(batch, upcoming=self.first_matrix(i + 1)) if looks_ahead else batch
+            x, state, more = self._run_stage(stage, checkpoint_name(x, "residual") if i else x, state, own)
             routings += more
         return Result(x, state, routings)
 

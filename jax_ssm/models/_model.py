@@ -336,8 +336,10 @@ def run_layers(
 ) -> tuple[Array, tuple[Any, ...]]:
     """The hidden features after the final norm, and each layer's new state."""
     x, finals = _start(model, _embed(model, tokens, batch)).x, []
-    for layer, state in zip(model.layers, states, strict=True):
-        x, final, _ = run_layer(layer, x, state, batch, remat=False)
+    # The last layer is followed by the first, in vain, so that it needs no trace of its own.
+    for layer, state, following in zip(model.layers, states, [*model.layers[1:], *model.layers[:1]], strict=True):
+        upcoming = following.first_matrix() if x.shape[1] == 1 and isinstance(following, Layer) else None
+        x, final, _ = run_layer(layer, x, state, replace(batch, upcoming=upcoming), remat=False)
         finals.append(final)
     return batch.zero_padding(Stream(x).through_norm(model.norm, model.settings)), tuple(finals)
 

@@ -31,6 +31,7 @@ class Batch:
         other sequences follow, the last of these may instead be idle, with no token and negative slots.
       behind: For memory from `Part.with_backlog`: how many steps in a row each sequence has just deferred.
       defers: With it, whether this step may leave each sequence's slot unwritten.
+      upcoming: The first matrix of the part that runs next, which a decoding kernel may start to bring into L2.
     """
 
     lengths: Array | None = None
@@ -43,6 +44,7 @@ class Batch:
     beams: Array | None = None
     behind: Array | None = None
     defers: Array | None = None
+    upcoming: Array | None = None
     reverse: bool = field(default=False, metadata={"static": True})
     time_axis_name: AxisName | None = field(default=None, metadata={"static": True})
     num_decoding: int = field(default=0, metadata={"static": True})

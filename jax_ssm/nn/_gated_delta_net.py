@@ -18,14 +18,13 @@ from jax_ssm._ops.delta.api import gated_delta_rule
 from jax_ssm._ops.delta_step.api import Weights, delta_layer_step, delta_mixer_step
 from jax_ssm._ops.delta_step.xla import gates
 from jax_ssm._ops.gated_norm.api import gated_norm
-from jax_ssm._ops.project.pair import Matrices
 from jax_ssm.nn._batch import Batch
 from jax_ssm.nn._convolution import Convolution
 from jax_ssm.nn._initializers import check_kernel_inits, initial_dt_bias
 from jax_ssm.nn._mesh import MeshAxes, parameter, shards, split_if_even
 from jax_ssm.nn._norm import RMSNorm, check_epsilon
 from jax_ssm.nn._part import Block, Memory, Output
-from jax_ssm.nn._projection import Projection, Settings, are_fusable, weights_of
+from jax_ssm.nn._projection import Projection, Settings
 from jax_ssm.nn._recurrent import MambaState, RecurrentLayer, is_step, step_options
 from jax_ssm.nn._tensor import Tensor, weight_and_bias
 from jax_ssm.nn._windows import Windows
@@ -190,15 +189,9 @@ class GatedDeltaNet(RecurrentLayer):
     def _fused_step(self, x: Array, state: MambaState, batch: Batch, block: Block) -> Output | None:
         """A few tokens of a few rows, with the projections in the same custom call. None if that cannot serve."""
         inward = [self.in_proj[name] for name in _PROJECTED]
-        if self.settings.mesh_axes is not None or not are_fusable([*inward, self.out_proj]):
-            return None
-        dtype = self.settings.dtype_for(x)
-        results = delta_layer_step(
-            x if block.norm else x.astype(dtype),
-            Matrices(*weights_of(inward, dtype), block.norm),
-            Matrices(*weights_of([self.out_proj], dtype), None),
-            residual=block.residual,
-            **self._step_arguments(state, batch),
+        operands = self.settings.fused_operands(x, inward, self.out_proj, (block.norm, None), batch.upcoming)
+        results = operands and delta_layer_step(
+            *operands, residual=block.residual, **self._step_arguments(state, batch)
         )
         return results and Output(results[0], Memory(MambaState(*results[1:])))
 

@@ -16,7 +16,6 @@ from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._ops.conv.api import causal_conv1d
 from jax_ssm._ops.mamba_step.api import Weights, mamba_layer_step
-from jax_ssm._ops.project.pair import Matrices
 from jax_ssm._ops.scan.api import selective_scan
 from jax_ssm.nn._batch import Batch
 from jax_ssm.nn._convolution import Convolution
@@ -149,18 +148,16 @@ class Mamba(RecurrentLayer):
     def _fused_step(self, x: Array, state: MambaState, batch: Batch, block: Block) -> Output | None:
         """One token of a few rows, as one custom call. None if that cannot serve."""
         inward, inner = [self.in_proj["x"], self.in_proj["z"]], [self.x_proj, self.dt_proj]
-        if self.settings.mesh_axes is not None or not are_fusable([*inward, *inner, self.out_proj]):
+        operands = self.settings.fused_operands(x, inward, self.out_proj, (block.norm, None), batch.upcoming)
+        if operands is None or not are_fusable(inner):
             return None
-        dtype = self.settings.dtype_for(x)
-        (x_proj, dt_proj), biases = weights_of(inner, dtype)
+        (x_proj, dt_proj), biases = weights_of(inner, self.settings.dtype_for(x))
         if any(bias is not None for bias in biases):
             return None
         norms = [] if self.norm is None else [self.norm[name] for name in ("dt", "B", "C")]
         scales = [None if norm.scale is None else norm.scale[...] for norm in norms]
         results = mamba_layer_step(
-            x if block.norm else x.astype(dtype),
-            Matrices(*weights_of(inward, dtype), block.norm),
-            Matrices(*weights_of([self.out_proj], dtype), None),
+            *operands,
             Weights(*self.conv.arrays(), x_proj, dt_proj, self.A_log[...], self.D[...], self.dt_bias[...], *scales),
             epsilon=norms[0].epsilon if norms else None,
             residual=block.residual,

@@ -16,7 +16,6 @@ from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._ops.mamba2_step.api import MAX_BACKLOG, Backlog, backlog_width, layer_step, mixer_step
 from jax_ssm._ops.project.api import Norm, split_residual
-from jax_ssm._ops.project.pair import Matrices
 from jax_ssm._ops.project.xla import add_residual
 from jax_ssm._ops.ssd.api import ssd
 from jax_ssm._ops.step_size import check_step_size
@@ -27,14 +26,14 @@ from jax_ssm.nn._initializers import check_kernel_inits, initial_dt_bias
 from jax_ssm.nn._mesh import MeshAxes, parameter, shards, split_if_even, zeros
 from jax_ssm.nn._norm import check_epsilon
 from jax_ssm.nn._part import Block, Deferred, Memory, Output
-from jax_ssm.nn._projection import Projection, Settings, are_fusable, weights_of
+from jax_ssm.nn._projection import Projection, Settings
 from jax_ssm.nn._recurrent import MambaState, RecurrentLayer, expanded, is_step, step_options
 from jax_ssm.nn._tensor import Tensor, weight_and_bias
 from jax_ssm.nn._windows import Windows
 
 _PROJECTED = ("z", "x", "B", "C", "dt")
 _CONVOLVED = ("x", "B", "C")
-_FEWEST_ROWS_TO_DEFER = 9  # fewer take the fused step, and their states are little beside the weights
+_FEWEST_ROWS_TO_DEFER = 4  # the states of fewer are little beside the weights
 
 
 class Mamba2(RecurrentLayer):
@@ -158,14 +157,20 @@ class Mamba2(RecurrentLayer):
 
     def with_backlog(self, by_slot: Any, rows: int, steps: int) -> Any:
         width = backlog_width(self.head_dim, self.state_size)
-        if width is None or rows < _FEWEST_ROWS_TO_DEFER or not 1 < steps <= MAX_BACKLOG + 1:
+        # A narrower state is rounded at every step, so putting its write off would change the results.
+        if (
+            width is None
+            or by_slot.ssm.dtype != jnp.float32
+            or rows < _FEWEST_ROWS_TO_DEFER
+            or not 1 < steps <= MAX_BACKLOG + 1
+        ):
             return by_slot
         shape = rows, self.num_heads, steps - 1, width
         return Deferred(by_slot, zeros(shape, self.settings.state_dtype, self.settings.mesh_axes, None, "tensor"))
 
     def forward(self, x: Array, memory: Memory | None, batch: Batch, block: Block) -> Output:
         state = memory and memory.by_slot
-        if isinstance(state, MambaState) and is_step(x, batch) and (output := self._fused_step(x, state, batch, block)):
+        if state is not None and is_step(x, batch) and (output := self._fused_step(x, state, batch, block)):
             return output
         z, *parts = self._project_in(x, block)
         y, state = batch.run_recurrence(self._mix, state, *parts)
@@ -213,41 +218,34 @@ class Mamba2(RecurrentLayer):
     def _step(self, parts: Sequence[Array], dt: Array, state: MambaState | Deferred, batch: Batch) -> tuple[Array, Any]:
         """A few tokens, in one launch."""
         x, B, C = self._windows.by_head(parts)
+        y, *states = mixer_step(x, dt, B=B, C=C, **self._step_arguments(state, batch))
+        return y, _state_of(*states)
+
+    def _fused_step(self, x: Array, state: MambaState | Deferred, batch: Batch, block: Block) -> Output | None:
+        """A few tokens in all, with the projections in the same custom call. None if that cannot serve."""
+        if not self._norm_is_fusable() or set(self.multipliers) != {1}:
+            return None
+        inward = [self.in_proj[name] for name in _PROJECTED]
+        operands = self.settings.fused_operands(x, inward, self.out_proj, (block.norm, self._norm()), batch.upcoming)
+        results = operands and layer_step(*operands, residual=block.residual, **self._step_arguments(state, batch))
+        return results and Output(results[0], Memory(_state_of(*results[1:])))
+
+    def _step_arguments(self, state: MambaState | Deferred, batch: Batch) -> dict[str, Any]:
+        backlog = None
         if isinstance(state, Deferred):
             assert batch.behind is not None
             assert batch.defers is not None
-            arguments, backlog = (
-                self._step_arguments(state.by_slot, batch),
-                Backlog(state.backlog, batch.behind, batch.defers),
-            )
-            y, conv, ssm, entries = mixer_step(x, dt, B=B, C=C, **arguments, backlog=backlog)
-            return y, Deferred(MambaState(conv, ssm), entries)
-        y, conv, ssm = mixer_step(x, dt, B=B, C=C, **self._step_arguments(state, batch))
-        return y, MambaState(conv, ssm)
-
-    def _fused_step(self, x: Array, state: MambaState, batch: Batch, block: Block) -> Output | None:
-        """A few tokens of a few rows, with the projections in the same custom call. None if that cannot serve."""
-        inward = [self.in_proj[name] for name in _PROJECTED]
-        if not (self._norm_is_fusable() and are_fusable([*inward, self.out_proj]) and set(self.multipliers) == {1}):
-            return None
-        dtype = self.settings.dtype_for(x)
-        results = layer_step(
-            x if block.norm else x.astype(dtype),
-            Matrices(*weights_of(inward, dtype), block.norm),
-            Matrices(*weights_of([self.out_proj], dtype), self._norm()),
-            residual=block.residual,
-            **self._step_arguments(state, batch),
-        )
-        return results and Output(results[0], Memory(MambaState(*results[1:])))
-
-    def _step_arguments(self, state: MambaState, batch: Batch) -> dict[str, Any]:
+            backlog = Backlog(state.backlog, batch.behind, batch.defers)
         return {
             "A_log": self.A_log[...],
             **self._windows.weights(self._convolutions()),
             "D": self.D[...],
             "dt_bias": self.dt_bias[...],
             "dt_limit": self.dt_limit,
-            **step_options(state, batch, self.settings.implementation),
+            "backlog": backlog,
+            **step_options(
+                state.by_slot if isinstance(state, Deferred) else state, batch, self.settings.implementation
+            ),
         }
 
     def _project_in(self, x: Array, block: Block) -> list[Array]:
@@ -273,6 +271,10 @@ class Mamba2(RecurrentLayer):
 
     def _convolutions(self) -> list[Convolution]:
         return [self.conv[name] for name in _CONVOLVED]
+
+
+def _state_of(conv: Array, ssm: Array, backlog: Array | None = None) -> MambaState | Deferred:
+    return MambaState(conv, ssm) if backlog is None else Deferred(MambaState(conv, ssm), backlog)
 
 
 def _count_heads(check: Arguments, in_features: int, expand: float, head_dim: int, num_heads: int | None) -> int:

@@ -9,10 +9,9 @@ from jax import Array, lax
 
 from jax_ssm._core.checks import Arguments
 from jax_ssm._ops.project.mlp import mlp_step
-from jax_ssm._ops.project.pair import Matrices
 from jax_ssm.nn._batch import Batch
 from jax_ssm.nn._part import Block, Memory, Output, Part
-from jax_ssm.nn._projection import Projection, Settings, are_fusable, weights_of
+from jax_ssm.nn._projection import Projection, Settings
 from jax_ssm.nn._tensor import Tensor, weight_and_bias
 
 
@@ -46,7 +45,7 @@ class MLP(Part):
         self.out_proj = Projection(hidden_features, in_features, settings, split="inputs", **options)
 
     def forward(self, x: Array, memory: Memory | None, batch: Batch, block: Block) -> Output:
-        if memory is not None and (output := self._fused_step(x, block)):
+        if memory is not None and (output := self._fused_step(x, batch, block)):
             return output
         project = self.settings.project
         if "gate" in self.in_proj:
@@ -66,18 +65,11 @@ class MLP(Part):
             yield from weight_and_bias(f"{name}_proj", self.in_proj[name])
         yield from weight_and_bias("down_proj", self.out_proj)
 
-    def _fused_step(self, x: Array, block: Block) -> Output | None:
+    def _fused_step(self, x: Array, batch: Batch, block: Block) -> Output | None:
         """A few rows of a gated MLP, in one custom call. None if that cannot serve."""
-        if "gate" not in self.in_proj or self.gate_multiplier != 1 or self.settings.mesh_axes is not None:
+        if "gate" not in self.in_proj or self.gate_multiplier != 1:
             return None
-        inward, dtype = [self.in_proj["gate"], self.in_proj["up"]], self.settings.dtype_for(x)
-        if not are_fusable([*inward, self.out_proj]):
-            return None
-        y = mlp_step(
-            x if block.norm else x.astype(dtype),
-            Matrices(*weights_of(inward, dtype), block.norm),
-            Matrices(*weights_of([self.out_proj], dtype), None),
-            residual=block.residual,
-            implementation=self.settings.implementation,
-        )
+        inward = [self.in_proj["gate"], self.in_proj["up"]]
+        operands = self.settings.fused_operands(x, inward, self.out_proj, (block.norm, None), batch.upcoming)
+        y = operands and mlp_step(*operands, residual=block.residual, implementation=self.settings.implementation)
         return None if y is None else Output(y)

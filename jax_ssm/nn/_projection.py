@@ -15,6 +15,7 @@ from jax_ssm._core.call import Implementation
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import widest
 from jax_ssm._ops.project.api import Norm, Residual, project, split_residual
+from jax_ssm._ops.project.pair import Matrices
 from jax_ssm._ops.project.xla import add_residual, gate_and_normalize
 from jax_ssm.nn._initializers import draw, fan_in_uniform
 from jax_ssm.nn._mesh import MeshAxes, Role, check_mesh, parameter, place, split_if_even
@@ -77,6 +78,21 @@ class Settings:
             ys = [place(y, self.mesh_axes, *[...] * (y.ndim - 1), p.outputs) for y, p in zip(ys, modules, strict=True)]
         return ys if name is None else [checkpoint_name(y, name) for y in ys]
 
+    def fused_operands(
+        self,
+        x: Array,
+        inward: Sequence[Any],
+        outward: Any,
+        norms: tuple[Norm | None, Norm | None],
+        upcoming: Array | None,
+    ) -> tuple[Array, Matrices, Matrices] | None:
+        """The first arguments of an op that holds a part's first and last projections. None if none may read them."""
+        if self.mesh_axes is not None or not are_fusable([*inward, outward]):
+            return None
+        dtype = self.dtype_for(x)
+        first = Matrices(*weights_of(inward, dtype), norms[0])
+        return x if norms[0] else x.astype(dtype), first, Matrices(*weights_of([outward], dtype), norms[1], upcoming)
+
 
 class Projection(nnx.Module):
     """`x @ kernel + bias`, with a kernel of `(in_features, out_features)`.
@@ -128,6 +144,16 @@ class Projection(nnx.Module):
 def are_fusable(projections: Sequence[Any]) -> bool:
     """Whether a kernel may read these modules' weights in place of calling them."""
     return all(type(projection) is Projection for projection in projections)
+
+
+def first_matrix(part: Any) -> Array | None:
+    """One of the widest matrices of a part's `in_proj`, if a kernel would read it where it lies."""
+    found = getattr(part, "in_proj", None)
+    projections = [found[name] for name in sorted(found)] if isinstance(found, nnx.Dict) else []
+    if not (projections and are_fusable(projections)) or part.settings.mesh_axes is not None:
+        return None
+    kernel = max((each.kernel[...] for each in projections), key=lambda kernel: kernel.shape[1])
+    return kernel if kernel.dtype == part.settings.state_dtype else None
 
 
 def weights_of(projections: Sequence[Projection], dtype: DTypeLike) -> tuple[list[Array], list[Array | None]]:

@@ -131,10 +131,13 @@ def test_a_window_past_the_limit_is_refused():
         mixer_step(**random_operands(1, 1, 1, k=9), implementation="cuda")
 
 
-@pytest.mark.parametrize(("sizes", "dtype"), [((2, 64, 1, 128), "bfloat16"), ((4, 8, 2, 24), "float32")])
-def test_a_backlog_saves_writes_and_gives_the_same_states(sizes, dtype, cuda):
+@pytest.mark.parametrize(
+    ("sizes", "k", "dtype"),
+    [((2, 64, 1, 128), 4, "bfloat16"), ((4, 8, 2, 24), 2, "float32"), ((1, 40, 1, 256), 3, "float16")],
+)
+def test_a_backlog_saves_writes_and_gives_the_same_states(sizes, k, dtype, cuda):
     (h, p, _, n), step = sizes, jax.jit(functools.partial(mixer_step, implementation=cuda))
-    operands = random_operands(4, 8, 5, sizes, dtype=dtype)
+    operands = random_operands(4, 8, 5, sizes, k, dtype)
     tokens = {name: operands.pop(name) for name in ("x", "dt", "B", "C")}
     want = got = first = operands.pop("conv_state"), operands.pop("ssm_state")
     entries, behind = np.full((4, h, 7, backlog_width(p, n)), np.nan, tokens["x"].dtype), np.zeros(4, np.int32)
@@ -144,7 +147,8 @@ def test_a_backlog_saves_writes_and_gives_the_same_states(sizes, dtype, cuda):
         write = np.where(np.asarray(read) < 0, read, write)
         defers = np.array([i < 7, i not in (2, 3, 7), i < 4, False])
         call = operands | {name: x[:, i : i + 1] for name, x in tokens.items()}
-        call |= {"slots": (read, write), "lengths": (np.asarray(read) >= 0).astype(np.int32)}
+        empty = np.array([i in (4, 7), i == 6, False, True])  # at a step that defers, and at one that catches up
+        call |= {"slots": (read, write), "lengths": ((np.asarray(read) >= 0) & ~empty).astype(np.int32)}
         want_y, *want = step(**call, conv_state=want[0], ssm_state=want[1])
         y, *got, entries = step(**call, conv_state=got[0], ssm_state=got[1], backlog=Backlog(entries, behind, defers))
         behind = np.where(defers, behind + 1, 0).astype(np.int32)

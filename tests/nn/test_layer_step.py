@@ -13,6 +13,7 @@ from jax_ssm._ops.project.api import Norm, Residual
 from jax_ssm.nn._batch import Batch
 from jax_ssm.nn._mlp import MLP
 from jax_ssm.nn._part import Block, Memory
+from jax_ssm.nn._projection import first_matrix
 from tests.support.accuracy import DTYPES, LIMITS, assert_close, normal
 from tests.support.integers import INT_MAX, ints
 from tests.support.layers import randomized
@@ -60,6 +61,11 @@ def test_dtypes(kind, cuda, dtype):
     check(extend, kind, cuda, (2, 1, 2), dtype=dtype, param_dtype=dtype)
 
 
+@each_mixer
+def test_many_rows(kind, cuda):
+    check(extend, kind, cuda, (4, 3, 4), dtype="bfloat16", param_dtype="bfloat16", use_bias=True)
+
+
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
@@ -102,7 +108,7 @@ def block_of(x, multiplier):
 )
 def test_in_a_block_with_a_float32_stream(kind, cuda, rows, multiplier):
     def f(layer, x, state):
-        y, memory = layer.forward(x, Memory(state), Batch(), block_of(x, multiplier))
+        y, memory = layer.forward(x, Memory(state), Batch(upcoming=jnp.ones((33, 7))), block_of(x, multiplier))
         return y, memory.by_slot
 
     check(f, kind, cuda, (rows, 1, rows), param_dtype="bfloat16", dtype="float32")
@@ -110,25 +116,60 @@ def test_in_a_block_with_a_float32_stream(kind, cuda, rows, multiplier):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize(
-    ("steps", "rows", "width", "hidden"),
+    ("steps", "rows", "width", "hidden", "dtype"),
     [
-        (2, 1, WIDTH, 136),
-        (1, 7, WIDTH, 136),
-        pytest.param(200, 1, 1024, 4096, marks=pytest.mark.gpu),  # the kernels overlap, and reuse their scratch
-        pytest.param(200, 8, 1024, 4096, marks=pytest.mark.gpu),
+        (2, 1, WIDTH, 136, "float32"),
+        (1, 7, WIDTH, 136, "float32"),
+        (1, 35, 328, 136, "bfloat16"),  # a block meets several runs of columns, and a run several blocks
+        (1, 64, 8, 24, "float16"),
+        pytest.param(
+            200, 1, 1024, 4096, "float32", marks=pytest.mark.gpu
+        ),  # the kernels overlap, and reuse their scratch
+        pytest.param(200, 8, 1024, 4096, "float32", marks=pytest.mark.gpu),
+        pytest.param(50, 50, 1024, 4096, "bfloat16", marks=pytest.mark.gpu),
     ],
 )
-def test_a_gated_mlp(cuda, steps, rows, width, hidden):
+def test_a_gated_mlp(cuda, steps, rows, width, hidden, dtype):
     def f(mlp, xs, memory):
-        return jax.lax.map(lambda x: mlp.forward(x, memory, Batch(), block_of(x, 0.3)).y, xs)
+        return jax.lax.map(lambda x: mlp.forward(x, memory, Batch(upcoming=first_matrix(mlp)), block_of(x, 3.0)).y, xs)
 
-    make = functools.partial(MLP, width, hidden_features=hidden, gated=True, use_bias=True)
+    make = functools.partial(MLP, width, hidden_features=hidden, gated=True, use_bias=True, param_dtype=dtype)
     ours, theirs = (randomized(lambda i=i: make(implementation=i, rngs=nnx.Rngs(0))) for i in (cuda, "xla"))
-    xs = normal(np.random.default_rng(0), (steps, rows, 1, width))
+    xs = normal(np.random.default_rng(0), (steps, rows, 1, width), dtype)
     lowered = jax.jit(f).lower(ours, xs, Memory())
     assert lowered.as_text().count("@jax_ssm_") == lowered.as_text().count("@jax_ssm_project_mlp") == 1
     want = jax.jit(f)(theirs, xs, None)
-    assert_close(lowered.compile()(ours, xs, Memory()), want, ROUNDINGS * LIMITS["float32"][0])
+    assert_close(lowered.compile()(ours, xs, Memory()), want, ROUNDINGS * LIMITS[dtype][0])
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("rows", "sizes"),
+    [
+        (9, {}),
+        pytest.param(8, {"width": 2048, "head_dim": 64, "state_size": 128}, marks=pytest.mark.gpu),
+        pytest.param(40, {"width": 1024, "head_dim": 64, "state_size": 128}, marks=pytest.mark.gpu),
+    ],
+)
+def test_a_loop_with_a_backlog(cuda, rows, sizes):
+    steps, slots = 8 if sizes else 3, jnp.arange(rows, dtype=jnp.int32)[::-1]
+
+    def f(layer, x, state):
+        def step(state, i):
+            batch = Batch(slots=(slots, slots), behind=jnp.full(rows, i), defers=jnp.full(rows, i + 1 < steps))
+            y, memory = layer.forward(x[:, i, None], Memory(state), batch, block_of(x[:, i, None], 1))
+            return memory.by_slot, y
+
+        state, ys = jax.lax.scan(step, layer.with_backlog(state, rows, steps), jnp.arange(steps, dtype=jnp.int32))
+        return ys, state.by_slot
+
+    check(f, "mamba2", cuda, (rows, steps, rows), dtype="bfloat16", param_dtype="bfloat16", **sizes)
+
+
+def test_a_narrow_state_gets_no_backlog():
+    layer = nnx.eval_shape(lambda: LAYERS["mamba2"](WIDTH, rngs=nnx.Rngs(0)))
+    state = jax.tree.map(lambda x: x.astype(jnp.bfloat16), layer.init_state(16))
+    assert layer.with_backlog(state, 16, 8) is state
 
 
 @pytest.mark.parametrize(

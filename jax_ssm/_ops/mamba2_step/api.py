@@ -38,7 +38,7 @@ class Backlog(NamedTuple):
 
 
 def backlog_width(p: int, n: int) -> int | None:
-    """Of an entry, which has `x`, `B` and `dt` in whole vectors. None if these sizes can have no backlog."""
+    """Of an entry, which has `x`, `B`, the step size and the decay. None if these sizes can have no backlog."""
     return None if p % 8 or n % 8 else p + n + 8
 
 
@@ -124,16 +124,21 @@ def layer_step(
     D: Float[ArrayLike, " h"] | None,
     dt_bias: Float[ArrayLike, " h"] | None,
     dt_limit: tuple[float, float] | None,
+    backlog: Backlog | None = None,
     **options: Any,
-) -> tuple[Float[Array, "b t d"], Float[Array, "m k-1 h p+2*n"], Float[Array, "m h p n"]] | None:
+) -> tuple[Array, ...] | None:
     """`project`, `mixer_step` and `project` in one custom call, so that their kernels can overlap.
 
     `inward` gives the gate and the mixer's `x`, `B`, `C` and `dt`. The keywords are `residual` and those of
-    `mixer_step`. Returns `y` and the two states, or None if the call is not one for all three kernels.
+    `mixer_step`. Returns what that does, or None if the call is not one for all three kernels.
     """
     check = Arguments("layer_step")
     arrays = {"x": check.floating("x", x, "btd"), **_check_weights(check, A_log, conv_kernels, conv_biases, D, dt_bias)}
     check.groups("B_kernel", of="x_kernel")
+    if backlog is not None:
+        rows_have_slots = options.get("slots") is not None and options.get("offsets") is None
+        arrays |= _check_backlog(check, backlog, inward.kernels[0].dtype, rows_have_slots)
+        options["backlog"] = backlog.entries
     attributes = {"step_size": check_step_size(check, True, dt_limit)}
     return run_layer(LAYER_STEP, check, arrays, attributes, inward, outward, "eeffh", **options)
 

@@ -7,8 +7,8 @@ from jaxtyping import Float
 
 from jax_ssm._core.call import Implementation, Op
 from jax_ssm._core.checks import Arguments
-from jax_ssm._core.sequences.options import Recurrence, check_sequences
-from jax_ssm._ops.fused_step import Stepped
+from jax_ssm._core.sequences.options import check_sequences
+from jax_ssm._ops.fused_step import Stepped, layer_recurrence, run_with_window
 from jax_ssm._ops.mamba_step import cuda, xla
 from jax_ssm._ops.project.api import Residual
 from jax_ssm._ops.project.pair import Matrices, check_pair
@@ -73,15 +73,5 @@ def mamba_layer_step(
     both = check_pair(check, arrays, inward, outward, "ee", residual, implementation, window)
     if both is None:
         return None
-    recurrence = Recurrence(
-        MAMBA_LAYER_STEP,
-        both.operands,
-        y="btd",
-        y_dtype=both.dtype,
-        state=(ssm_state.dtype, "en"),
-        implementation=implementation,
-        split="b",
-        attributes={**both.attributes, "epsilon": epsilon},
-    )
-    results = recurrence.with_states(sequences, {"conv_state": (window, "je")})
-    return results["y"], results["conv_state"], results["state"]
+    recurrence = layer_recurrence(MAMBA_LAYER_STEP, both, (ssm_state.dtype, "en"), implementation, {"epsilon": epsilon})
+    return run_with_window(recurrence, sequences, (window, "je"))

@@ -1,4 +1,4 @@
-"""A gated MLP on a few rows, as one custom call."""
+"""A gated MLP on up to 64 rows, as one custom call."""
 
 from jax import Array
 from jaxtyping import Float
@@ -9,6 +9,7 @@ from jax_ssm._core.extension import call_handler
 from jax_ssm._core.primitive import run
 from jax_ssm._ops.project import pair, xla
 from jax_ssm._ops.project.api import Residual
+from jax_ssm._ops.project.cuda import MANY_ROWS
 
 
 def _on_xla(*, x: Array, inward: xla.Settings, outward: xla.Settings, **weights: Array) -> Arrays:
@@ -17,7 +18,7 @@ def _on_xla(*, x: Array, inward: xla.Settings, outward: xla.Settings, **weights:
 
 
 def _on_cuda(wanted: Types, *, inward: xla.Settings, outward: xla.Settings, **operands: Array) -> Arrays:
-    if not pair.serves(operands, inward, outward):  # `vmap` has folded its axis into the rows
+    if not pair.serves(operands, inward, outward, MANY_ROWS):  # `vmap` has folded its axis into the rows
         return _on_xla(**operands, inward=inward, outward=outward)
     shapes = dict.fromkeys(("gate", "up"), (*operands["x"].shape[:2], len(operands["out_kernel0"])))
     operands, results, attributes = pair.for_handler(wanted, operands, shapes, inward, outward)
@@ -37,7 +38,8 @@ def mlp_step(
 ) -> Float[Array, "b t d"] | None:
     """`residual + outward(up · silu(gate))`, where `inward` gives `gate` and `up`. None if the kernel cannot serve."""
     check = Arguments("mlp_step")
-    both = pair.check_pair(check, {"x": check.floating("x", x, "btd")}, inward, outward, "ee", residual, implementation)
+    arrays = {"x": check.floating("x", x, "btd")}
+    both = pair.check_pair(check, arrays, inward, outward, "ee", residual, implementation, most_rows=MANY_ROWS)
     if both is None:
         return None
     results = {"y": (both.dtype, "btd")}

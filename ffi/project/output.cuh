@@ -1,0 +1,52 @@
+// What the two kernels of the products share: how the columns are divided, and how a kernel ends.
+#pragma once
+
+#include <algorithm>
+#include <climits>
+
+#include "common/element.cuh"
+#include "common/ptx/prefetch.cuh"
+#include "project/params.h"
+
+namespace jax_ssm::project {
+
+// Numbers the runs of `width` columns that cover the matrices.
+struct Runs {
+  int count = 0;
+  int first[kMaxMatrices];  // of each matrix; INT_MAX past the last
+
+  Runs(const Params& params, int width) {
+    std::ranges::fill(first, INT_MAX);
+    for (int i = 0; i < params.count; ++i) {
+      first[i] = count;
+      count += ceil_div(params.matrices[i].columns, width);
+    }
+  }
+
+  struct Found {
+    const Matrix& matrix;
+    int first_column;
+  };
+
+  __device__ __forceinline__ Found find(const Params& params, int run, int width) const {
+    int which = 0;
+#pragma unroll
+    for (int i = 1; i < kMaxMatrices; ++i) which += first[i] <= run;
+    return {params.matrices[which], (run - first[which]) * width};
+  }
+};
+
+__device__ __forceinline__ float with_residual(const Params& params, float product, float residual) {
+  return fmaf(params.multiplier, Element<>::rounded({.dtype = params.rounding}, product), residual);
+}
+
+// Starts to bring this warp's share into L2. Memory would otherwise be idle from now until the next kernel has started.
+__device__ __forceinline__ void prefetch_share(const Upcoming& upcoming) {
+  if (upcoming.bytes == 0 || threadIdx.x % 32) return;
+  const uint32_t warps = blockDim.x / 32, share = (upcoming.bytes / (gridDim.x * warps) | 127) + 1;
+  const int begin = (blockIdx.x * warps + threadIdx.x / 32) * share;
+  if (begin < upcoming.bytes)
+    ptx::prefetch_bulk(upcoming.data + begin, min(static_cast<int>(share), upcoming.bytes - begin));
+}
+
+}  // namespace jax_ssm::project
