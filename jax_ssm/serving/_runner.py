@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -15,7 +15,7 @@ from jax_ssm._ops.sample.settings import WORDS
 from jax_ssm.serving import _inputs, _programs
 from jax_ssm.serving._programs import Carry
 from jax_ssm.serving._sizes import Shape, Sizes, pages_for
-from jax_ssm.serving._weights import Weights
+from jax_ssm.serving._weights import Layout, Weights
 
 SCORED_AT_ONCE = 256  # the tokens of prompts whose logits are held together
 
@@ -26,12 +26,13 @@ class Runner:
     def __init__(self, weights: Weights, sizes: Sizes) -> None:
         self.weights, self.sizes = weights, sizes
         self._carry: Carry | None = None
-        self._programs: dict[Hashable, Any] = {}
+        self._score = _jit_score(weights.layout)
+        self._programs: dict[Shape, Any] = {}
 
     @property
     def carry(self) -> Carry:
         if self._carry is None:
-            self._carry = allocator(self.weights, self.sizes)(self.weights.leaves)
+            self._carry = allocator(self.weights.layout, self.sizes)(self.weights.leaves)
         return self._carry
 
     def release(self) -> None:
@@ -52,7 +53,7 @@ class Runner:
         """Reports for the rows of `score_tokens`, in blocks. The last block is padded."""
         size = min(SCORED_AT_ONCE, self.sizes.step_tokens)
         blocks = np.pad(rows, [(0, -len(rows) % size), (0, 0)]).reshape(-1, size, rows.shape[1])
-        reports = [self._scorer()(self.weights.leaves, hidden, block) for block in blocks]
+        reports = [self._score(self.weights.leaves, hidden, block) for block in blocks]
         for report in reports:
             report.copy_to_host_async()
         return reports
@@ -60,11 +61,11 @@ class Runner:
     def set_pages(self, seat: int, pages: list[int]) -> None:
         row = np.full(1 + pages_for(self.sizes.max_length), -1, np.int32)
         row[: 1 + len(pages)] = [seat, *pages]
-        self._carry = self.carry._replace(table=_row_putter(self.weights.home)(self.carry.table, row))
+        self._carry = self.carry._replace(table=_row_putter(self.weights.layout.home)(self.carry.table, row))
 
     def set_counts(self, seat: int, counts: np.ndarray) -> None:
         row = np.concatenate([[seat], counts], dtype=np.int32)
-        self._carry = self.carry._replace(counts=_row_putter(self.weights.home)(self.carry.counts, row))
+        self._carry = self.carry._replace(counts=_row_putter(self.weights.layout.home)(self.carry.counts, row))
 
     def warm_up(self) -> None:
         """Compiles the steps in parallel, and runs every program once, which loads its kernels. It clears the pool."""
@@ -98,21 +99,8 @@ class Runner:
             alone = sizes.seats == 1 and not sizes.prefix_cache
             function: Any = _programs.extend if shape.prompts else _programs.decode
             options = ("shape", shape), ("step_tokens", sizes.step_tokens) if shape.prompts else ("alone", alone)
-            self._programs[shape] = _jit_step(function, options, *self._model(), tree, tuple(shardings))
+            self._programs[shape] = _jit_step(function, options, self.weights.layout, tree, tuple(shardings))
         return self._programs[shape]
-
-    def _scorer(self) -> Any:
-        if "score" not in self._programs:
-            self._programs["score"] = _jit_score(*self._model())
-        return self._programs["score"]
-
-    def _model(self) -> tuple[Any, tuple[Sharding, ...], Sharding]:
-        return self.weights.structure, self.weights.shardings, self.weights.home
-
-
-def allocator(weights: Weights, sizes: Sizes) -> Any:
-    """The jitted function from the weights' leaves to a fresh `Carry`."""
-    return _jit_allocate(weights.structure, weights.shardings, weights.home, sizes)
 
 
 # These are cached so that engines of the same sizes share their programs. They state every sharding, so that a program
@@ -120,25 +108,27 @@ def allocator(weights: Weights, sizes: Sizes) -> Any:
 
 
 @functools.lru_cache(maxsize=128)
-def _jit_step(
-    function: Callable[..., Any], options: Any, structure: Any, weights: Any, home: Sharding, tree: Any, pool: Any
-) -> Any:
-    carry = jax.tree.unflatten(tree, pool)
-    step = _on_leaves(function, structure, **dict(options))
-    return jax.jit(step, in_shardings=(list(weights), carry, home), out_shardings=(carry, home), donate_argnums=1)
+def _jit_step(function: Callable[..., Any], options: Any, layout: Layout, tree: Any, pool: Any) -> Any:
+    carry, home = jax.tree.unflatten(tree, pool), layout.home
+    step = _on_leaves(function, layout.structure, **dict(options))
+    return jax.jit(
+        step, in_shardings=(list(layout.shardings), carry, home), out_shardings=(carry, home), donate_argnums=1
+    )
 
 
 @functools.lru_cache(maxsize=32)
-def _jit_score(structure: Any, weights: Any, home: Sharding) -> Any:
-    score = _on_leaves(_programs.score_tokens, structure)
-    return jax.jit(score, in_shardings=(list(weights), home, home), out_shardings=home)
+def _jit_score(layout: Layout) -> Any:
+    score, home = _on_leaves(_programs.score_tokens, layout.structure), layout.home
+    return jax.jit(score, in_shardings=(list(layout.shardings), home, home), out_shardings=home)
 
 
 @functools.lru_cache(maxsize=64)
-def _jit_allocate(structure: Any, weights: Any, home: Sharding, sizes: Sizes) -> Any:
+def allocator(layout: Layout, sizes: Sizes) -> Any:
+    """The jitted function from the weights' leaves to a fresh `Carry`."""
+    home = layout.home
     pool = home if len(home.device_set) == 1 else None  # on a mesh, the layers lay it out
-    allocate = _on_leaves(_programs.allocate, structure, sizes=sizes)
-    return jax.jit(allocate, in_shardings=(list(weights),), out_shardings=Carry(pool, home, home, home))  # type: ignore[arg-type]
+    allocate = _on_leaves(_programs.allocate, layout.structure, sizes=sizes)
+    return jax.jit(allocate, in_shardings=(list(layout.shardings),), out_shardings=Carry(pool, home, home, home))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=8)

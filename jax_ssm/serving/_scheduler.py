@@ -1,6 +1,7 @@
 """Decides what each step computes: continuous batching (Yu and others, 2022) with chunked prefill.
 
-Every request that is decoding gets a token. Prompts share the rest of the step, in the order of their arrival.
+Every request that is decoding gets a token. Prompts share the rest of the step, in the order of their arrival. Under
+`generate`, whose programs do not mix the two, the prompts go first.
 """
 
 import itertools
@@ -76,8 +77,10 @@ class Scheduler:
         """The next call, if any request can move before the results of the last one are known."""
         decoding, reading = self._sort_running()
         admitted: list[tuple[Request, list[int]]] = []
-        chunks = self._fill(itertools.chain(reading, self._admit(admitted)), self.sizes.step_tokens - len(decoding))
+        beside = decoding if self.sizes.mixes else []
+        chunks = self._fill(itertools.chain(reading, self._admit(admitted)), self.sizes.step_tokens - len(beside))
         if chunks:
+            decoding = beside
             shape = self.sizes.mixed_shape(len(decoding), len(decoding) + sum(count for _, count in chunks))
         elif decoding:
             shape = self.sizes.decoding_shape(len(decoding))

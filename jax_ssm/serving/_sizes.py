@@ -57,6 +57,11 @@ class Sizes:
     def step_prompts(self) -> int:
         return max(shape.prompts for shape in self.shapes)
 
+    @property
+    def mixes(self) -> bool:
+        """Whether a step that reads prompts also has rows for decoding."""
+        return any(shape.prompts and shape.decoding for shape in self.shapes)
+
     def decoding_shape(self, decoding: int) -> Shape:
         return next(shape for shape in self.shapes if not shape.prompts and shape.decoding >= decoding)
 

@@ -45,7 +45,7 @@ class _Costs:
         self.slot, self.page = _unit_bytes(weights)
         self.weights, self._model = _bytes(weights.leaves), model
 
-        devices: Any = weights.home.addressable_devices
+        devices: Any = weights.layout.home.addressable_devices
         device = min(devices, key=lambda device: device.id)
         self.on_cpu, self.memory = device.platform == "cpu", device_memory(device)
         used = (device.memory_stats() or {}).get("bytes_in_use", 0)
@@ -112,7 +112,8 @@ def for_serving(
 def for_prompts(check: Arguments, model: CausalLM, weights: Weights, lengths: Sequence[int], count: int) -> Sizes:
     """Room to add `count` tokens to prompts of these lengths, with two programs.
 
-    The sizes are powers of two, so that other prompts often have the same.
+    One reads prompts and the other decodes, since no answer is wanted before all have ended. The sizes are powers of
+    two, so that other prompts often have the same.
     """
     costs = _Costs(model, weights)
     needs = sorted((bucket(length + count, 256) for length in lengths), reverse=True)
@@ -127,7 +128,7 @@ def for_prompts(check: Arguments, model: CausalLM, weights: Weights, lengths: Se
             break
         seats //= 2
     check_fits(check, costs.weights + needed, costs.memory, ["max_new_tokens", "the length of the longest prompt"])
-    shapes = Shape(seats, 0, seats, 1 if costs.on_cpu else MOST_STEPS), Shape(seats, seats, step)
+    shapes = Shape(seats, 0, seats, 1 if costs.on_cpu else MOST_STEPS), Shape(0, seats, step)
     return Sizes(seats, length, seats if costs.slot else 0, pages, shapes, prefix_cache=False, penalties=False)
 
 
@@ -157,10 +158,10 @@ def _context(model: CausalLM) -> int:
 
 def _unit_bytes(weights: Weights) -> tuple[int, int]:
     """Of a slot and of a page. They are remembered, since `generate` makes an engine at every call."""
-    probe = allocator(weights, Sizes(1, PAGE, 1, 1, (), prefix_cache=False, penalties=False))
+    probe = allocator(weights.layout, Sizes(1, PAGE, 1, 1, (), prefix_cache=False, penalties=False))
     if probe not in _MEASURED:
         # Only compiling shows how a mesh splits the pool.
-        layers = (probe if len(weights.home.device_set) > 1 else probe.eval_shape)(weights.leaves).layers
+        layers = (probe if len(weights.layout.home.device_set) > 1 else probe.eval_shape)(weights.leaves).layers
         _MEASURED[probe] = _bytes([each.by_slot for each in layers]), _bytes([each.by_page for each in layers])
     return _MEASURED[probe]
 

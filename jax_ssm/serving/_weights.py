@@ -1,6 +1,8 @@
 """The weights that an engine runs on, and the devices that they are on."""
 
 import contextlib
+import functools
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -15,23 +17,38 @@ from jax_ssm.models._lora import merge_lora
 from jax_ssm.models._model import CausalLM
 
 
-class Weights:
-    """A model taken apart once. Flattening a module at each call would cost as much as a token does.
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """All of a model that its programs depend on, but for the shapes.
+
+    Comparing two structures takes milliseconds. So equal layouts are one object, and compare by identity.
 
     Attributes:
+      shardings: Of the leaves.
       home: Where everything goes that is not sharded: one device, or a copy on each device of the mesh.
     """
 
+    structure: Any
+    shardings: tuple[Sharding, ...]
+    home: Sharding
+
+
+_shared_layout = functools.lru_cache(maxsize=64)(Layout)
+
+
+class Weights:
+    """A model taken apart once. Flattening a module at each call would cost as much as a token does."""
+
     def __init__(self, check: Arguments, model: CausalLM) -> None:
-        leaves, self.structure = jax.tree.flatten(model)
+        leaves, structure = jax.tree.flatten(model)
         _check_values(check, leaves)
         self._mesh = jax.sharding.get_mesh()
-        self.home = self._find_home(leaves)
+        home = self._find_home(leaves)
         self.leaves: list[Array] = [
-            x if isinstance(x, Array) and (x.committed or x.sharding == self.home) else jax.device_put(x, self.home)
+            x if isinstance(x, Array) and (x.committed or x.sharding == home) else jax.device_put(x, home)
             for x in leaves
         ]
-        self.shardings = tuple(x.sharding for x in self.leaves)
+        self.layout = _shared_layout(structure, tuple(x.sharding for x in self.leaves), home)
 
     def under_mesh(self) -> contextlib.AbstractContextManager[Any]:
         """The mesh of the model's first use. It is a setting of each thread, and any thread may run the engine."""
@@ -52,7 +69,7 @@ class Weights:
         # Training may have another mesh than the engine, or none.
         with jax.set_mesh(getattr(placed[0], "mesh", None)) if placed else self.under_mesh():
             model = without_adapters(model)
-        ours, theirs = _describe(jax.tree.unflatten(self.structure, self.leaves)), _describe(model)
+        ours, theirs = _describe(jax.tree.unflatten(self.layout.structure, self.leaves)), _describe(model)
         for name in ours | theirs:
             if ours.get(name) != theirs.get(name):
                 check.fail(
@@ -64,7 +81,7 @@ class Weights:
             for i, x in enumerate(jax.tree.leaves(model)):
                 dtype = self.leaves[i].dtype
                 cast = x if x.dtype == dtype else x.astype(dtype)  # a dropout's random key has no `astype`
-                self.leaves[i] = jax.device_put(cast, self.shardings[i], may_alias=cast is not x)
+                self.leaves[i] = jax.device_put(cast, self.layout.shardings[i], may_alias=cast is not x)
 
     def _find_home(self, leaves: list[Any]) -> Sharding:
         if not self._mesh.empty:
