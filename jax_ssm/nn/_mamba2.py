@@ -228,7 +228,7 @@ class Mamba2(RecurrentLayer):
         inward = [self.in_proj[name] for name in _PROJECTED]
         operands = self.settings.fused_operands(x, inward, self.out_proj, (block.norm, self._norm()), batch.upcoming)
         results = operands and layer_step(*operands, residual=block.residual, **self._step_arguments(state, batch))
-        return results and Output(results[0], Memory(_state_of(*results[1:])))
+        return None if results is None else Output(results[0], Memory(_state_of(*results[1:])))
 
     def _step_arguments(self, state: MambaState | Deferred, batch: Batch) -> dict[str, Any]:
         backlog = None

@@ -97,7 +97,7 @@ class RecurrentLayer(Part):
         )
         conv = check.floating("state.conv", state.conv, check.letters["state"][0] + "".join(conv_axes))
         batch = Batch.from_sequences(sequences)
-        y, memory = self.forward(batch.zero_padding(inputs), Memory(MambaState(conv, ssm)), batch, Block())
+        y, memory, _ = self.forward(batch.zero_padding(inputs), Memory(MambaState(conv, ssm)), batch, Block())
         assert memory is not None
         return batch.zero_padding(y), memory.by_slot
 

@@ -108,7 +108,7 @@ def block_of(x, multiplier):
 )
 def test_in_a_block_with_a_float32_stream(kind, cuda, rows, multiplier):
     def f(layer, x, state):
-        y, memory = layer.forward(x, Memory(state), Batch(upcoming=jnp.ones((33, 7))), block_of(x, multiplier))
+        y, memory, _ = layer.forward(x, Memory(state), Batch(upcoming=jnp.ones((33, 7))), block_of(x, multiplier))
         return y, memory.by_slot
 
     check(f, kind, cuda, (rows, 1, rows), param_dtype="bfloat16", dtype="float32")
@@ -157,7 +157,7 @@ def test_a_loop_with_a_backlog(cuda, rows, sizes):
     def f(layer, x, state):
         def step(state, i):
             batch = Batch(slots=(slots, slots), behind=jnp.full(rows, i), defers=jnp.full(rows, i + 1 < steps))
-            y, memory = layer.forward(x[:, i, None], Memory(state), batch, block_of(x[:, i, None], 1))
+            y, memory, _ = layer.forward(x[:, i, None], Memory(state), batch, block_of(x[:, i, None], 1))
             return memory.by_slot, y
 
         state, ys = jax.lax.scan(step, layer.with_backlog(state, rows, steps), jnp.arange(steps, dtype=jnp.int32))
