@@ -17,40 +17,12 @@
 #include "common/mma/panel.cuh"
 #include "common/mma/pipeline.cuh"
 #include "common/ptx/pdl.cuh"
-#include "common/ptx/tma.cuh"
 #include "grouped_matmul/jobs.cuh"
+#include "grouped_matmul/maps.cuh"
 
 namespace jax_ssm::grouped_matmul {
 
 constexpr int kConsumers = 2;
-
-// Lets TMA copy any number of a matrix's rows, up to a box, although a map's bounds are fixed. The rows have two axes
-// with the same stride, of which the inner is one box long. Starting late on that axis cuts the box short, and the
-// outer one moves it to the right rows. Triton's ragged tensor descriptors use the same method.
-template <int kBox>
-struct RowMap {
-  TensorMap map;
-
-  static RowMap of(const void* data, int rows, int width, const Device& device) {
-    const uintptr_t before = reinterpret_cast<uintptr_t>(data) - int64_t{kBox} * width * 2;  // never read or written
-    return {make_tensor_map(reinterpret_cast<void*>(before), width,
-                            {{kBox, width, kBox}, {rows + int64_t{1}, width, 1}}, device)};
-  }
-
-  // The box's rows past `count` become zero.
-  __device__ __forceinline__ void load(void* shared, int first, int count, int column, ptx::MBarrier& barrier) const {
-    ptx::copy_box(shared, map, {column, kBox - count, first + count}, barrier);
-  }
-
-  __device__ __forceinline__ void store(const void* shared, int first, int count, int column) const {
-    ptx::store_box(shared, map, {column, kBox - count, first + count});
-  }
-};
-
-// Boxes of one Tile, in `groups` matrices.
-inline TensorMap map_matrices(const void* data, int groups, int rows, int width, const Device& device) {
-  return make_tensor_map(data, width, {{rows, width, kTile}, {groups, int64_t{rows} * width, 1}}, device);
-}
 
 // The warp's index in its warpgroup, in a form that the compiler knows to be the same across the warp.
 __device__ __forceinline__ int warp_in_warpgroup() { return __shfl_sync(~0u, threadIdx.x % kWarpgroup / 32, 0); }

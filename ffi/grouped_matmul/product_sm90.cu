@@ -14,7 +14,7 @@ namespace {
 template <typename T, Layout kWeights>
 struct Product {
   static constexpr int kSlices = 2;  // of 64 columns, for each consumer
-  static constexpr int kRows = 208, kStages = 3, kBox = 16;
+  static constexpr int kRows = 208, kStages = 3;
   static constexpr TileShape kShape = {kRows, kConsumers * kSlices * kTile};
 
   struct Stage {
@@ -23,9 +23,8 @@ struct Product {
   };
   using Staging = Panel<T, kRows, 1>;
 
-  TensorMap weights;
-  RowMap<kBox> x;
-  RowMap<kRows> out;
+  TensorMap weights, tall_x, short_x;  // boxes of 64, 64 and 16 rows
+  RaggedTarget<kRows> out;
   Params p;
 
   __device__ __forceinline__ int steps(const Job& job) const {
@@ -36,8 +35,8 @@ struct Product {
   __device__ __forceinline__ void load(const Job& job, int step, Stage& stage, Commit commit) const {
     const auto [group, first, count] = job.range;
     const int slices = min(ceil_div<uint32_t>(p.out_width - job.column, kTile), uint32_t{kConsumers * kSlices});
-    const int depth = step * kTile, boxes = ceil_div<uint32_t>(count, kBox);
-    ptx::MBarrier& barrier = commit((slices * kTile + boxes * kBox) * kTile * sizeof(T));
+    const int depth = step * kTile, height = ceil_div<uint32_t>(count, kRowMultiple) * kRowMultiple;
+    ptx::MBarrier& barrier = commit((slices * kTile + height) * kTile * sizeof(T));
 #pragma unroll 1
     for (int s = 0; s < slices; ++s) {
       const int column = job.column + s * kTile;
@@ -45,9 +44,13 @@ struct Product {
                     {kWeights == kTransposed ? column : depth, kWeights == kTransposed ? depth : column, group},
                     barrier);
     }
+    // Rows past the group's last reach only sums that are not stored.
 #pragma unroll 1
-    for (int row = 0; row < count; row += kBox)
-      x.load(&stage.x.tile(0, row), first + row, min(count - row, kBox), depth, barrier);
+    for (int row = 0; row < height;) {
+      const bool is_tall = row + kTile <= height;
+      ptx::copy_box(&stage.x.tile(0, row), is_tall ? tall_x : short_x, {depth, first + row, 0}, barrier);
+      row += is_tall ? kTile : kRowMultiple;
+    }
   }
 
   // Finds the lowest tile that holds the job's rows.
@@ -98,11 +101,12 @@ void start_product(const Params& p, const Device& device) {
   using Work = Product<T, kWeights>;
   const int width = kWeights == kTransposed ? p.out_width : p.x_width,
             rows = kWeights == kTransposed ? p.x_width : p.out_width;
-  start<Work>(
-      grouped_matmul_product_sm90<T, kWeights>,
-      {map_matrices(p.other, p.groups, rows, width, device), RowMap<Work::kBox>::of(p.x, p.rows, p.x_width, device),
-       RowMap<Work::kRows>::of(p.out, p.rows, p.out_width, device), p},
-      device);
+  const Work work = {.weights = map_matrices(p.other, p.groups, rows, width, kTile, device),
+                     .tall_x = map_matrices(p.x, 1, p.rows, p.x_width, kTile, device),
+                     .short_x = map_matrices(p.x, 1, p.rows, p.x_width, kRowMultiple, device),
+                     .out = RaggedTarget<Work::kRows>::of(p.out, p.rows, p.out_width, device),
+                     .p = p};
+  start(grouped_matmul_product_sm90<T, kWeights>, work, device);
 }
 
 }  // namespace

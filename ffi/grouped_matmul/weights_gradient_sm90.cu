@@ -1,6 +1,6 @@
 // The weights' gradient on Hopper. persistent_sm90.cuh has the grid and the warps.
 //
-// A job sums a 128 x 256 tile over all its group's rows, 32 at a time. TMA puts zeros after the group's last row.
+// A job sums a 128 x 256 tile over all its group's rows, 32 at a time. TMA pads the last of them with zeros.
 //
 // Shared memory: six stages of 32 rows of x and d_y, and 64 x 256 results for each consumer: 208 KiB.
 #include "grouped_matmul/persistent_sm90.cuh"
@@ -20,7 +20,7 @@ struct WeightsGradient {
   };
   using Staging = Panel<T, kTile, kSlices>;
 
-  RowMap<kDepth> x, d_y;
+  RaggedSource<kDepth> x, d_y;
   TensorMap out;
   Params p;
 
@@ -80,11 +80,11 @@ __global__ void __launch_bounds__(kPersistentThreads, 1)
 void weights_gradient_sm90(const Params& p, const Device& device) {
   dispatch(p.dtype, [&]<typename T>(T) {
     if constexpr (sizeof(T) == 2) {
-      using Rows = RowMap<WeightsGradient<T>::kDepth>;
+      using Rows = RaggedSource<WeightsGradient<T>::kDepth>;
       start<WeightsGradient<T>>(
           grouped_matmul_weights_gradient_sm90<T>,
           {Rows::of(p.x, p.rows, p.x_width, device), Rows::of(p.other, p.rows, p.out_width, device),
-           map_matrices(p.out, p.groups, p.x_width, p.out_width, device), p},
+           map_matrices(p.out, p.groups, p.x_width, p.out_width, kTile, device), p},
           device);
     }
   });

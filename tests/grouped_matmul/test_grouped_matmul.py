@@ -87,7 +87,7 @@ def test_nan_in_unused_weights_and_rows_is_not_read(implementation, sizes):
     clean["x"][used:] = d_y[used:] = clean["weights"][np.equal(sizes, 0)] = np.nan
     y, gradients = got = both_passes(clean, sizes, d_y, implementation)
     jax.tree.map(np.testing.assert_array_equal, got, want)
-    assert not (y[used:].any() or gradients["x"][used:].any() or gradients["weights"][np.equal(sizes, 0)].any())
+    assert not any(each.any() for each in (y[used:], gradients["x"][used:], gradients["weights"][np.equal(sizes, 0)]))
 
 
 @pytest.mark.hopper
