@@ -11,6 +11,7 @@ from jax_ssm._core.checks import Arguments
 from jax_ssm.models._decoding import bucket
 from jax_ssm.models._limits import MOST_TOKENS, check_fits, device_memory
 from jax_ssm.models._model import CausalLM
+from jax_ssm.nn._experts import Experts
 from jax_ssm.serving._runner import SCORED_AT_ONCE, allocator
 from jax_ssm.serving._sizes import MOST_STEPS, PAGE, Shape, Sizes, pages_for
 from jax_ssm.serving._weights import Weights
@@ -44,6 +45,7 @@ class _Costs:
     def __init__(self, model: CausalLM, weights: Weights) -> None:
         self.slot, self.page = _unit_bytes(weights)
         self.weights, self._model = _bytes(weights.leaves), model
+        self._experts = [part for layer in model.layers for part in layer.parts.values() if isinstance(part, Experts)]
 
         devices: Any = weights.layout.home.addressable_devices
         device = min(devices, key=lambda device: device.id)
@@ -53,13 +55,17 @@ class _Costs:
 
     def scratch(self, rows: int, step_tokens: int) -> int:
         """An allowance for logits, activations and the backlogs of the recurrent layers."""
-        return rows * (16 * self._model.vocabulary + self.slot // 12) + 128 * step_tokens * self._model.width
+        routed = max((8 * each.rule.top_k * sum(each.routed.out_kernel.shape[1:]) for each in self._experts), default=0)
+        activations = step_tokens * (128 * self._model.width + routed)
+        return rows * (16 * self._model.vocabulary + self.slot // 12) + activations
 
     def pool(self, seats: int, slots: int, pages: int, max_length: int) -> int:
         return slots * self.slot + pages * self.page + (4 * seats * pages_for(max_length) if self.page else 0)
 
     def decoding_shape(self, rows: int) -> Shape:
-        steps = 1 if self.on_cpu else math.ceil(_BYTES_A_CALL / (self.weights + 2 * rows * self.slot))
+        # A step does not read an expert that no row chooses.
+        unread = sum(_bytes(each.routed) * (1 - each.rule.top_k / each.num_experts) ** rows for each in self._experts)
+        steps = 1 if self.on_cpu else math.ceil(_BYTES_A_CALL / (self.weights - unread + 2 * rows * self.slot))
         return Shape(rows, 0, rows, min(steps, MOST_STEPS))
 
 

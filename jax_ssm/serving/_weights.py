@@ -114,6 +114,7 @@ def _describe(model: CausalLM) -> dict[str, Any]:
         found[jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")] = f"of shape {x.shape}"
     for place, module in nnx.iter_modules(model):
         for name, value in vars(module).items():
-            if type(value) in (int, float, tuple) and name != "roles" and not name.startswith("_"):  # not the mesh's
+            is_constant = type(value) in (int, float) or isinstance(value, tuple)
+            if is_constant and name != "roles" and not name.startswith("_"):  # not the mesh's
                 found[".".join(map(str, (*place, name)))] = value
     return found

@@ -24,7 +24,7 @@ def test_prefill_and_decoding(family, cuda):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["falcon_mamba", "bamba", "qwen3_5_text", "olmo_hybrid"])
+@pytest.mark.parametrize("family", ["falcon_mamba", "bamba", "qwen3_5_text", "olmo_hybrid", "lfm2_moe"])
 def test_gradients_on_packed_documents(family, cuda):
     tokens, ids = random_tokens(2, 40), np.repeat([[0, 1, 1, 2], [0, 0, 1, -1]], 10, axis=1)
     gradients = jax.jit(jax.grad(lambda model: (model(tokens, segment_ids=ids) ** 2).sum()))

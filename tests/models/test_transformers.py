@@ -6,9 +6,10 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
+from safetensors.numpy import load_file
 
 from jax_ssm import gated_delta_rule, models
-from tests.models.families import CONFIGS, random_tokens
+from tests.models.families import CONFIGS, WITH_EXPERTS, random_tokens
 from tests.support.accuracy import assert_close
 
 torch = pytest.importorskip("torch", reason="the comparisons with transformers need PyTorch")
@@ -63,27 +64,60 @@ def test_logits_in_one_call_and_token_by_token_and_after_saving(family, tmp_path
     assert_close(jax.tree.leaves(models.load(tmp_path / "ours")), jax.tree.leaves(model), 0)
 
 
-IN_CI = ("mamba2", "granitemoehybrid")
+IN_CI = ("mamba2", "granitemoehybrid", "jamba with experts")
+BALANCED = ("qwen3_5_moe_text", "qwen3_next", "granitemoehybrid with experts", "jamba with experts")  # by transformers
 
 
 @pytest.mark.parametrize("family", [pytest.param(f, marks=() if f in IN_CI else pytest.mark.gpu) for f in CONFIGS])
 def test_the_loss_and_its_gradients(family, tmp_path):
-    if family in ("bamba", "lfm3"):  # 5.17 lacks LFM3, and its Bamba normalises across groups
+    # 5.17 lacks LFM3, its Bamba normalises across groups, and its Granite records no router's logits.
+    if family in ("bamba", "lfm3", "granitemoehybrid with experts"):
         pytest.importorskip("transformers", minversion="5.27")
     tokens, lengths, answers = random_tokens(2, 19), np.array([19, 11]), random_tokens(2, 19, seed=1) % 4 > 0
-    theirs = write(family, tmp_path / "weights").requires_grad_(True)
+    real, balance = np.arange(19) < lengths[:, None], 0.5 * (family in BALANCED)
+    changes = {"output_router_logits": True, "router_aux_loss_coef": balance} if balance else {}
+    theirs = write(family, tmp_path / "weights", changes).requires_grad_(True)
     theirs.get_input_embeddings().padding_idx = None  # or PyTorch drops the gradient of that token, even if it is real
-    labels = np.where(answers & (np.arange(19) < lengths[:, None]), tokens, -100)
-    want = theirs(torch.tensor(tokens).long(), labels=torch.tensor(labels).long(), use_cache=False).loss
+    labels, mask = torch.tensor(np.where(answers & real, tokens, -100)).long(), torch.tensor(real) if balance else None
+    want = theirs(torch.tensor(tokens).long(), attention_mask=mask, labels=labels, use_cache=False).loss
     want.backward()
     for weight in theirs.parameters():  # a checkpoint of the gradients puts them in our layout
         weight.data = weight.grad
     theirs.save_pretrained(tmp_path / "gradients")
 
-    loss = jax.jit(nnx.value_and_grad(lambda model: model.loss(tokens, lengths=lengths, weights=answers)))
+    options = {"lengths": lengths, "weights": answers, "balance": balance}
+    loss = jax.jit(nnx.value_and_grad(lambda model: model.loss(tokens, **options)))
     got, gradients = loss(models.load(tmp_path / "weights", implementation="xla"))
     assert_close(got, want.item(), 1e-5)
     assert_close(gradients, nnx.state(models.load(tmp_path / "gradients"), nnx.Param), 1e-4)
+
+
+def test_the_balance_of_sigmoid_routers(tmp_path):
+    """`transformers` has no such loss, so this takes only the logits and the choices from its routers."""
+    theirs, tokens, seen = write("nemotron_h with experts", tmp_path), random_tokens(2, 19), []
+    for layer in theirs.model.layers:
+        layer.mixer.gate.register_forward_hook(lambda router, inputs, outputs: seen.append(outputs))
+    their_logits(theirs, tokens)
+    logits, _, chosen = map(torch.cat, zip(*seen, strict=True))
+    scores = logits.sigmoid() / logits.sigmoid().sum(dim=1, keepdim=True)
+    want = 12 * (chosen.flatten().bincount(minlength=12) / len(chosen) * scores.mean(dim=0)).sum()
+    got = jax.jit(lambda model: model.loss(tokens, weights=0 * tokens, balance=2.0))(models.load(tmp_path))
+    assert_close(got, 2 * want.item(), 1e-5)
+
+
+@pytest.mark.parametrize("family", ["granitemoehybrid with experts", "nemotron_h with experts"])
+def test_experts_as_transformers_holds_them_in_memory(family, tmp_path):
+    write(family, tmp_path / "published")
+    write(family, tmp_path / "stacked", save_original_format=False)
+    assert any(".experts.down_proj" in name for name in load_file(tmp_path / "stacked" / "model.safetensors"))
+    assert_close(*(jax.tree.leaves(models.load(tmp_path / each)) for each in ("stacked", "published")), 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", WITH_EXPERTS)
+def test_experts_on_the_kernels(family, cuda, tmp_path):
+    tokens, theirs = random_tokens(2, 19), write(family, tmp_path)
+    assert_logits(models.load(tmp_path, implementation=cuda), tokens, their_logits(theirs, tokens))
 
 
 @pytest.mark.gpu
@@ -115,16 +149,17 @@ def test_a_call_in_the_form_of_flash_linear_attention_ports_as_the_manual_says()
     assert_close([y, final.swapaxes(2, 3)], [x.numpy() for x in want], 1e-5)
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_the_language_model_of_a_multimodal_checkpoint(tied, tmp_path):
+@pytest.mark.parametrize(("family", "tied"), [("qwen3_5", False), ("qwen3_5", True), ("qwen3_5_moe", False)])
+def test_the_language_model_of_a_multimodal_checkpoint(family, tied, tmp_path):
     torch.manual_seed(0)
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "patch_size": 2}
-    config = transformers.Qwen3_5Config(
-        text_config=copy.deepcopy(CONFIGS["qwen3_5_text"]),
+    config = transformers.AutoConfig.for_model(
+        family,
+        text_config=copy.deepcopy(CONFIGS[f"{family}_text"]),
         vision_config=vision | {"out_hidden_size": 16, "num_position_embeddings": 4},
         tie_word_embeddings=tied,
     )
-    theirs = fill_and_save(transformers.Qwen3_5ForConditionalGeneration(config), tmp_path / "theirs")
+    theirs = fill_and_save(transformers.AutoModelForImageTextToText.from_config(config), tmp_path / "theirs")
     model, tokens = models.load(tmp_path / "theirs"), random_tokens(2, 19)
     want = their_logits(theirs, tokens)
     assert_close(jax.jit(models.CausalLM.__call__)(model, tokens), want, 1e-4)

@@ -112,6 +112,13 @@ def test_families_with_further_norms_and_gates(family, mode, tmp_path):
         assert_close(jax.jit(both)(models.load(tmp_path, mesh_axes=AXES)), want, 1e-4)
 
 
+def test_a_call_outside_an_explicit_mesh_says_so(folder):
+    with jax.set_mesh(cpu_mesh("explicit", data=2, model=2)):
+        model = models.load(folder, mesh_axes=AXES)
+    with pytest.raises(ValueError, match=r"^CausalLM: the model is sharded on 'data'.* under jax\.set_mesh"):
+        jax.eval_shape(models.CausalLM.loss, model, TOKENS)
+
+
 @BOTH_MODES
 def test_generate(folder, generate, mode):
     texts, want = generate

@@ -51,10 +51,11 @@ def _fill(tensor: Tensor, stored: np.ndarray, sharded: bool) -> None:
 def _fill_stack(stack: Tensor, stored: np.ndarray, sharded: bool) -> None:
     """Casting, reordering and sending each copy what they get, so they get a few experts at a time."""
     [part], step = stack.parts, math.ceil(len(stored) / _CHUNKS)
-    whole = jnp.zeros(part.shape, part.dtype, device=_sharding(part) if sharded else None)
-    for first in range(0, len(stored), step):
-        [chunk] = stack.split(stored[first : first + step])
-        whole = _insert(whole, _place(chunk, part, sharded), first).block_until_ready()
+    with jax.set_mesh(jax.sharding.get_mesh() if sharded else None):
+        whole = jnp.zeros(part.shape, part.dtype, device=_sharding(part) if sharded else None)
+        for first in range(0, len(stored), step):
+            [chunk] = stack.split(stored[first : first + step])
+            whole = _insert(whole, _place(chunk, part, sharded), first).block_until_ready()
     part.set_raw_value(whole)
 
 

@@ -76,6 +76,7 @@ def _experts(config: Config) -> Branch:
         gated=False,
         use_bias=config.flag("mlp_bias", False),
         router="sigmoid",
+        router_dtype="float32",
         normalize=config.flag("norm_topk_prob", True),
         routed_scale=config.number("routed_scaling_factor", 1.0),
         selection_bias=True,
