@@ -63,6 +63,7 @@ nav:
       - kernels/decode.md
       - kernels/flash_attention.md
       - kernels/attention.md
+      - kernels/experts.md
       - kernels/softmax.md
       - kernels/gated_norm.md
       - kernels/add_norm.md

@@ -28,7 +28,7 @@ _STEPS = 16  # in one call, each with tokens of its own, so that the chosen expe
 @functools.cache
 def _abstract(shape: Shape, implementation: Any = None) -> nn.Experts:
     _, d, e, k, h = shape
-    sizes = {"hidden_features": h, "num_experts": e, "top_k": k, "shared_features": h}
+    sizes: dict[str, Any] = {"hidden_features": h, "num_experts": e, "top_k": k, "shared_features": h}
     keywords = {"shared_gate": True, "param_dtype": jnp.bfloat16, "implementation": implementation}
     return nnx.eval_shape(lambda: nn.Experts(d, **sizes, **keywords, rngs=nnx.Rngs(0)))
 
@@ -63,7 +63,7 @@ def product_rows(shape: Shape) -> list[Row]:
         }
 
     def call(grouped: list[Any], dense: list[Any], sizes: Array, implementation: Any) -> list[Array]:
-        routed = [jax_ssm.grouped_matmul(*pair, sizes, implementation=implementation) for pair in grouped]
+        routed = [jax_ssm.grouped_matmul(x, stack, sizes, implementation=implementation) for x, stack in grouped]
         return routed + [x @ kernel for x, kernel in dense]
 
     name = case_name("experts", shape, "products")

@@ -32,6 +32,13 @@ def _in_float64(*arguments):
     return in_float64(_exact, *arguments)
 
 
+def _is_close_call(layer, x, noise):
+    """The tokens whose choice of experts a rounding could change."""
+    bias = None if layer.router.selection_bias is None else layer.router.selection_bias[...]
+    ranks, _, _ = reference.route((x @ layer.router.kernel[...])[None] + jnp.stack([noise, -noise]), bias, layer.rule)
+    return ((ranks[0] < layer.rule.top_k) != (ranks[1] < layer.rule.top_k)).any(-1)
+
+
 def assert_trains(implementation, shape, dtype="float32", seed=0, **keywords):
     """Checks the output, the balance and every gradient, with NaN at the padding."""
     rng = np.random.default_rng(seed)
@@ -39,9 +46,9 @@ def assert_trains(implementation, shape, dtype="float32", seed=0, **keywords):
         reference.build(shape[2], seed, param_dtype=dtype, implementation=each, **keywords)
         for each in (implementation, None)
     )
-    ids = np.where(rng.random(shape[:2]) < 0.2, -1, 0).astype(np.int32)
-    ids[0, 0] = 0
-    x = np.where(ids[..., None] >= 0, normal(rng, shape), np.nan).astype(jnp.dtype(dtype))
+    x, padding = normal(rng, shape, dtype), rng.random(shape[:2]) < 0.2
+    padding |= in_float64(_is_close_call, plain, x, normal(rng, (*shape[:2], plain.num_experts), scale=1e-3))
+    x[padding], ids = np.nan, -padding.astype(np.int32)
     cotangents = normal(rng, shape, dtype), np.float32(3)
     got, want = trained(ours, x, ids, cotangents), remembered(_in_float64, plain, x, ids, cotangents)
     assert (got[0][0].dtype, got[0][1].dtype) == (x.dtype, np.float32)

@@ -40,6 +40,14 @@ def parameters(module):
     return by_name(nnx.to_pure_dict(nnx.state(module)))
 
 
+def like_stored(like, stored):
+    """The stored arrays in the structure of `like`, whose names, shapes and dtypes they must have."""
+    assert {name: (a.shape, a.dtype) for name, a in by_name(like).items()} == {
+        name: (a.shape, a.dtype) for name, a in stored.items()
+    }
+    return jax.tree.unflatten(jax.tree.structure(like), [stored[name] for name in by_name(like)])
+
+
 @pytest.mark.parametrize("kind", LAYERS)
 def test_a_layer(kind):
     stored = load_file(HERE / "layers" / f"{kind}.safetensors")
@@ -47,12 +55,20 @@ def test_a_layer(kind):
     structure, empty = nnx.split(nnx.eval_shape(LAYERS[kind]))
     sizes = (2, 8) if kind.startswith("Attention") else (2,)
     like = {"parameters": nnx.to_pure_dict(empty), "state": jax.eval_shape(lambda: LAYERS[kind]().init_state(*sizes))}
-    assert {name: (a.shape, a.dtype) for name, a in by_name(like).items()} == {
-        name: (a.shape, a.dtype) for name, a in stored.items()
-    }
-    filled = jax.tree.unflatten(jax.tree.structure(like), [stored[name] for name in by_name(like)])
+    filled = like_stored(like, stored)
     got, _ = jax.jit(lambda filled: nnx.merge(structure, filled["parameters"]).extend(x, filled["state"]))(filled)
     assert_close(got, y, 1e-5)
+
+
+def test_a_layer_of_experts():
+    """It has no state."""
+    stored = load_file(HERE / "layers" / "Experts.safetensors")
+    x, y = stored.pop("x"), stored.pop("y")
+    sizes = {"hidden_features": 3, "num_experts": 4, "top_k": 2, "shared_features": 5, "latent_features": 6}
+    flags = dict.fromkeys(("selection_bias", "shared_gate", "use_bias"), True)
+    structure, empty = nnx.split(nnx.eval_shape(lambda: nn.Experts(8, **sizes, **flags, rngs=nnx.Rngs(0))))
+    filled = like_stored({"parameters": nnx.to_pure_dict(empty)}, stored)
+    assert_close(jax.jit(lambda filled: nnx.merge(structure, filled["parameters"])(x))(filled), y, 1e-5)
 
 
 def test_a_checkpoint():

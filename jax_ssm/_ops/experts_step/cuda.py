@@ -28,7 +28,7 @@ def serves(operands: Arrays, settings: Settings) -> bool:
         0 < tokens <= _MOST_TOKENS
         and (tokens * top_k - distinct) * each <= _MOST_BYTES_REREAD
         and all(size % _MULTIPLE == 0 for size in sizes)
-        and all(x.dtype.itemsize <= 4 for x in (*operands.values(), jax.ShapeDtypeStruct((), settings.dtype)))
+        and jnp.float64 not in (settings.dtype, *(x.dtype for x in operands.values()))
         and len(last) == 1
         and route.obstacle(count, settings.rule) is None
     )
