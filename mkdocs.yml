@@ -32,6 +32,7 @@ nav:
       - ops/attention.md
       - ops/decode_attention.md
       - ops/linear_cross_entropy.md
+      - ops/grouped_matmul.md
       - ops/softmax.md
   - Layers and models:
       - layers.md
@@ -64,6 +65,7 @@ nav:
       - kernels/flash_attention.md
       - kernels/attention.md
       - kernels/experts.md
+      - kernels/grouped_matmul.md
       - kernels/softmax.md
       - kernels/gated_norm.md
       - kernels/add_norm.md

@@ -22,6 +22,7 @@ _TITLES = {
     "conv": "Causal convolution",
     "training_attention": "Attention over whole sequences",
     "attention": "Cached attention",
+    "grouped_matmul": "Grouped product",
     "layer": "A whole Mamba-2 layer",
     "experts": "A whole layer of experts",
     "model": "Whole models",
@@ -42,6 +43,7 @@ _PEERS = {
     "flashinfer": "FlashInfer",
     "jla": "jax-linear-attention",
     "separate": "two calls without `offsets`",
+    "torch": "PyTorch",
     "xla": "plain XLA",
 }
 

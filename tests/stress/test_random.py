@@ -163,6 +163,27 @@ def test_attention(cuda, program):
 
 
 @pytest.mark.hopper
+def test_grouped_matmul(cuda, program):
+    dice = Dice(12, program)
+    scale, multiple, dtype = 8 if backend.gpus() else 1, dice.pick(8, 8, 8, 1), dice.pick(*DTYPES, "bfloat16")
+    rows, groups = 8 + dice.size(250 * scale), dice.size(5 * scale)
+    inputs, outputs = (multiple * dice.size(80 * scale // multiple) for _ in range(2))
+
+    def draw():
+        operands = {
+            "x": normal(dice.rng, (rows, inputs), dtype),
+            "weights": normal(dice.rng, (groups, inputs, outputs), dtype),
+        }
+        sizes = dice.rng.multinomial(
+            dice.pick(rows, rows, rows // 2, 2 * rows), dice.rng.dirichlet(np.full(groups, 0.5))
+        )
+        return operands, {"group_sizes": np.where(dice.rng.random(groups) < 0.1, -1, sizes).astype(np.int32)}
+
+    calls = [draw() for _ in range(CASES)]
+    assert_all_match(jax_ssm.grouped_matmul, jax_ssm.reference.grouped_matmul, calls, implementation=cuda)
+
+
+@pytest.mark.hopper
 def test_experts(cuda, program):
     """Even programs train the layer, and odd ones take its decoding step."""
     dice, steps = Dice(11, program), program % 2
