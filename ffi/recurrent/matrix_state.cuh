@@ -231,7 +231,19 @@ class StatePart {
     }
   }
 
-  // S . B, in the same way.
+  // Makes each element `own` times itself plus `other` times its neighbour, where columns 2j and 2j + 1 are neighbours.
+  __device__ __forceinline__ void mix_pairs(const float* own, const float* other) {
+#pragma unroll
+    for (int r = 0; r < kStateRows; ++r) {
+      float *row = values_ + r * kStateColumns, neighbours[kStateColumns];
+#pragma unroll
+      for (int c = 0; c < kStateColumns; ++c) neighbours[c] = kPiece > 1 ? row[c ^ 1] : __shfl_xor_sync(~0u, row[c], 1);
+#pragma unroll
+      for (int c = 0; c < kStateColumns; ++c) row[c] = fmaf(other[c], neighbours[c], own[c] * row[c]);
+    }
+  }
+
+  // S . B, as `advance` gives S . C.
   __device__ __forceinline__ float dot(const float* B) const {
     float sums[kStateRows] = {};
 #pragma unroll

@@ -1,31 +1,15 @@
-// The order in which checkpoints hold the state.
+// The order in which checkpoints hold the state. They are stored by octets, and so permuted. A product with one is then
+// permuted too, and its octets hold true neighbours.
 #pragma once
 
 #include "common/mma/pipeline.cuh"
 #include "recurrent/chunk.cuh"
+#include "recurrent/octet.cuh"
 #include "ssd/chunked.h"
 
 namespace jax_ssm::ssd {
 
 static_assert(kChunk == kTile);
-
-// An octet is eight of a lane's elements in one row of a warp tile. They are not neighbours in the tile, but they go to
-// and from global memory as one vector, at octet_column(). That permutes the row's columns, and permuting twice
-// restores them. Checkpoints are stored permuted, so a product with one is permuted too, and its octets hold true
-// neighbours.
-__device__ __forceinline__ int octet_column(int half) { return 32 * half + 8 * (lane_id() % 4); }
-
-template <typename T>
-__device__ __forceinline__ Vector<T, 8> octet(const WarpTile<T>& warp_tile, int half, int i) {
-  const int j = 4 * half;
-  return {{warp_tile.pair(j, i), warp_tile.pair(j + 1, i), warp_tile.pair(j + 2, i), warp_tile.pair(j + 3, i)}};
-}
-
-template <typename T>
-__device__ __forceinline__ void set_octet(WarpTile<T>& warp_tile, int half, int i, const Vector<T, 8>& values) {
-#pragma unroll
-  for (int j = 0; j < 4; ++j) warp_tile.pair(4 * half + j, i) = values.pairs[j];
-}
 
 // Where a row starts in one slice of a span's checkpoint.
 __device__ __forceinline__ int64_t checkpoint_offset(const Extents& extents, int span, int head, int row, int slice) {

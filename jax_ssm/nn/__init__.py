@@ -5,6 +5,7 @@ from jax_ssm.nn._gated_delta_net import GatedDeltaNet
 from jax_ssm.nn._gated_norm import GatedRMSNorm
 from jax_ssm.nn._mamba import Mamba
 from jax_ssm.nn._mamba2 import Mamba2
+from jax_ssm.nn._mamba3 import Mamba3
 from jax_ssm.nn._mesh import MeshAxes
 from jax_ssm.nn._recurrent import MambaState
 
@@ -14,6 +15,7 @@ __all__ = [
     "GatedRMSNorm",
     "Mamba",
     "Mamba2",
+    "Mamba3",
     "MambaState",
     "MeshAxes",
 ]

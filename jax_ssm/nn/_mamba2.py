@@ -113,7 +113,7 @@ class Mamba2(RecurrentLayer):
         self.head_dim = p = check.integer("head_dim", head_dim, minimum=1)
         self.num_groups = g = check.integer("num_groups", num_groups, minimum=1)
         self.conv_width = check.integer("conv_width", conv_width, minimum=1)
-        self.num_heads = h = _count_heads(check, in_features, expand, p, num_heads)
+        self.num_heads = h = count_heads(check, in_features, expand, p, num_heads)
         if h % g:
             check.fail(f"num_groups is {g}, but must divide the {h} heads.")
         check_step_size(check, True, dt_limit)
@@ -275,7 +275,7 @@ class Mamba2(RecurrentLayer):
         return [self.conv[name] for name in _CONVOLVED]
 
 
-def _count_heads(check: Arguments, in_features: int, expand: float, head_dim: int, num_heads: int | None) -> int:
+def count_heads(check: Arguments, in_features: int, expand: float, head_dim: int, num_heads: int | None) -> int:
     if num_heads is not None:
         return check.integer("num_heads", num_heads, minimum=1)
     channels = expanded(check, in_features, expand)

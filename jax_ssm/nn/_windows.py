@@ -9,13 +9,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from jax_ssm._ops.conv.api import causal_conv1d
 from jax_ssm.nn._batch import Batch
 from jax_ssm.nn._convolution import Convolution
-from jax_ssm.nn._mesh import Role, explicit_sharding, place
+from jax_ssm.nn._mesh import Role, place
+from jax_ssm.nn._pool import read_rows, write_rows
 from jax_ssm.nn._projection import Settings
 
 _ROLES: tuple[Role, ...] = (None, None, "tensor", None)
@@ -42,7 +43,7 @@ class Windows:
         operands = [(x, *convolution.arrays()) for x, convolution in zip(parts, convolutions, strict=True)]
         windows: Sequence[Array | None] = (None, None, None)
         if state is not None:
-            rows, state = self._read(state, batch)
+            rows, state = read_rows(state, _ROLES, batch, self.settings.mesh_axes)
             windows = self._split(rows)
             if self.copies > 1:
                 operands[1:] = jax.tree.map(self._group_for_each_shard, operands[1:])
@@ -53,7 +54,9 @@ class Windows:
             strict=True,
         )
         named = [checkpoint_name(y, "causal_conv1d") for y in outputs]
-        return self.by_head(named), None if state is None else self._write(state, _join(*self.by_head(finals)), batch)
+        if state is not None:
+            state = write_rows(state, _join(*self.by_head(finals)), _ROLES, batch, self.settings.mesh_axes)
+        return self.by_head(named), state
 
     def by_head(self, parts: Sequence[Array]) -> list[Array]:
         """Splits the last axis of the first part into heads, and those of the others into groups."""
@@ -67,22 +70,6 @@ class Windows:
             "conv_kernels": self.by_head(kernels),
             "conv_biases": None if biases[0] is None else self.by_head(biases),
         }
-
-    def _read(self, state: Array, batch: Batch) -> tuple[Array, Array]:
-        """Each sequence's row, by the rules of `slots`, and the state to pass to `_write`."""
-        if batch.slots is None:
-            return state, state
-        slots, sharding = batch.slots[0], explicit_sharding(state, self.settings.mesh_axes, *_ROLES)
-        rows = state.at[slots].get(mode="fill", fill_value=jnp.nan, out_sharding=sharding)
-        # The barrier puts the read before the write. Without it XLA may copy the pool, to fuse the read into its user.
-        return lax.optimization_barrier((jnp.where(slots[:, None, None, None] < 0, 0, rows), state))
-
-    def _write(self, state: Array, rows: Array, batch: Batch) -> Array:
-        """The state with each sequence's row stored."""
-        if batch.slots is None:
-            return rows
-        sharding = explicit_sharding(state, self.settings.mesh_axes, *_ROLES)
-        return state.at[batch.slots[1]].set(rows, mode="drop", wrap_negative_indices=False, out_sharding=sharding)
 
     def _split(self, rows: Array) -> list[Array]:
         """The three windows, each `(m, k - 1, channels)`. A group's are the copies of its first head on each shard."""

@@ -1,0 +1,1 @@
+"""The scan of Mamba-3 over many tokens."""

@@ -1,0 +1,1 @@
+"""All that Mamba-3 does between its projections, for a few tokens."""
