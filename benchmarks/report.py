@@ -18,6 +18,7 @@ _ROOT = Path(__file__).resolve().parents[1]
 _TITLES = {
     "ssd": "Mamba-2's scan",
     "scan": "Mamba's selective scan",
+    "mamba3": "Mamba-3 between its projections",
     "delta": "Gated delta rule",
     "conv": "Causal convolution",
     "training_attention": "Attention over whole sequences",

@@ -18,8 +18,11 @@ from benchmarks.harness import Row, case_name, implementations, packed_segment_i
 from jax_ssm.models._checkpoint.abstract import abstract_model
 
 _SHARED = {"vocab_size": 128256, "hidden_size": 2048, "tie_word_embeddings": False}
+_MAMBA3 = {"model_type": "mamba3", "vocab_size": 128256, "d_model": 2048, "n_layer": 48, "tie_embeddings": False}
 CONFIGS: dict[str, dict[str, Any]] = {
     "mamba2-1.3b": _SHARED | {"model_type": "mamba2", "num_hidden_layers": 48, "num_heads": 64, "n_groups": 1},
+    "mamba3-1.3b": _MAMBA3,
+    "mamba3-mimo-1.3b": _MAMBA3 | {"ssm_cfg": {"is_mimo": True, "mimo_rank": 4}},
     "qwen3.5-1.3b": _SHARED
     | {
         "model_type": "qwen3_5_text",
@@ -34,10 +37,14 @@ CONFIGS: dict[str, dict[str, Any]] = {
 }
 MATRICES = {  # the weights in the layers' projections and in the head
     "mamba2-1.3b": 2048 * (48 * (8512 + 4096) + 128256),
+    "mamba3-1.3b": 2048 * (48 * (8672 + 4096) + 128256),
+    "mamba3-mimo-1.3b": 2048 * (48 * (9440 + 4096) + 128256),
     "qwen3.5-1.3b": 2048 * (18 * (6176 + 2048) + 6 * (5120 + 2048) + 24 * 3 * 5632 + 128256),
 }
 KEPT = {  # the names that each model's policies keep
     "mamba2-1.3b": [(), ("in_proj",), ("in_proj", "causal_conv1d", "ssd", "kernel")],
+    "mamba3-1.3b": [()],
+    "mamba3-mimo-1.3b": [()],
     "qwen3.5-1.3b": [(), ("in_proj", "mlp", "attention", "gated_delta_rule", "kernel")],
 }
 OPTIMIZER = optax.adamw(3e-4, weight_decay=0.1)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import pytest
 
 from benchmarks import __main__ as cli
-from benchmarks import conv, delta, ssd
+from benchmarks import conv, delta, mamba3, ssd
 from benchmarks.harness import Row, normal, timing, with_training
 from benchmarks.harness.discovery import find_rows, matches
 from benchmarks.harness.kernel_times import short_name
@@ -46,8 +46,9 @@ def test_filters(start, expected):
             delta.sequence_rows((1, 4, 1, 2, 8, 4), packed=True, only_cuda=False)[0],
             delta.step_row((2, 1, 1, 2, 8, 4)),
         ],
+        lambda: [mamba3.sequence_rows((1, 2, 1, 2, 4, 4))[0], mamba3.step_row((1, 1, 1, 1, 4, 4))],
     ],
-    ids=["ssd", "conv", "delta"],
+    ids=["ssd", "conv", "delta", "mamba3"],
 )
 def test_tiny_rows_are_recorded(monkeypatch, tmp_path, make_rows):
     rows = make_rows()

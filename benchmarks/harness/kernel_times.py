@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 # The first pattern that a kernel's name starts with gives its kind.
 _KINDS = {
     "SSD": r"ssd_",
+    "Mamba-3": r"mamba3_",
     "delta rule": r"delta_",
     "attention": r"flash_attention_",
     "convolution": r"conv_",

@@ -9,8 +9,10 @@ import pytest
 from flax import nnx
 
 from jax_ssm import nn, reference
+from jax_ssm._ops.mamba3_step.formulas import Tokens, Weights
 from jax_ssm.nn._batch import Batch
 from jax_ssm.nn._part import Block, Memory
+from jax_ssm.reference import _mamba3
 from tests.support.accuracy import assert_close, in_float64, normal, with_gradients
 from tests.support.layers import randomized
 
@@ -18,6 +20,7 @@ WIDTH = 16
 LAYERS = {
     "Mamba": functools.partial(nn.Mamba, WIDTH, state_size=4, dt_rank=3, use_bias=True),
     "Mamba2": functools.partial(nn.Mamba2, WIDTH, state_size=4, head_dim=8, num_groups=2, use_bias=True),
+    "Mamba3": functools.partial(nn.Mamba3, WIDTH, state_size=8, head_dim=8, num_groups=2, rank=2, use_bias=True),
     "GatedDeltaNet": functools.partial(
         nn.GatedDeltaNet, WIDTH, num_heads=4, num_key_heads=2, head_dim=8, key_dim=4, use_bias=True, use_conv_bias=True
     ),
@@ -73,6 +76,15 @@ def plain_mamba2(layer, u):
     )
 
 
+def plain_mamba3(layer, u):
+    shapes = dict.fromkeys("xz", (4, 8)) | dict.fromkeys("BC", (2, 2, 8))
+    parts = (linear(layer.in_proj[name], u).reshape(*u.shape[:2], *shapes.get(name, [-1])) for name in Tokens._fields)
+    weights = Weights(*(getattr(layer, name)[...] for name in Weights._fields))
+    conv, ssm = layer.init_state(len(u))
+    y, *_ = _mamba3.mamba3_step(Tokens(*parts), weights, min_rate=0.6, epsilon=1e-3, conv_state=conv, ssm_state=ssm)
+    return linear(layer.out_proj, y.reshape(*u.shape[:2], -1))
+
+
 def plain_gated_delta_net(layer, u):
     q, k, v, z, a, b = (linear(layer.in_proj[name], u) for name in "qkvzab")
     q, k, v = (
@@ -90,6 +102,7 @@ def plain_gated_delta_net(layer, u):
     [
         ("Mamba", plain_mamba, {"use_norms": True, "use_norm_scales": True}),
         ("Mamba2", plain_mamba2, {"dt_limit": (0.2, 0.9)}),
+        ("Mamba3", plain_mamba3, {"min_rate": 0.6, "epsilon": 1e-3}),
         ("GatedDeltaNet", plain_gated_delta_net, {"negative_eigenvalues": True, "epsilon": 1e-3}),
     ],
     ids=list(LAYERS),
@@ -167,7 +180,7 @@ def test_decoding_requests_of_gated_delta_net_take_the_fused_kernel(cuda_calls):
 def test_dtypes(kind):
     layer = nnx.eval_shape(lambda: LAYERS[kind](param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
     wide = {path[0] for path, value in nnx.to_flat_state(nnx.state(layer)) if value.dtype == jnp.float32}
-    assert wide == {"A_log", "dt_bias", *(() if kind == "GatedDeltaNet" else ("D",))}
+    assert wide == {"A_log", "dt_bias", "D"} - {{"GatedDeltaNet": "D", "Mamba3": "A_log"}.get(kind)}
     x = jax.ShapeDtypeStruct((2, 20, WIDTH), jnp.bfloat16)
     y, state = jax.eval_shape(lambda layer, x: layer.extend(x, layer.init_state(2)), layer, x)
     assert (y.dtype, state.conv.dtype, state.ssm.dtype) == (jnp.bfloat16, jnp.bfloat16, jnp.float32)
@@ -181,7 +194,7 @@ def test_empty_inputs(kind):
         assert (y.shape, state.ssm.shape[0]) == ((b, t, WIDTH), b)
 
 
-@each_layer
+@pytest.mark.parametrize("kind", ["Mamba", "Mamba2", "GatedDeltaNet"])
 def test_the_papers_initialisation(kind):
     layer = jax.jit(lambda: LAYERS[kind](rngs=nnx.Rngs(0)))()
     rates, steps = np.exp(layer.A_log[...]), np.log1p(np.exp(layer.dt_bias[...]))
@@ -195,6 +208,12 @@ def test_the_papers_initialisation(kind):
     assert 1e-3 <= steps.min() < steps.max() <= 1e-1
     assert (ones[...] == 1).all()
     assert 0.9 * WIDTH**-0.5 < np.abs(inward.kernel[...]).max() <= WIDTH**-0.5
+
+
+def test_the_initialisation_of_mamba3():
+    layer = jax.jit(lambda: LAYERS["Mamba3"](kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0)))()
+    wanted = dict.fromkeys(Weights._fields[1:], 1) | {"mimo_x": 0.5, "mimo_out": 0.5}
+    assert {name: np.unique(getattr(layer, name)[...]).item() for name in wanted} == wanted
 
 
 @each_layer
@@ -242,6 +261,11 @@ def test_gated_norm(norm_before_gate, implementation):
         (lambda: make("Mamba2", dt_init_range=(0, 1)), r"Mamba2: dt_init_range is \(0, 1\)"),
         (lambda: make("Mamba", kernel_init=0.02), "Mamba: kernel_init is 0.02"),
         (lambda: make("Mamba")(tokens(1, 1), segment_ids=np.int64([[2**31 + 5]])), "Mamba: segment_ids holds"),
+        (lambda: make("Mamba3", state_size=5), "Mamba3: state_size is 5, but must be even"),
+        (lambda: make("Mamba3", rank=0), "Mamba3: rank is 0"),
+        (lambda: make("Mamba3", num_groups=3), "Mamba3: num_groups is 3, but must divide the 4 heads"),
+        (lambda: make("Mamba3", rope_fraction=0.1), "Mamba3: rope_fraction is 0.1, but must be from .* 0.25 to 1"),
+        (lambda: make("Mamba3", min_rate=-1), "Mamba3: min_rate is -1"),
         (lambda: make("GatedDeltaNet", num_key_heads=3), "GatedDeltaNet: num_key_heads is 3, but must divide the 4"),
         (lambda: make("GatedDeltaNet", key_dim=0), "GatedDeltaNet: key_dim is 0"),
         (lambda: make("GatedDeltaNet", negative_eigenvalues="no"), "GatedDeltaNet: negative_eigenvalues is 'no'"),

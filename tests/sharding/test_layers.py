@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 from jax.sharding import PartitionSpec as P
 
-from jax_ssm.nn import Attention, GatedDeltaNet, Mamba, Mamba2, MeshAxes
+from jax_ssm.nn import Attention, GatedDeltaNet, Mamba, Mamba2, Mamba3, MeshAxes
 from tests.support.accuracy import assert_close, normal
 from tests.support.layers import randomized
 from tests.support.meshes import collectives, cpu_mesh, place, run, training
@@ -20,6 +20,7 @@ LAYERS = {
     "Mamba2": functools.partial(Mamba2, WIDTH, state_size=5, head_dim=6),
     "Mamba2, 2 groups": functools.partial(Mamba2, WIDTH, state_size=5, head_dim=6, num_groups=2),
     "Mamba2, 4 groups": functools.partial(Mamba2, WIDTH, state_size=5, head_dim=6, num_groups=4),
+    "Mamba3": functools.partial(Mamba3, WIDTH, state_size=4, head_dim=6, num_groups=2, rank=2),
     "GatedDeltaNet": functools.partial(GatedDeltaNet, WIDTH, num_heads=8, num_key_heads=2, head_dim=6, key_dim=5),
 }
 X = normal(np.random.default_rng(0), (B, T, WIDTH))
@@ -63,6 +64,7 @@ def trained(name):
         ("Mamba2", [T]),
         ("Mamba2, 2 groups", [T * 2]),
         ("Mamba2, 4 groups", []),
+        ("Mamba3", []),
         ("GatedDeltaNet", []),
     ],
 )
@@ -77,7 +79,7 @@ def test_tensor_parallelism_needs_one_all_reduce_of_activations(name, further, m
 
 
 @pytest.mark.parametrize(
-    ("name", "mode"), [("Mamba2", "auto"), ("Mamba2, 2 groups", "explicit"), ("GatedDeltaNet", "explicit")]
+    ("name", "mode"), [("Mamba3", "auto"), ("Mamba3", "explicit"), ("Mamba2", "auto"), ("Mamba2, 2 groups", "explicit"), ("GatedDeltaNet", "explicit")]
 )
 def test_training_with_fsdp_gathers_only_weights(name, mode):
     mesh = cpu_mesh(mode, data=2, model=4)
@@ -101,7 +103,7 @@ def test_time_axis_name():
     assert_close(jax.jit(split)(whole(name), X, IDS), outputs(name), 1e-5)
 
 
-@pytest.mark.parametrize("name", ["Mamba", "Mamba2", "GatedDeltaNet"])
+@pytest.mark.parametrize("name", ["Mamba", "Mamba2", "Mamba3", "GatedDeltaNet"])
 def test_data_tensor_and_time_on_an_explicit_mesh(name):
     mesh, tokens = cpu_mesh("explicit", data=2, time=2, model=2), P("data", "time")
     layer = sharded(name, mesh, tensor="model")
@@ -124,8 +126,9 @@ def test_the_cuda_lowering_holds_calls_at_shard_shapes(cuda_calls):
     assert shapes <= {"1x20x24", "1x20x5", "1x20x4x6", "1x20x4x8", "1x20x1x24"}
 
 
-def test_extend_with_time_axis_name_continues_a_state():
-    mesh, layer, lengths = cpu_mesh("auto", time=2), whole("Mamba2"), np.array([17, 4], np.int32)
+@pytest.mark.parametrize("name", ["Mamba2", "Mamba3"])
+def test_extend_with_time_axis_name_continues_a_state(name):
+    mesh, layer, lengths = cpu_mesh("auto", time=2), whole(name), np.array([17, 4], np.int32)
     state = jax.tree.map(lambda x: normal(np.random.default_rng(1), x.shape), layer.init_state(B))
     extend = functools.partial(layer.extend, lengths=lengths, reverse=True)
     specs = P(None, "time"), P()
@@ -134,7 +137,7 @@ def test_extend_with_time_axis_name_continues_a_state():
 
 
 @BOTH_MODES
-@pytest.mark.parametrize(("name", "t"), [("Mamba2", 1), ("Mamba2, 2 groups", T), ("GatedDeltaNet", 1)])
+@pytest.mark.parametrize(("name", "t"), [("Mamba2", 1), ("Mamba2, 2 groups", T), ("Mamba3", T), ("Mamba3", 1), ("GatedDeltaNet", 1)])
 def test_a_pool_stays_on_its_shards(name, t, mode):
     mesh, slots = cpu_mesh(mode, model=4), np.array([200, 3], np.int32)
 
@@ -150,7 +153,7 @@ def test_a_pool_stays_on_its_shards(name, t, mode):
     memory, size = compiled.memory_analysis(), sum(x.nbytes for x in pool) / 4
     assert memory.alias_size_in_bytes == size
     assert memory.temp_size_in_bytes < pool.conv.nbytes / 4
-    assert [kind for kind, _ in collectives(compiled)] == ["all-reduce"] * (1 if name == "GatedDeltaNet" else 2)
+    assert [kind for kind, _ in collectives(compiled)] == ["all-reduce"] * (2 if name.startswith("Mamba2") else 1)
     assert_close(compiled(layer, pool), want, 1e-5)
 
 

@@ -55,7 +55,7 @@ def save(model: CausalLM, folder: str | os.PathLike[str]) -> None:
     config.pop(WEIGHTS_KEY, None)  # it names a file of the source
 
     target.mkdir(parents=True, exist_ok=True)
-    with staging.replacing(target, json.dumps(config, indent=2).encode()) as staged:
+    with staging.replacing(target, json.dumps(_families.as_stored(config), indent=2).encode()) as staged:
         for name, data in model.source.files:
             _write(staged / name, data)
         for name in _tokenizer_to_keep(staged, target):

@@ -17,6 +17,7 @@ from jax_ssm.models._families import (
     llama,
     mamba,
     mamba2,
+    mamba3,
     mistral,
     nemotron_h,
     olmo_hybrid,
@@ -38,6 +39,7 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "llama": llama.describe,
     "mamba": mamba.describe,
     "mamba2": mamba2.describe,
+    "mamba3": mamba3.describe,
     "mistral": mistral.describe,
     "nemotron_h": nemotron_h.describe,
     "olmo_hybrid": olmo_hybrid.describe,
@@ -55,6 +57,11 @@ def language_model(config: Config) -> dict[str, Any]:
     """The config's values or, if it is multimodal, those of a text-only checkpoint of its language model."""
     is_multimodal = config.values.get("model_type") in ("qwen3_5", "qwen3_5_moe")
     return qwen3_5.text_only(config) if is_multimodal else dict(config.values)
+
+
+def as_stored(config: dict[str, Any]) -> dict[str, Any]:
+    """The config as `save` writes it."""
+    return mamba3.as_stored(config) if config["model_type"] == "mamba3" else config
 
 
 def describe(config: Config) -> Architecture:

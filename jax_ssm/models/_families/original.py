@@ -1,4 +1,4 @@
-"""Turns a config of the Mamba authors' own code into one of `transformers`."""
+"""Turns a config of the Mamba authors' own code into one of `transformers`, or for Mamba-3 gives it a `model_type`."""
 
 import math
 from typing import Any
@@ -15,16 +15,19 @@ def modernize(config: Config) -> dict[str, Any]:
     """The config's values, translated if they are in the authors' form."""
     if config.has("model_type") or not config.has("d_model"):
         return dict(config.values)
+    ssm, multiple = config.section("ssm_cfg"), config.size("pad_vocab_size_multiple", 8)
+    vocabulary = math.ceil(config.size("vocab_size") / multiple) * multiple
+    layer = ssm.choice("layer", "Mamba1", "Mamba2", "Mamba3")
+    if layer == "Mamba3":
+        return {**config.values, "model_type": "mamba3", "vocab_size": vocabulary}
     for key, value in {"rms_norm": True, "d_intermediate": 0, "attn_layer_idx": []}.items():
         config.choice(key, value)
-    ssm = config.section("ssm_cfg")
     for key in ssm.values.keys() - {*_ONLY_INITIALISATION, *_ONLY_SPEED, *_READ}:
         ssm.choice(key, _FIXED.get(key))
 
     width, expand = config.size("d_model"), ssm.size("expand", 2)
-    multiple = config.size("pad_vocab_size_multiple", 8)
     shared = {
-        "vocab_size": math.ceil(config.size("vocab_size") / multiple) * multiple,
+        "vocab_size": vocabulary,
         "hidden_size": width,
         "num_hidden_layers": config.depth("n_layer"),
         "expand": expand,
@@ -34,7 +37,7 @@ def modernize(config: Config) -> dict[str, Any]:
         "tie_word_embeddings": config.flag("tie_embeddings", True),
         **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 0),  # as in GPT-NeoX's tokenizer
     }
-    if ssm.choice("layer", "Mamba1", "Mamba2") == "Mamba1":
+    if layer == "Mamba1":
         return shared | {
             "model_type": "mamba",
             "architectures": ["MambaForCausalLM"],
