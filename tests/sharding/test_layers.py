@@ -20,7 +20,8 @@ LAYERS = {
     "Mamba2": functools.partial(Mamba2, WIDTH, state_size=5, head_dim=6),
     "Mamba2, 2 groups": functools.partial(Mamba2, WIDTH, state_size=5, head_dim=6, num_groups=2),
     "Mamba2, 4 groups": functools.partial(Mamba2, WIDTH, state_size=5, head_dim=6, num_groups=4),
-    "Mamba3": functools.partial(Mamba3, WIDTH, state_size=4, head_dim=6, num_groups=2, rank=2),
+    "Mamba3": functools.partial(Mamba3, WIDTH, state_size=4, head_dim=6, rank=2),
+    "Mamba3, 2 groups": functools.partial(Mamba3, WIDTH, state_size=4, head_dim=6, num_groups=2),
     "GatedDeltaNet": functools.partial(GatedDeltaNet, WIDTH, num_heads=8, num_key_heads=2, head_dim=6, key_dim=5),
 }
 X = normal(np.random.default_rng(0), (B, T, WIDTH))
@@ -137,7 +138,7 @@ def test_extend_with_time_axis_name_continues_a_state(name):
 
 
 @BOTH_MODES
-@pytest.mark.parametrize(("name", "t"), [("Mamba2", 1), ("Mamba2, 2 groups", T), ("Mamba3", T), ("Mamba3", 1), ("GatedDeltaNet", 1)])
+@pytest.mark.parametrize(("name", "t"), [("Mamba2", 1), ("Mamba2, 2 groups", T), ("Mamba3, 2 groups", T), ("Mamba3", 1), ("GatedDeltaNet", 1)])
 def test_a_pool_stays_on_its_shards(name, t, mode):
     mesh, slots = cpu_mesh(mode, model=4), np.array([200, 3], np.int32)
 
