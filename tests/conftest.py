@@ -44,6 +44,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a real GPU, which the emulator cannot stand in for")
     config.addinivalue_line("markers", "hopper: also runs with the portable kernels, because Hopper has its own")
     config.addinivalue_line("markers", "anywhere: runs on the default device, so the GPU suite has all its cases")
+    config.addinivalue_line("markers", "few_programs: runs only every fourth of the random programs")
     if config.getoption("--emulate") and not backend.gpus() and not emulator.unavailable():
         _route_kernels_to_emulator()
 
@@ -70,7 +71,8 @@ def _route_kernels_to_emulator():
 
 def pytest_generate_tests(metafunc):
     if "program" in metafunc.fixturenames:
-        metafunc.parametrize("program", range(metafunc.config.getoption("--programs")))
+        stride = 4 if metafunc.definition.get_closest_marker("few_programs") else 1
+        metafunc.parametrize("program", range(0, metafunc.config.getoption("--programs"), stride))
     cuda = ["cuda", "portable"] if metafunc.definition.get_closest_marker("hopper") else ["cuda"]
     cases = [pytest.param(name, marks=pytest.mark.kernels) for name in cuda]
     if "implementation" in metafunc.fixturenames:

@@ -120,7 +120,9 @@ class Mamba3(RecurrentLayer):
         self.in_proj: nnx.Dict[Projection] = nnx.Dict()
         for name, size in zip(_PROJECTED, sizes, strict=True):
             is_shared = name in _SHARED_BY_HEADS
-            self.in_proj[name] = projection(in_features, size, split=None if is_shared else "outputs", kernel_init=inward)
+            self.in_proj[name] = projection(
+                in_features, size, split=None if is_shared else "outputs", kernel_init=inward
+            )
 
         def by_rank(size: int, value: float) -> nnx.Param:
             return parameter(jnp.full((h, r, size), value, param_dtype), mesh_axes, "tensor")

@@ -19,11 +19,12 @@ from jax_ssm._ops.mamba3_scan.api import mamba3_scan
 from jax_ssm._ops.mamba3_step import formulas
 from jax_ssm._ops.mamba3_step.formulas import Tokens, Weights
 from jax_ssm.nn._batch import Batch
-from jax_ssm.nn._mesh import Role, place
+from jax_ssm.nn._mesh import MeshAxes, Role, place
 from jax_ssm.nn._pool import read_rows, write_rows
 from jax_ssm.nn._projection import Settings
 from jax_ssm.nn._recurrent import MambaState
 
+_MARKS = 8  # a whole vector of the convolution's kernel
 _ROLES: tuple[tuple[Role, ...], ...] = (None, None, "tensor", None), (None, "tensor", None, None)  # of a state
 
 
@@ -66,7 +67,7 @@ def chunked(
         previous, start = rows if batch.reset is None else (select(~batch.reset, x, 0) for x in rows)
         owed, wide = formulas.written(previous[:, 0], weights), widest(jnp.float32, start, dtype)
         y, final = scan(state=start.astype(wide) + of_first[:, 0, :, None, None].astype(wide) * owed.astype(wide))
-        ends = _last_token(tokens.x, B, previous, settings, options), final.astype(start.dtype)
+        ends = _last_token(tokens.x, B, previous, axes, options), final.astype(start.dtype)
         state = MambaState(*(write_rows(*each, batch, axes) for each in zip(pools, ends, _ROLES, strict=True)))
     return formulas.gated(checkpoint_name(y, "mamba3_scan"), tokens.z, weights), state
 
@@ -76,12 +77,21 @@ def _shifted(x: Array, **options: Any) -> tuple[Array, Array]:
     return causal_conv1d(x, jnp.broadcast_to(jnp.eye(2, 1, dtype=x.dtype), (2, x.shape[2])), **options)
 
 
-def _last_token(x: Array, B: Array, previous: Array, settings: Settings, options: dict[str, Any]) -> Array:
+def _last_token(x: Array, B: Array, previous: Array, mesh_axes: MeshAxes | None, options: dict[str, Any]) -> Array:
     """The state's `conv`. A sequence without tokens keeps `previous`."""
     (h, p), (r, g, n), s = x.shape[2:], B.shape[2:], len(previous)
-    marked = jnp.pad(lax.collapse(B.swapaxes(2, 3), 2, 5), [(0, 0), (0, 0), (0, 8)], constant_values=1)
-    (_, last_x), (_, last_B) = _shifted(lax.collapse(x, 2, 4), **options), _shifted(marked, **options)
-    copies = jnp.broadcast_to(last_B[..., :-8].reshape(s, 1, g, 1, r * n), (s, 1, g, h // g, r * n))
-    parts = last_x.reshape(s, 1, h, p), copies.reshape(s, 1, h, r * n)
-    last = jnp.concatenate([place(part, settings.mesh_axes, ..., None, "tensor", None) for part in parts], axis=-1)
-    return select(last_B[:, 0, -1] == 1, last.astype(previous.dtype), previous)
+
+    def last_of(x: Array, role: Role) -> Array:
+        _, last = _shifted(place(x, mesh_axes, ..., ..., role), **options)
+        return place(last, mesh_axes, ..., None, role)
+
+    # The ones after B show whether there was a token.
+    marked = last_of(
+        jnp.pad(lax.collapse(B.swapaxes(2, 3), 2, 5), [(0, 0), (0, 0), (0, _MARKS)], constant_values=1), None
+    )
+    # A selection, because XLA partitions a repeat with all-to-alls.
+    own = place(jnp.arange(h)[:, None] // (h // g) == jnp.arange(g)[None], mesh_axes, "tensor", None)
+    copies = jnp.where(own[None, None, :, :, None], marked[..., :-_MARKS].reshape(s, 1, 1, g, r * n), 0).sum(axis=3)
+    parts = last_of(lax.collapse(x, 2, 4), "tensor").reshape(s, 1, h, p), copies
+    last = jnp.concatenate([place(part, mesh_axes, ..., None, "tensor", None) for part in parts], axis=-1)
+    return select(marked[:, 0, -1] == 1, last.astype(previous.dtype), previous)

@@ -23,7 +23,7 @@ class MambaState(NamedTuple):
     Attributes:
       conv: The convolution's last inputs: `(m, k - 1, d)` for `Mamba`. For `Mamba2` it is `(m, k - 1, h, p + 2n)`,
         since each head keeps its `x` and its own copy of its group's `B` and `C`. `GatedDeltaNet` keeps `v`, `k`
-        and `q` in the same way. `Mamba3` keeps one token, `(m, 1, h, p + rank · n)`: its `x`, and its `B` after the norm.
+        and `q` in the same way. `Mamba3` keeps the last `x` and the last normalised `B`: `(m, 1, h, p + rank · n)`.
       ssm: The scan's state: `(m, d, n)` or `(m, h, p, n)`.
     """
 

@@ -73,7 +73,11 @@ def mamba3_step(
     state = jnp.concatenate([previous[:, 0], start.reshape(m, h, p * n)], axis=2)
     y, state = recur(step, tokens, jnp.zeros(state.shape[1:], state.dtype), state=state, **options)
     previous, final = jnp.split(state, [p + r * n], axis=2)
-    return y.astype(dtype), previous[:, None].astype(conv_state.dtype), final.reshape(start.shape).astype(ssm_state.dtype)
+    return (
+        y.astype(dtype),
+        previous[:, None].astype(conv_state.dtype),
+        final.reshape(start.shape).astype(ssm_state.dtype),
+    )
 
 
 def _by_head(x: Array, h: int) -> Array:

@@ -137,7 +137,9 @@ def test_a_sharded_model(model, want, mode, spec, tmp_path):
         (lambda model: model.loss(TOKENS, balance=-1), "balance is -1.0"),
         (lambda model: models.CausalLM(model.config, remat="all", rngs=nnx.Rngs(0)), "remat is 'all'"),
         (
-            lambda model: models.CausalLM(model.config, remat=jax.checkpoint_policies.save_only_these_names, rngs=nnx.Rngs(0)),
+            lambda model: models.CausalLM(
+                model.config, remat=jax.checkpoint_policies.save_only_these_names, rngs=nnx.Rngs(0)
+            ),
             "remat is save_only_these_names, which makes a policy. Call it",
         ),
     ],

@@ -80,7 +80,14 @@ def test_tensor_parallelism_needs_one_all_reduce_of_activations(name, further, m
 
 
 @pytest.mark.parametrize(
-    ("name", "mode"), [("Mamba3", "auto"), ("Mamba3", "explicit"), ("Mamba2", "auto"), ("Mamba2, 2 groups", "explicit"), ("GatedDeltaNet", "explicit")]
+    ("name", "mode"),
+    [
+        ("Mamba3", "auto"),
+        ("Mamba3", "explicit"),
+        ("Mamba2", "auto"),
+        ("Mamba2, 2 groups", "explicit"),
+        ("GatedDeltaNet", "explicit"),
+    ],
 )
 def test_training_with_fsdp_gathers_only_weights(name, mode):
     mesh = cpu_mesh(mode, data=2, model=4)
@@ -138,7 +145,10 @@ def test_extend_with_time_axis_name_continues_a_state(name):
 
 
 @BOTH_MODES
-@pytest.mark.parametrize(("name", "t"), [("Mamba2", 1), ("Mamba2, 2 groups", T), ("Mamba3, 2 groups", T), ("Mamba3", 1), ("GatedDeltaNet", 1)])
+@pytest.mark.parametrize(
+    ("name", "t"),
+    [("Mamba2", 1), ("Mamba2, 2 groups", T), ("Mamba3, 2 groups", T), ("Mamba3", 1), ("GatedDeltaNet", 1)],
+)
 def test_a_pool_stays_on_its_shards(name, t, mode):
     mesh, slots = cpu_mesh(mode, model=4), np.array([200, 3], np.int32)
 

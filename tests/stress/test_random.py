@@ -14,6 +14,7 @@ from tests.conv.subject import subject as conv_subject
 from tests.delta.subject import subject as delta_subject
 from tests.experts import calls as experts
 from tests.flash_attention import calls as flash_attention
+from tests.mamba3 import calls as mamba3
 from tests.scan.subject import subject as scan_subject
 from tests.ssd.subject import subject as ssd_subject
 from tests.support.accuracy import DTYPES, assert_all_match, normal
@@ -55,11 +56,11 @@ def draw_layout(dice, kind, b, t, sequences):
     return {}, None
 
 
-def check_recurrent(dice, subject, optional, cuda, *, per_token=(), **static):
+def check_recurrent(dice, subject, optional, cuda, *, per_token=(), pools=True, **static):
     kind, dtype = dice.pick(None, "lengths", "segment_ids", "offsets"), dice.pick(*DTYPES)
     sequences, t = dice.size(4), dice.pick(dice.size(20), 1 + dice.size(150), int(dice.ints(60, 300)))
     per_token = per_token if t > 16 else ()  # a handful of numbers has no typical error
-    b, start = 1 if kind == "offsets" else sequences, dice.pick("zero", "state", "reset", "slots")
+    b, start = 1 if kind == "offsets" else sequences, dice.pick("zero", "state", "reset", "slots" if pools else "state")
     dropped = [name for name in optional if dice.coin(0.3)]
     static = subject.options | static | {"reverse": dice.coin(0.3)}
 
@@ -102,6 +103,35 @@ def test_gated_delta_rule(cuda, program):
     h = g * dice.size(3)
     subject = delta_subject(h, p, g, n, normalize=normalize, large=h * p * n > 2**15)
     check_recurrent(dice, subject, ["log_decay"], cuda, scale=dice.pick(None, None, -0.3))
+
+
+def draw_mamba3_sizes(dice):
+    g, p, n = dice.size(2), dice.pick(64, dice.size(140)), dice.pick(128, 2 * dice.size(128))
+    rank, angles = dice.pick(1, 4, dice.size(8)), dice.pick(n // 2, dice.size(n // 2))
+    return {"h": g * dice.size(5), "r": rank, "p": p, "g": g, "n": n, "a": angles}
+
+
+@pytest.mark.few_programs
+def test_mamba3_scan(cuda, program):
+    dice = Dice(7, program)
+    check_recurrent(dice, mamba3.scan(**draw_mamba3_sizes(dice)), [], cuda, pools=False)
+
+
+@pytest.mark.few_programs
+def test_mamba3_step(cuda, program):
+    dice = Dice(8, program)
+    sizes, kind = draw_mamba3_sizes(dice), dice.pick(None, "lengths", "segment_ids", "offsets")
+    sequences, t, dtype = dice.size(4), dice.pick(1, dice.size(16)), dice.pick(*DTYPES)
+    b, static = 1 if kind == "offsets" else sequences, mamba3.STEP.options | {"reverse": dice.coin(0.3)}
+
+    def draw(seed):
+        options, real = draw_layout(dice, kind, b, t, sequences)
+        rows = dice.rng.permutation(2 * sequences).astype(np.int32).reshape(2, -1)
+        options["slots"] = tuple(np.where(dice.rng.random(rows.shape) < 0.2, -1, rows))
+        return mamba3.step_operands(b, t, dtype, states=rows.size, real=real, seed=seed, **sizes), options | static
+
+    calls = [draw(seed) for seed in range(CASES)]
+    assert_all_match(mamba3.STEP.op, mamba3.STEP.reference, calls, implementation=cuda, gradients=False)
 
 
 def test_selective_scan(cuda, program):

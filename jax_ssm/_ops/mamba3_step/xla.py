@@ -24,7 +24,10 @@ def forward(*, conv_state: Array, state: Array, min_rate: float, epsilon: float,
 
     # A convolution with the taps 1 and 0 gives each token the one before it.
     own = jnp.concatenate([tokens.x, B.reshape(b, t, h, r * n)], axis=-1)
-    taps, window = jnp.broadcast_to(jnp.eye(2, 1), (2, h * width)), conv_state.reshape(*conv_state.shape[:-2], h * width)
+    taps, window = (
+        jnp.broadcast_to(jnp.eye(2, 1), (2, h * width)),
+        conv_state.reshape(*conv_state.shape[:-2], h * width),
+    )
     shifted = conv.forward(x=own.reshape(b, t, h * width), weight=taps, silu=False, start=0, state=window, **arguments)
 
     def step(S: Array, chunk: Chunk) -> tuple[Array, Array]:
