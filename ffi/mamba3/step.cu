@@ -5,105 +5,114 @@
 namespace jax_ssm::mamba3 {
 namespace {
 
-constexpr int kMaxThreads = 256, kAtOnce = 4;  // the second is how many features a lane loads before it uses one
+constexpr int kMaxThreads = 256;
+constexpr int kLanePairs = 4;  // of a vector's 256 features at most
 
+// The operands that start with the token all have one type.
 struct StepParams : StateParams {
   int rank, angles;
   float min_rate, epsilon;
-  Floats z;                 // [token, head, p]
-  Floats factors[2];        // B and C: [token, rank, group, n]
-  Floats dt, A, trapezoid;  // [token, head]
-  Floats angle;             // [token, angles]
-  Floats dt_bias, D;        // [head]
-  Floats scales[2];         // [n]
-  Floats biases[2];         // [head, rank, n]
-  Floats mimo[3];           // of x, z and the output: [head, rank, p]; null at rank 1
-  Floats previous;          // [m, head, p + rank * n], which is updated in place
+  Floats z;                  // [token, head, p]
+  Floats factors[2];         // B and C: [token, rank, group, n]
+  Floats dt, A, trapezoid;   // [token, head]
+  Floats angle;              // [token, angles]
+  const float *dt_bias, *D;  // [head]
+  const float* scales[2];    // [n]
+  const float* biases[2];    // [head, rank, n]
+  const float* mimo[3];      // of x, z and the output: [head, rank, p]; null at rank 1
+  Floats previous;           // [m, head, p + rank * n], which is updated in place
 
-  // Of an element of `previous`.
-  __device__ __forceinline__ int64_t kept(int slot, int head, int i) const {
-    return (int64_t{slot} * heads + head) * (p + rank * n) + i;
-  }
-
-  // Where the projections and the parameters have a feature of the state.
-  __device__ __forceinline__ int source(int feature) const {
-    return rank == 1 ? feature : feature / 2 + feature % 2 * (n / 2);
+  // Where a head starts in `previous`.
+  __device__ __forceinline__ int64_t kept(int slot, int head) const {
+    const int width = p + rank * n;
+    return flat(slot, heads * width, head * width);
   }
 };
 
 // A block's shared memory. Its vectors are in the order of the state's features.
 struct StepMemory {
-  float *last, *before, *factors[2];  // [rank, n]: B after its norm; and with their biases the B before it, B and C
-  float *own, *other;                 // [n]: the decay and the rotation, for StatePart::mix_pairs
-  float* mimo;                        // [3, rank, p]
+  float4* mimo;                    // [rank, p]: of x, z and the output
+  float* last;                     // [rank, n]: the last B after its norm
+  float *before, *keys, *queries;  // [rank, n]: with their biases, the B of the token before, and this one's B and C
+  float *own, *other;              // [n]: the decay and the rotation, for StatePart::mix_pairs
 
   static int bytes(const StepParams& params) {
-    return sizeof(float) * (params.rank * (4 * params.n + 3 * params.p) + 2 * params.n);
+    return sizeof(float) * (params.rank * (4 * params.n + 4 * params.p) + 2 * params.n);
   }
 
   __device__ __forceinline__ explicit StepMemory(const StepParams& params) {
     const int size = params.rank * params.n;
-    last = reinterpret_cast<float*>(shared_memory());
-    before = last + size, factors[0] = before + size, factors[1] = factors[0] + size;
-    own = factors[1] + size, other = own + params.n, mimo = other + params.n;
+    mimo = reinterpret_cast<float4*>(shared_memory());
+    last = reinterpret_cast<float*>(mimo + params.rank * params.p);
+    before = last + size, keys = before + size, queries = keys + size, own = queries + size, other = own + params.n;
   }
 };
 
 // Loads the last B and the ranks' weights.
+template <typename T>
 __device__ __forceinline__ void load_head(const StepParams& params, const StepMemory& memory, const Sequence& sequence,
                                           int head) {
   const int features = params.rank * params.n, channels = params.rank * params.p;
-#pragma unroll 2
-  for (int i = threadIdx.x; i < max(features, channels); i += blockDim.x) {
-    const bool reads = sequence.read >= 0 && i < features;
-    const auto last = Element<>::load(params.previous, params.kept(sequence.read, head, params.p + i), reads);
-    Element<> mimo[3];
+  const int64_t first = params.kept(sequence.read, head) + params.p;
+#pragma unroll 1
+  for (int i = threadIdx.x; 2 * i < max(features, 2 * channels); i += blockDim.x) {
+    const bool reads = sequence.read >= 0 && 2 * i < features;
+    const Element<T> last[2] = {Element<T>::load(params.previous, first + 2 * i, reads),
+                                Element<T>::load(params.previous, first + 2 * i + 1, reads)};
+    if (i < channels) {
+      float mimo[3] = {1.f, 1.f, 1.f};
 #pragma unroll
-    for (int k = 0; k < 3; ++k)
-      mimo[k] = Element<>::load(params.mimo[k], flat(head, channels, i), params.mimo[k] && i < channels);
-    if (i < features) memory.last[i] = reads ? last.value(params.previous) : sequence.blank();
+      for (int k = 0; k < 3 && params.rank > 1; ++k) mimo[k] = params.mimo[k][flat(head, channels, i)];
+      memory.mimo[i] = {mimo[0], mimo[1], mimo[2]};
+    }
 #pragma unroll
-    for (int k = 0; k < 3 && i < channels; ++k)
-      memory.mimo[k * channels + i] = params.mimo[k] ? mimo[k].value(params.mimo[k]) : 1.f;
+    for (int e = 0; e < 2 && 2 * i < features; ++e)
+      memory.last[2 * i + e] = reads ? last[e].value(params.previous) : sequence.blank();
   }
 }
 
-// A warp normalises one rank of B or C and adds its bias. Until the sum of squares is known, `factor` holds the bias.
+// A warp normalises one rank of B or C and adds its bias. A lane takes pairs of the state's features. Above rank 1, the
+// projections and the parameters have such a pair half of `n` apart.
+template <typename T>
 __device__ __forceinline__ void load_factor(const StepParams& params, const StepMemory& memory, int token, int head,
                                             int side, int r) {
-  const Floats &raw = params.factors[side], &scale = params.scales[side], &bias = params.biases[side];
-  const int64_t first =
-      ((int64_t{token} * params.rank + r) * params.groups + head / params.by_heads_of_group) * params.n;
-  const int lane = threadIdx.x % 32;
-  float* factor = (side ? memory.factors[1] : memory.factors[0]) + r * params.n;
-  float squares = 0.f, scaled[2 * kAtOnce] = {};
+  const int lane = threadIdx.x % 32, group = head / params.by_heads_of_group, pairs = params.n / 2;
+  const int step = params.rank == 1 ? 2 : 1, apart = params.rank == 1 ? 1 : pairs;
+  const Floats& raw = params.factors[side];
+  const int64_t first = flat(token, params.rank * params.groups * params.n, (r * params.groups + group) * params.n);
+  const float *scale = params.scales[side], *bias = params.biases[side] + flat(head * params.rank + r, params.n, 0);
+  float squares = 0.f, scaled[kLanePairs][2] = {}, biases[kLanePairs][2] = {};
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    if (32 * kAtOnce * half >= params.n) break;
-    Element<> values[kAtOnce], scales[kAtOnce], biases[kAtOnce];
+  for (int half = 0; half < kLanePairs; half += 2) {
+    if (32 * half >= pairs) break;
+    Element<T> values[2][2];
 #pragma unroll
-    for (int k = 0; k < kAtOnce; ++k) {
-      const int feature = 32 * (kAtOnce * half + k) + lane, from = params.source(feature);
-      values[k] = Element<>::load(raw, first + from, feature < params.n);
-      scales[k] = Element<>::load(scale, from, feature < params.n);
-      biases[k] = Element<>::load(bias, flat(head * params.rank + r, params.n, from), feature < params.n);
+    for (int i = 0; i < 4; ++i) {
+      const int k = half + i / 2, e = i % 2, pair = 32 * k + lane;
+      const uint32_t from = min(pair, pairs - 1) * step + e * apart;
+      values[i / 2][e] = Element<T>::load(raw, first + from, pair < pairs);
+      scaled[k][e] = scale[from], biases[k][e] = bias[from];
     }
 #pragma unroll
-    for (int k = 0; k < kAtOnce; ++k) {
-      const int feature = 32 * (kAtOnce * half + k) + lane;
-      const float value = values[k].value(raw);
-      squares += value * value, scaled[kAtOnce * half + k] = value * scales[k].value(scale);
-      if (feature < params.n) factor[feature] = biases[k].value(bias);
+    for (int i = 0; i < 4; ++i) {
+      const float value = values[i / 2][i % 2].value(raw);
+      squares += value * value, scaled[half + i / 2][i % 2] *= value;
     }
   }
-  const float inverse = rsqrtf(warp_sum(squares) / params.n + params.epsilon);
+  const float inverse = rsqrtf(__fdividef(warp_sum(squares), params.n) + params.epsilon);
+  const auto own = [&](float* vectors) { return reinterpret_cast<float2*>(vectors + r * params.n) + lane; };
+  float2 *last = own(memory.last), *before = own(memory.before), *factor = own(side ? memory.queries : memory.keys);
 #pragma unroll
-  for (int k = 0; k < 2 * kAtOnce; ++k) {
-    const int feature = 32 * k + lane, i = r * params.n + feature;
-    if (feature >= params.n) break;
-    const float normalized = Element<>::rounded(params.x, scaled[k] * inverse);
-    if (side == 0) memory.before[i] = memory.last[i] + factor[feature], memory.last[i] = normalized;
-    factor[feature] += normalized;
+  for (int k = 0; k < kLanePairs; ++k) {
+    if (32 * k + lane >= pairs) break;
+    const auto biased = [&](float2 pair) { return float2{pair.x + biases[k][0], pair.y + biases[k][1]}; };
+    const float2 normalized = {scaled[k][0] * inverse, scaled[k][1] * inverse};
+    if (side == 0) {
+      before[32 * k] = biased(last[32 * k]);
+      last[32 * k] = {Element<T>::rounded(params.previous, normalized.x),
+                      Element<T>::rounded(params.previous, normalized.y)};
+    }
+    factor[32 * k] = biased(normalized);
   }
 }
 
@@ -113,22 +122,24 @@ struct Trapezoid {
 };
 
 // Fills the block's vectors for one token.
+template <typename T>
 __device__ __forceinline__ Trapezoid load_token(const StepParams& params, const StepMemory& memory, int token,
                                                 int head) {
   const int64_t at = flat(token, params.heads, head);
   const int last_first = blockDim.x - 1 - threadIdx.x;  // at rank 1, the last warps have no factor to load
-  const auto dt = Element<>::load(params.dt, at), dt_bias = Element<>::load(params.dt_bias, head);
-  const auto A = Element<>::load(params.A, at), trapezoid = Element<>::load(params.trapezoid, at);
+  const auto dt = Element<T>::load(params.dt, at);
+  const float dt_bias = params.dt_bias[head];
+  const auto A = Element<T>::load(params.A, at), trapezoid = Element<T>::load(params.trapezoid, at);
   const auto angle_of = [&](int pair) {
-    return Element<>::load(params.angle, flat(token, params.angles, pair), pair < params.angles);
+    return Element<T>::load(params.angle, flat(token, params.angles, pair), pair < params.angles);
   };
-  Element<> angle = angle_of(last_first);
+  Element<T> angle = angle_of(last_first);
   __syncthreads();
 #pragma unroll 1
   for (int job = threadIdx.x / 32; job < 2 * params.rank; job += blockDim.x / 32)
-    load_factor(params, memory, token, head, job % 2, job / 2);
+    load_factor<T>(params, memory, token, head, job % 2, job / 2);
 
-  const float delta = softplus(dt.value(params.dt) + dt_bias.value(params.dt_bias));
+  const float delta = softplus(dt.value(params.dt) + dt_bias);
 #pragma unroll 1
   for (int pair = last_first; 2 * pair < params.n; angle = angle_of(pair += blockDim.x)) {
     const float raw = A.value(params.A), rate = raw < 0.f ? 1.f / (1.f - raw) : 1.f + raw;
@@ -154,22 +165,21 @@ __device__ __forceinline__ float advance(const StepParams& params, const StepMem
     loaded.to(vectors[which]);
     return vectors[which];
   };
-  const auto mimo = [&](int k, int r) {
-    return memory.mimo[(k * params.rank + r) * params.p + min(state.own_row(), params.p - 1)];
-  };
+  const float4* mimo = memory.mimo + min(state.own_row(), params.p - 1);
 #pragma unroll 1
   for (int r = 0; r < params.rank; ++r)
-    state.update(1.f, weights.before * last_x * mimo(0, r), columns(memory.before + r * params.n));
+    state.update(1.f, weights.before * last_x * mimo[r * params.p].x, columns(memory.before + r * params.n));
   state.mix_pairs(columns(memory.own), columns(memory.other, 1));
   if (fresh) state.clear();
 #pragma unroll 1
   for (int r = 0; r < params.rank; ++r)
-    state.update(1.f, weights.now * x * mimo(0, r), columns(memory.factors[0] + r * params.n));
+    state.update(1.f, weights.now * x * mimo[r * params.p].x, columns(memory.keys + r * params.n));
   float y = 0.f;
 #pragma unroll 1
-  for (int r = 0; r < params.rank; ++r)
-    y +=
-        (state.dot(columns(memory.factors[1] + r * params.n)) + D * x * mimo(0, r)) * silu(z * mimo(1, r)) * mimo(2, r);
+  for (int r = 0; r < params.rank; ++r) {
+    const float4 own = mimo[r * params.p];
+    y += (state.dot(columns(memory.queries + r * params.n)) + D * x * own.x) * silu(z * own.y) * own.z;
+  }
   return y;
 }
 
@@ -178,8 +188,9 @@ __device__ __forceinline__ float advance(const StepParams& params, const StepMem
 //   keeps four rows of the state in registers.
 // Shared memory: StepMemory.
 //
-// `S` is the type of the state. With `kOneToken`, the state takes no registers while B and C are loaded.
-template <typename S, bool kOneToken>
+// `T` is the type of the tokens and of `previous`, and `S` that of the state. With `kOneToken`, the state takes no
+// registers while B and C are loaded.
+template <typename T, typename S, bool kOneToken>
 __global__ void __launch_bounds__(kMaxThreads, kOneToken ? 4 : 2)
     mamba3_step(const __grid_constant__ StepParams params) {
   const StepMemory memory(params);
@@ -194,21 +205,24 @@ __global__ void __launch_bounds__(kMaxThreads, kOneToken ? 4 : 2)
     state.prefetch(sequence);
     const int row = state.own_row();
     const bool has_row = row < params.p, reads = has_row && sequence.read >= 0;
-    const auto kept_x = Element<>::load(params.previous, params.kept(sequence.read, head, row), reads);
-    const auto D = Element<>::load(params.D, head);
+    const auto kept_x = Element<T>::load(params.previous, params.kept(sequence.read, head) + row, reads);
+    const float D = params.D[head];
     if (first_row > 0) __syncthreads();
-    load_head(params, memory, sequence, head);
+    load_head<T>(params, memory, sequence, head);
     float last_x = reads ? kept_x.value(params.previous) : sequence.blank();
 
     // Every pass starts from the last B, so only the last pass may replace it.
     const auto store = [&](int slot) {
       state.store(slot);
       if (slot < 0) return;
-      if (state.writes_output()) params.previous.store(params.kept(slot, head, row), last_x);
+      if (state.writes_output()) Element<T>::store(params.previous, params.kept(slot, head) + row, last_x);
       if (first_row + pass_rows < params.p) return;
 #pragma unroll 1
-      for (int i = threadIdx.x; i < params.rank * params.n; i += blockDim.x)
-        params.previous.store(params.kept(slot, head, params.p + i), memory.last[i]);
+      for (int i = 2 * threadIdx.x; i < params.rank * params.n; i += 2 * blockDim.x) {
+        const int64_t at = params.kept(slot, head) + params.p + i;
+        Element<T>::store(params.previous, at, memory.last[i]);
+        Element<T>::store(params.previous, at + 1, memory.last[i + 1]);
+      }
     };
 
     int slot = sequence.write;
@@ -216,15 +230,14 @@ __global__ void __launch_bounds__(kMaxThreads, kOneToken ? 4 : 2)
 #pragma unroll 1
     for (int position = 0; position < sequence.length; ++position) {
       const int token = sequence.token(position);
-      const auto raw_x = Element<>::load(params.x, params.place(token, head, row), has_row);
-      const auto raw_z = Element<>::load(params.z, params.place(token, head, row), has_row);
-      const Trapezoid weights = load_token(params, memory, token, head);
+      const auto raw_x = Element<T>::load(params.x, params.place(token, head, row), has_row);
+      const auto raw_z = Element<T>::load(params.z, params.place(token, head, row), has_row);
+      const Trapezoid weights = load_token<T>(params, memory, token, head);
       if (kOneToken) state.start(state.fetch(sequence));
       const float x = raw_x.value(params.x), z = raw_z.value(params.z);
-      const float y =
-          advance(params, memory, state, weights, sequence.fresh(position), last_x, x, z, D.value(params.D));
+      const float y = advance(params, memory, state, weights, sequence.fresh(position), last_x, x, z, D);
       last_x = x;
-      if (state.writes_output()) params.y.store(params.place(token, head, row), y);
+      if (state.writes_output()) Element<T>::store(params.y, params.place(token, head, row), y);
       if (sequences.write_each) slot = sequences.write_after(token);
       if (kOneToken) break;
       if (sequences.write_each && position + 1 < sequence.length) store(slot);
@@ -236,6 +249,7 @@ __global__ void __launch_bounds__(kMaxThreads, kOneToken ? 4 : 2)
 
 void serve_step(const Call& call) {
   const auto operand = [&](const char* name) { return call.operand(name).floats(); };
+  const auto weight = [&](const char* name) { return call.operand(name).as<float>(); };
   const StepParams params = {state_params_of(call, call.operand("B")),
                              call.operand("B_bias").dim(1),
                              call.operand("angle").dim(2),
@@ -247,21 +261,25 @@ void serve_step(const Call& call) {
                              operand("A"),
                              operand("trapezoid"),
                              operand("angle"),
-                             operand("dt_bias"),
-                             operand("D"),
-                             {operand("B_scale"), operand("C_scale")},
-                             {operand("B_bias"), operand("C_bias")},
-                             {operand("mimo_x"), operand("mimo_z"), operand("mimo_out")},
+                             weight("dt_bias"),
+                             weight("D"),
+                             {weight("B_scale"), weight("C_scale")},
+                             {weight("B_bias"), weight("C_bias")},
+                             {weight("mimo_x"), weight("mimo_z"), weight("mimo_out")},
                              call.result("conv_state").floats()};
   const int lanes = ceil_div(params.p, kStateRows) << params.thread_group_bits;
   const Grid grid = {int64_t{params.sequences.count()} * params.heads, std::min(32 * ceil_div(lanes, 32), kMaxThreads),
                      StepMemory::bytes(params)};
   if (params.sequences.offsets) clear_padding(params.sequences, call.result("y"), call.device);
+  const bool usual = params.sequences.steps() != Steps::kAny && params.previous.dtype == params.x.dtype;
   dispatch_state(params, [&]<typename S>(S*) {
-    auto kernel = mamba3_step<void, false>;
-    if constexpr (std::is_same_v<S, float> || std::is_same_v<S, bfloat16>)
-      kernel = params.sequences.steps() == Steps::kAny ? mamba3_step<S, false> : mamba3_step<S, true>;
-    launch(kernel, grid, call.device, params);
+    dispatch(params.x.dtype, [&]<typename T>(T) {
+      auto kernel = mamba3_step<void, std::conditional_t<std::is_same_v<S, float>, float, void>, false>;
+      if constexpr (std::is_same_v<S, float> || std::is_same_v<S, T>) {
+        if (usual) kernel = mamba3_step<T, S, true>;
+      }
+      launch(kernel, grid, call.device, params);
+    });
   });
 }
 

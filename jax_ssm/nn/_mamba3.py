@@ -57,7 +57,7 @@ class Mamba3(RecurrentLayer):
       kernel_init: Of `in_proj`; by default uniform within `1 / sqrt(fan in)`.
       out_kernel_init: Of `out_proj`; by default `kernel_init`.
       dtype: To compute in; by default the wider of the input's and `param_dtype`.
-      param_dtype: Of the parameters, though `dt_bias` and `D` are never narrower than float32.
+      param_dtype: Of the projections. The other parameters are never narrower than float32.
       mesh_axes: How to shard the parameters. Its tensor axes split the heads.
       implementation: As for the ops.
       rngs: For the initialisation.
@@ -124,13 +124,14 @@ class Mamba3(RecurrentLayer):
                 in_features, size, split=None if is_shared else "outputs", kernel_init=inward
             )
 
-        def by_rank(size: int, value: float) -> nnx.Param:
-            return parameter(jnp.full((h, r, size), value, param_dtype), mesh_axes, "tensor")
-
         exact = at_least_float32(param_dtype)
+
+        def by_rank(size: int, value: float) -> nnx.Param:
+            return parameter(jnp.full((h, r, size), value, exact), mesh_axes, "tensor")
+
         self.dt_bias = parameter(initial_dt_bias(check, dt_init_range, rngs, h, exact), mesh_axes, "tensor")
         self.D = parameter(jnp.ones(h, exact), mesh_axes, "tensor")
-        self.B_scale, self.C_scale = (parameter(jnp.ones(n, param_dtype), mesh_axes) for _ in "BC")
+        self.B_scale, self.C_scale = (parameter(jnp.ones(n, exact), mesh_axes) for _ in "BC")
         self.B_bias, self.C_bias = by_rank(n, 1), by_rank(n, 1)
         self.mimo_x, self.mimo_z, self.mimo_out = (by_rank(p, value) if r > 1 else None for value in (1 / r, 1, 1 / r))
         self.out_proj = projection(h * p, in_features, split="inputs", kernel_init=outward)

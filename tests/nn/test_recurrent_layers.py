@@ -180,7 +180,8 @@ def test_decoding_requests_of_gated_delta_net_take_the_fused_kernel(cuda_calls):
 def test_dtypes(kind):
     layer = nnx.eval_shape(lambda: LAYERS[kind](param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
     wide = {path[0] for path, value in nnx.to_flat_state(nnx.state(layer)) if value.dtype == jnp.float32}
-    assert wide == {"A_log", "dt_bias", "D"} - {{"GatedDeltaNet": "D", "Mamba3": "A_log"}.get(kind)}
+    others = {"GatedDeltaNet": {"A_log", "dt_bias"}, "Mamba3": set(Weights._fields)}
+    assert wide == others.get(kind, {"A_log", "dt_bias", "D"})
     x = jax.ShapeDtypeStruct((2, 20, WIDTH), jnp.bfloat16)
     y, state = jax.eval_shape(lambda layer, x: layer.extend(x, layer.init_state(2)), layer, x)
     assert (y.dtype, state.conv.dtype, state.ssm.dtype) == (jnp.bfloat16, jnp.bfloat16, jnp.float32)

@@ -42,6 +42,8 @@ def mamba3_step(
     arrays = zip((tokens._asdict() | weights._asdict()).items(), _TOKEN_LETTERS + _WEIGHT_LETTERS, strict=True)
     operands = {name: (check.optional(name, value, letters), letters) for (name, value), letters in arrays}
     check_sizes(check, "angle")
+    if len(dtypes := {x.dtype.name for x in tokens}) > 1:
+        check.fail(f"tokens have the dtypes {sorted(dtypes)}. Cast them all to one.", TypeError)
     if any((w is None) != (check.sizes["r"] == 1) for w in (weights.mimo_x, weights.mimo_z, weights.mimo_out)):
         check.fail(f"the rank is {check.sizes['r']}. Pass mimo_x, mimo_z and mimo_out above rank 1, and only there.")
     state = check.floating("ssm_state", ssm_state)
