@@ -1,6 +1,5 @@
 """The signature and checks of `generate`, which runs on the serving engine unless it searches beams."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -52,6 +51,8 @@ def generate(
     Raises:
       FloatingPointError: If the model gives a NaN or infinite logit for a prompt whose answer has not ended.
     """
+    from jax_ssm.serving._sampling import Sampling, check_fields  # which is built on this package
+
     check = Arguments("generate")
     check_model(check, model)
     if not np.iterable(prompts):
@@ -59,7 +60,8 @@ def generate(
     rows = [check_prompt(check, f"prompts[{i}]", each, model.vocabulary, _PROMPTS) for i, each in enumerate(prompts)]
     count = check.integer("max_new_tokens", max_new_tokens)
     width = check.integer("num_beams", num_beams, minimum=1)
-    settings = _check_settings(check, temperature, top_k, top_p, key)
+    settings = check_fields(check, temperature=temperature, top_k=top_k, top_p=top_p)
+    seed = _seed_of(check, key, temperature) if temperature > 0 else None
     if temperature > 0 and width > 1:
         check.fail(f"num_beams is {width} and temperature {temperature}, but beam search does not sample. Drop one.")
     given = np.ravel(np.asarray(model.source.end_tokens(check) if eos_id is None else eos_id)).tolist()
@@ -72,10 +74,8 @@ def generate(
         answers = _beams.search(model, rows, count, width, ends)
         failed = [NOT_FINITE in answer for answer in answers]
     else:
-        from jax_ssm.serving import Sampling  # which is built on this package
-
         _limits.check_answers(0 if ends else len(rows) * count)
-        sampling = Sampling(max_new_tokens=min(count, _limits.MOST_TOKENS), eos_id=tuple(ends), **settings)
+        sampling = Sampling(max_new_tokens=min(count, _limits.MOST_TOKENS), eos_id=tuple(ends), seed=seed, **settings)
         outputs = engine_for(model, rows, count).generate(rows, sampling)
         answers, failed = [each.tokens for each in outputs], [each.finish_reason == "error" for each in outputs]
     if any(failed):
@@ -121,18 +121,10 @@ def check_prompt(check: Arguments, name: str, prompt: Any, vocabulary: int, want
     return tokens.astype(np.int32)
 
 
-def _check_settings(check: Arguments, temperature: float, top_k: Any, top_p: Any, key: Any) -> dict[str, Any]:
-    """The keywords for `Sampling`."""
-    top_k = None if top_k is None else check.integer("top_k", top_k, minimum=1)
-    if not 0 <= check.real("temperature", temperature) < math.inf:
-        check.fail(f"temperature is {temperature}, but must be finite and at least 0.")
-    if top_p is not None and not 0 < check.real("top_p", top_p) <= 1:
-        check.fail(f"top_p is {top_p}, but must be above 0 and at most 1.")
-    if temperature == 0:
-        return {}
+def _seed_of(check: Arguments, key: Any, temperature: float) -> int:
     if not isinstance(key, jax.Array):
         check.fail(f"temperature is {temperature}, but key is {key!r}. Pass key=jax.random.key(seed) to sample.")
     if key.ndim != (0 if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else 1):
         check.fail(f"key is {jax.typeof(key)}. Pass one key for all the prompts, such as jax.random.key(seed).")
     high, low = jax.random.bits(key, (2,), jnp.uint32).tolist()
-    return {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": high << 32 | low}
+    return high << 32 | low

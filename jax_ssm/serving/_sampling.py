@@ -60,24 +60,7 @@ class Sampling:
 
     def __post_init__(self) -> None:
         """Checks the fields, and stores them as Python's numbers and tuples."""
-        check = Arguments("Sampling")
-        checked: dict[str, Any] = {
-            "stop": _check_stop(check, self.stop),
-            "prompt_logprobs": check.flag("prompt_logprobs", self.prompt_logprobs),
-        }
-        for name, (low, high) in _INTEGERS.items():
-            if (value := getattr(self, name)) is not None:
-                checked[name] = _check_integer(check, name, value, low, high)
-        for name, (allows, wanted) in _REALS.items():
-            if (value := getattr(self, name)) is not None or name not in ("top_p", "min_p"):
-                checked[name] = _check_real(check, name, value)
-                if not allows(checked[name]):
-                    check.fail(f"{name} is {checked[name]}, but must be {wanted}.")
-        if self.eos_id is not None:
-            ends = self.eos_id.tolist() if hasattr(self.eos_id, "tolist") else self.eos_id
-            ends = ends if isinstance(ends, Iterable) and not isinstance(ends, str | bytes) else [ends]
-            checked["eos_id"] = tuple(_check_integer(check, "eos_id", end, 0, math.inf) for end in ends)
-        for name, value in checked.items():
+        for name, value in check_fields(Arguments("Sampling"), **vars(self)).items():
             object.__setattr__(self, name, value)
 
 
@@ -95,6 +78,11 @@ _REALS = {
     "presence_penalty": (lambda x: -2 <= x <= 2, "from -2 to 2"),
     "frequency_penalty": (lambda x: -2 <= x <= 2, "from -2 to 2"),
 }
+
+
+def check_fields(check: Arguments, **fields: Any) -> dict[str, Any]:
+    """Any of the fields of `Sampling`, as Python's numbers and tuples."""
+    return {name: _check_field(check, name, value) for name, value in fields.items()}
 
 
 def has_penalty(sampling: Sampling) -> bool:
@@ -125,6 +113,23 @@ def device_settings(sampling: Sampling, index: int = 0) -> np.ndarray:
 
 def _factor(value: float, *, off: float) -> float:
     return 0 if value == off else min(max(value, _SMALLEST), _LARGEST)
+
+
+def _check_field(check: Arguments, name: str, value: Any) -> Any:
+    if value is None and name in (*_INTEGERS, "top_p", "min_p", "eos_id"):
+        return None
+    if name in _INTEGERS:
+        return _check_integer(check, name, value, *_INTEGERS[name])
+    if name in _REALS:
+        allows, wanted = _REALS[name]
+        if not allows(number := _check_real(check, name, value)):
+            check.fail(f"{name} is {number}, but must be {wanted}.")
+        return number
+    if name == "eos_id":
+        ends = value.tolist() if hasattr(value, "tolist") else value
+        ends = ends if isinstance(ends, Iterable) and not isinstance(ends, str | bytes) else [ends]
+        return tuple(_check_integer(check, name, end, 0, math.inf) for end in ends)
+    return _check_stop(check, value) if name == "stop" else check.flag(name, value)
 
 
 def _check_integer(check: Arguments, name: str, value: Any, low: int, high: float) -> int:
