@@ -236,8 +236,7 @@ bool serve_with_backlog(const Params& params, bool usual_types, const Call& call
            {.blocks = int64_t{plan.sequences.count()} * plan.heads,
             .threads = threads,
             .shared_bytes = plan.staged_rows * row_bytes + rest,
-            .starts_early = plan.pdl.starts_early,
-            .leaves_room = true},
+            .starts_early = plan.pdl.starts_early},
            call.device, plan);
   });
   return true;

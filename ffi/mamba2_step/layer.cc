@@ -7,19 +7,18 @@
 namespace jax_ssm {
 namespace {
 
-constexpr int kPrefetchBytes = 6 << 20;  // of the output matrix, while the mixer runs; more is slower
+constexpr int kPrefetchBytes = 3 << 20;  // of the output matrix, while the mixer runs; more is slower
 
 void layer(const Call& call) {
-  const project::Middle middle = {.needs_room = bool{call.result("backlog")}, .prefetch_bytes = kPrefetchBytes};
   const bool overlaps = call.device.hopper;
-  project::serve_first(call, {"z", "x", "B", "C", "dt"}, middle);
+  project::serve_first(call, {"z", "x", "B", "C", "dt"});
   mixer::serve(call.part("", {{"x", call.result("x")},
                               {"B", call.result("B")},
                               {"C", call.result("C")},
                               {"dt", call.result("dt")},
                               {"y", call.result("mixed")}}),
                {.starts_early = overlaps, .launches_dependents = overlaps});
-  project::serve_last(call, "mixed", "z", middle);
+  project::serve_last(call, "mixed", "z", kPrefetchBytes);
 }
 
 const Register<layer> kLayer("mamba2_step_layer");

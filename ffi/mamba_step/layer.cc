@@ -40,7 +40,7 @@ Params params_of(const Call& call) {
 }
 
 void layer(const Call& call) {
-  project::serve_first(call, {"x", "z"}, {.needs_room = true});
+  project::serve_first(call, {"x", "z"}, /*leaves_room=*/true);
   mix(params_of(call.part("", {{"x", call.result("x")}})), call.device);
   project::serve_last(call, "mixed");
 }

@@ -117,6 +117,15 @@ __device__ __forceinline__ void prefetch_rows(const Matrix& matrix, int first_ro
   ptx::prefetch_bulk(part, min(kColumns, matrix.columns - first_column) * rows * sizeof(T));
 }
 
+// Starts to bring this warp's share into L2. Memory would otherwise be idle from now until the next kernel has started.
+__device__ __forceinline__ void prefetch_share(const Upcoming& upcoming) {
+  if (upcoming.bytes == 0 || threadIdx.x % 32) return;
+  const uint32_t warps = blockDim.x / 32, share = (upcoming.bytes / (gridDim.x * warps) | 127) + 1;
+  const int begin = (blockIdx.x * warps + threadIdx.x / 32) * share;
+  if (begin < upcoming.bytes)
+    ptx::prefetch_bulk(upcoming.data + begin, min(static_cast<int>(share), upcoming.bytes - begin));
+}
+
 // Copies a warp's features of a prepared input into its stages, a tile at a time. It closes no group of copies.
 template <typename T>
 class InputProducer {
@@ -245,7 +254,6 @@ __global__ void __launch_bounds__(32 * kMaxWarps) project_forward(const __grid_c
   if (kStreams) ptx::wait_copies<0>();  // the first stages' inputs were the last group
   Fragment<float> accumulators[kColumns / 16] = {};
   const T* own_input = input + min(fragment_row(0), plan.rows - 1) * plan.input_stride();
-  const int prefetch_at = max((length - 1) / kTileRows - plan.upcoming.lead, 0) * kTileRows;
 #pragma unroll 1
   for (int at = 0, stage = 0; at < length; at += kTileRows, stage = stage + 1 < kStages ? stage + 1 : 0) {
     ptx::wait_copies<kStages - 1>();
@@ -266,8 +274,8 @@ __global__ void __launch_bounds__(32 * kMaxWarps) project_forward(const __grid_c
     } else {
       ptx::commit_copies();
     }
-    if (at == prefetch_at) prefetch_share(plan.upcoming);
   }
+  prefetch_share(plan.upcoming);
   ptx::wait_copies<0>();
   __syncwarp();
 

@@ -7,13 +7,12 @@
 namespace jax_ssm::project {
 namespace {
 
-constexpr int kUpcomingBytes = 12 << 20;
-constexpr int kLead = 4;
+constexpr int64_t kUpcomingBytes = 8 << 20;  // about what memory delivers between two custom calls; more is slower
 
-Upcoming start_of(const Buffer& matrix, int64_t most) {
-  if (!matrix || reinterpret_cast<uintptr_t>(matrix.data) % 16) return {};
-  return {matrix.as<const char>(), static_cast<int>(std::min(most, matrix.size() * size_of(matrix.dtype) / 16 * 16)),
-          kLead};
+Upcoming start_of(const Buffer& matrix) {
+  if (reinterpret_cast<uintptr_t>(matrix.data) % 16) return {};
+  const int64_t bytes = matrix ? matrix.size() * size_of(matrix.dtype) / 16 * 16 : 0;
+  return {matrix.as<const char>(), static_cast<int>(std::min(bytes, kUpcomingBytes))};
 }
 
 Params params_of(const Call& call, Pdl pdl) {
@@ -53,23 +52,20 @@ Params params_of(const Call& call, Pdl pdl) {
 
 void serve(const Call& call, Pdl pdl) { forward(params_of(call, pdl), call.device); }
 
-void serve_first(const Call& call, std::initializer_list<std::string_view> outputs, Middle middle) {
+void serve_first(const Call& call, std::initializer_list<std::string_view> outputs, bool leaves_room) {
   constexpr std::string_view kNames[kMaxMatrices] = {"y0", "y1", "y2", "y3", "y4", "y5", "y6", "y7"};
   Call::Buffers buffers;
   for (const std::string_view output : outputs) buffers.emplace(kNames[buffers.size()], call.result(output));
   const bool overlaps = call.device.hopper;
-  Params params = params_of(call.part("in_", buffers),
-                            {.launches_dependents = overlaps, .leaves_room = overlaps && middle.needs_room});
-  params.upcoming = start_of(call.operand("out_kernel0"), 0);
-  forward(params, call.device);
+  serve(call.part("in_", buffers), {.launches_dependents = overlaps, .leaves_room = overlaps && leaves_room});
 }
 
-void serve_last(const Call& call, std::string_view input, std::string_view gate, Middle middle) {
+void serve_last(const Call& call, std::string_view input, std::string_view gate, int prefetch_bytes) {
   const Call::Buffers buffers = {
       {"x", call.result(input)}, {"gate", gate.empty() ? Buffer{} : call.result(gate)}, {"y0", call.result("y")}};
   Params params = params_of(call.part("out_", buffers), {.starts_early = call.device.hopper});
-  params.prefetch_bytes = middle.prefetch_bytes;
-  params.upcoming = start_of(call.operand("out_upcoming"), kUpcomingBytes);
+  params.prefetch_bytes = prefetch_bytes;
+  params.upcoming = start_of(call.operand("out_upcoming"));
   forward(params, call.device);
 }
 
@@ -79,7 +75,7 @@ void handle(const Call& call) { serve(call, {}); }
 
 // A gated MLP. Its second projection starts to read its matrix before the first has ended.
 void mlp(const Call& call) {
-  serve_first(call, {"gate", "up"}, {.needs_room = bool{call.result("out_prepared")}});
+  serve_first(call, {"gate", "up"}, /*leaves_room=*/bool{call.result("out_prepared")});
   serve_last(call, "up", "gate");
 }
 

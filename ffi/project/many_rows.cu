@@ -48,12 +48,10 @@ class Producer {
     const auto [matrix, first_column] = plan_.runs.find(plan_, run_, kRun);
     const int row = threadIdx.x / kVectors, column = threadIdx.x % kVectors * kVector;
     const int left = first_column + column < matrix.columns ? plan_.k - feature_ - row : 0;
-    const T* source =
-        static_cast<const T*>(matrix.kernel.data) + flat(feature_ + row, matrix.columns, first_column + column);
 #pragma unroll
     for (int r = 0; r < kTile; r += kThreads / kVectors) {
-      ptx::copy_async(stage.matrix[column / kTile].at(r + row, column % kTile), source + flat(r, matrix.columns, 0),
-                      r < left);
+      copy(stage.matrix[column / kTile].at(r + row, column % kTile), matrix.kernel,
+           flat(feature_ + row + r, matrix.columns, first_column + column), r < left);
     }
   }
 
@@ -61,10 +59,9 @@ class Producer {
     constexpr int kVectors = kTile / kVector;
     const int row = threadIdx.x / kVectors, column = threadIdx.x % kVectors * kVector;
     const int left = feature_ + column < plan_.k ? plan_.rows - row : 0;
-    const T* source = static_cast<const T*>(plan_.prepared.data) + flat(row, plan_.k, feature_ + column);
 #pragma unroll
     for (int r = 0; r < kTile; r += kThreads / kVectors) {
-      ptx::copy_async(stage.input.at(r + row, column), source + flat(r, plan_.k, 0), r < left);
+      copy(stage.input.at(r + row, column), plan_.prepared, flat(row + r, plan_.k, feature_ + column), r < left);
     }
   }
 
@@ -75,6 +72,11 @@ class Producer {
 
  private:
   static constexpr int kVector = Vector<T>::kSize;
+
+  __device__ __forceinline__ static void copy(T* target, const Floats& array, int64_t i, bool present) {
+    ptx::copy_async(target, static_cast<const T*>(array.data) + (present ? i : 0), present);
+  }
+
   const Plan& plan_;
   int run_, feature_;
 };
@@ -111,7 +113,6 @@ __global__ void __launch_bounds__(kThreads, 2) project_many_rows(const __grid_co
       producer.advance();
     }
     ptx::commit_copies();
-    if (step == max(steps - plan.upcoming.lead, 0)) prefetch_share(plan.upcoming);
     if (first_row >= plan.rows) continue;
 
     const Stage<T>& stage = stages[step % kStages];

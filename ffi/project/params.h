@@ -25,7 +25,6 @@ struct Matrix {
 struct Upcoming {
   const char* data;
   int bytes;  // a multiple of 16
-  int lead;   // how many steps before its last a kernel asks for it
 };
 
 struct Params {
@@ -46,22 +45,17 @@ struct Params {
   Matrix matrices[kMaxMatrices];  // all of one type
   Pdl pdl;                        // after an early start, only the matrices are read at first
   int prefetch_bytes;             // how much more of them than the stages hold is then brought into L2
-  Upcoming upcoming;              // brought into L2 as the kernel runs out of loads of its own
+  Upcoming upcoming;              // brought into L2 once the kernel has read its own matrices
 };
 
 void serve(const Call& call, Pdl pdl);
 
-// What runs between the two projections of a layer.
-struct Middle {
-  bool needs_room = false;  // whether its blocks should start beside those of the first projection
-  int prefetch_bytes = 0;   // as in Params, for the second projection
-};
-
 // The first and the last projection of a custom call that holds a whole layer. Their operands' names start with "in_"
 // and "out_". `outputs` are the names of the results that the first writes, and `input` and `gate` of those that the
 // last reads. On Hopper, the kernels between them must start early, and let their dependents do so.
-void serve_first(const Call& call, std::initializer_list<std::string_view> outputs, Middle middle = {});
-void serve_last(const Call& call, std::string_view input, std::string_view gate = {}, Middle middle = {});
+// `leaves_room` is as in Pdl, and `prefetch_bytes` as in Params.
+void serve_first(const Call& call, std::initializer_list<std::string_view> outputs, bool leaves_room = false);
+void serve_last(const Call& call, std::string_view input, std::string_view gate = {}, int prefetch_bytes = 0);
 
 void forward(const Params& params, const Device& device);
 void forward_many_rows(const Params& params, const Device& device);

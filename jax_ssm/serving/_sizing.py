@@ -125,8 +125,9 @@ def for_prompts(check: Arguments, model: CausalLM, weights: Weights, lengths: Se
     needs = sorted((bucket(length + count, 256) for length in lengths), reverse=True)
     length = needs[0] if costs.page else 2 * MOST_TOKENS
     seats = min(bucket(len(lengths), 1), _MOST_PROMPTS_AT_ONCE)
-    most_tokens = (_ON_CPU if costs.on_cpu else _ON_ACCELERATOR).step_tokens
-    step = max(min(bucket(sum(lengths), 128), most_tokens), 2 * seats)
+    total, usual = bucket(sum(lengths), 128), (_ON_CPU if costs.on_cpu else _ON_ACCELERATOR).step_tokens
+    # A double step reads a token a tenth faster, which makes up for its padding once there are several.
+    step = max(2 * usual if total > 4 * usual and not costs.on_cpu else min(total, usual), 2 * seats)
     while True:
         pages = bucket(sum(needs[:seats]), 1) // PAGE if costs.page else 0
         needed = costs.pool(seats, seats, pages, length)
