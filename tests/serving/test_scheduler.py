@@ -82,8 +82,9 @@ class Device:
 
 
 class Harness:
-    def __init__(self, kind, *, seats=4, slots=12, pages=200, steps=3, prefix_cache=True):
-        shapes = Shape(1, 0, 1, 8), Shape(seats, 0, seats, steps), Shape(seats, 3, 24), Shape(seats, 3, 64)
+    def __init__(self, kind, *, seats=4, slots=12, pages=200, steps=3, prefix_cache=True, mixes=True):
+        beside = seats if mixes else 0
+        shapes = Shape(1, 0, 1, 8), Shape(seats, 0, seats, steps), Shape(beside, 3, 24), Shape(beside, 3, 64)
         sizes = Sizes(seats, 2000, slots * (kind != "attention"), pages * (kind != "recurrent"), shapes, prefix_cache)
         self.loop, self.ids = Loop(Device(sizes), VOCABULARY), itertools.count()
         self.tokens, self.last = {}, {}
@@ -125,7 +126,7 @@ def text(length, seed):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_random_mix_gives_each_request_what_it_gets_alone(kind, seed):
     rng = random.Random(seed)
-    harness = Harness(kind, slots=rng.choice([6, 12]), pages=14, steps=rng.choice([1, 3, 8]))
+    harness = Harness(kind, slots=rng.choice([6, 12]), pages=14, steps=rng.choice([1, 3, 8]), mixes=seed > 0)
     texts, wanted = [text(70, i) for i in range(2)], {}
     for _ in range(60):
         prompt = rng.choice(texts)[: rng.choice([0, 16, 35, 48, 70])] + text(
