@@ -57,6 +57,7 @@ nav:
       - testing.md
       - kernels/shared.md
       - kernels/ssd.md
+      - kernels/mamba3.md
       - kernels/delta.md
       - kernels/delta_gradients.md
       - kernels/scan.md

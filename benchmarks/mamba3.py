@@ -14,7 +14,7 @@ from jax_ssm.nn._projection import Settings
 
 Shape = tuple[int, int, int, int, int, int]
 
-_RULE = {"min_rate": 1e-4, "epsilon": 1e-5}
+_RULE: dict[str, Any] = {"min_rate": 1e-4, "epsilon": 1e-5}
 
 
 def operands(b: int, t: int, h: int, r: int, p: int, n: int) -> dict[str, Any]:

@@ -41,7 +41,7 @@ MATRICES = {  # the weights in the layers' projections and in the head
     "mamba3-mimo-1.3b": 2048 * (48 * (9440 + 4096) + 128256),
     "qwen3.5-1.3b": 2048 * (18 * (6176 + 2048) + 6 * (5120 + 2048) + 24 * 3 * 5632 + 128256),
 }
-KEPT = {  # the names that each model's policies keep
+KEPT: dict[str, list[tuple[str, ...]]] = {  # the names that each model's policies keep
     "mamba2-1.3b": [(), ("in_proj",), ("in_proj", "causal_conv1d", "ssd", "kernel")],
     "mamba3-1.3b": [()],
     "mamba3-mimo-1.3b": [()],

@@ -3,7 +3,7 @@
 `checkpoint/` and the logits in `checkpoint.safetensors` were written by `transformers`, and
 `checkpoint-state.safetensors` is that model's state before the last two tokens. Each file in `layers/` has a layer's
 parameters, its state after a prompt, a further input `x`, and the output `y`. `layouts/` lists the parameters and the
-state of further families.
+state of further families. `tests/mamba3/test_family.py` opens the two checkpoints of Mamba-3.
 """
 
 from pathlib import Path
@@ -22,6 +22,7 @@ HERE = Path(__file__).parent
 LAYERS = {
     "Mamba": lambda: nn.Mamba(8, state_size=4, use_bias=True, use_norms=True, use_norm_scales=True, rngs=nnx.Rngs(0)),
     "Mamba2": lambda: nn.Mamba2(8, state_size=4, head_dim=4, num_groups=2, use_bias=True, rngs=nnx.Rngs(0)),
+    "Mamba3": lambda: nn.Mamba3(8, state_size=8, head_dim=4, num_groups=2, rank=2, use_bias=True, rngs=nnx.Rngs(0)),
     "GatedDeltaNet": lambda: nn.GatedDeltaNet(
         8, num_heads=4, num_key_heads=2, head_dim=4, key_dim=3, use_bias=True, use_conv_bias=True, rngs=nnx.Rngs(0)
     ),

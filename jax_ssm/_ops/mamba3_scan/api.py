@@ -17,7 +17,9 @@ from jax_ssm._ops.mamba3_scan import cuda, xla
 
 SCAN = Op("mamba3_scan", xla.forward, cuda.forward, cuda.backward)
 
-_NO_OPTIONS = dict.fromkeys(("state", "reset", "lengths", "segment_ids", "offsets")) | {"reverse": False}
+_NO_OPTIONS: dict[str, Any] = dict.fromkeys(("state", "reset", "lengths", "segment_ids", "offsets")) | {
+    "reverse": False
+}
 
 
 def mamba3_scan(

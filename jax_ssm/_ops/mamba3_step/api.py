@@ -19,7 +19,9 @@ STEP = Op("mamba3_step", xla.forward, cuda.forward)
 
 _TOKEN_LETTERS = ("bthp", "bthp", "btrgn", "btrgn", "bth", "bth", "bth", "bta")
 _WEIGHT_LETTERS = ("h", "h", "n", "n", "hrn", "hrn", "hrp", "hrp", "hrp")
-_NO_OPTIONS = dict.fromkeys(("reset", "lengths", "segment_ids", "offsets", "slots")) | {"reverse": False}
+_NO_OPTIONS: dict[str, Any] = dict.fromkeys(("reset", "lengths", "segment_ids", "offsets", "slots")) | {
+    "reverse": False
+}
 
 
 def mamba3_step(

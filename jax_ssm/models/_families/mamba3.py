@@ -57,7 +57,7 @@ def _mixer(ssm: Config, residuals: int) -> Branch:
     if ssm.flag("is_mimo", False) and rank == 1:
         ssm.fail("mimo_rank", "must be at least 2 with is_mimo")
     floor = ssm.positive("dt_init_floor", 1e-4)
-    steps = (max(ssm.positive(key, default), floor) for key, default in (("dt_min", 1e-3), ("dt_max", 1e-1)))
+    steps = [max(ssm.positive(key, default), floor) for key, default in (("dt_min", 1e-3), ("dt_max", 1e-1))]
     build = partial(
         nn.Mamba3,
         state_size=ssm.size("d_state", 128),
@@ -67,7 +67,7 @@ def _mixer(ssm: Config, residuals: int) -> Branch:
         rank=rank,
         rope_fraction=ssm.choice("rope_fraction", 0.5, 1.0),
         min_rate=ssm.nonnegative("A_floor", 1e-4),
-        dt_init_range=tuple(sorted(steps)),
+        dt_init_range=(min(steps), max(steps)),
         out_kernel_init=fan_in_uniform(residuals**-0.5),
     )
     return Branch("mamba", "mixer", build)
