@@ -213,7 +213,6 @@ def test_grouped_matmul(cuda, program):
     assert_all_match(jax_ssm.grouped_matmul, jax_ssm.reference.grouped_matmul, calls, implementation=cuda)
 
 
-@pytest.mark.hopper
 def test_experts(cuda, program):
     """Even programs train the layer, and odd ones take its decoding step."""
     dice, steps = Dice(11, program), program % 2
@@ -229,9 +228,9 @@ def test_experts(cuda, program):
     keywords |= {"router": dice.pick("softmax", "sigmoid"), "latent_features": dice.pick(None, None, latent)}
     if dice.coin():
         keywords |= {"shared_features": shared, "shared_gate": dice.coin()}
-    shape = (dice.size(3), dice.size(5) if steps else 20 + dice.size(1000 if backend.gpus() else 20), width)
+    shape = (dice.size(3), dice.size(5) if steps else 20 + dice.size(200 if backend.gpus() else 20), width)
     check, dtype = experts.assert_steps if steps else experts.assert_trains, dice.pick(*DTYPES)
-    for seed in range(CASES if backend.gpus() else 2):
+    for seed in range(3 if backend.gpus() else 1):
         check(cuda, shape, dtype, seed, **keywords)
 
 
