@@ -29,7 +29,12 @@ _STEPS = 16  # in one call, each with tokens of its own, so that the chosen expe
 def _abstract(shape: Shape, implementation: Any = None) -> nn.Experts:
     _, d, e, k, h = shape
     sizes: dict[str, Any] = {"hidden_features": h, "num_experts": e, "top_k": k, "shared_features": h}
-    keywords = {"shared_gate": True, "param_dtype": jnp.bfloat16, "implementation": implementation}
+    keywords = {
+        "shared_gate": True,
+        "dtype": jnp.bfloat16,
+        "param_dtype": jnp.bfloat16,
+        "implementation": implementation,
+    }
     return nnx.eval_shape(lambda: nn.Experts(d, **sizes, **keywords, rngs=nnx.Rngs(0)))
 
 

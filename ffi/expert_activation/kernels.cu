@@ -13,20 +13,21 @@ namespace {
 
 constexpr int kWarps = 8;
 
-// A lane takes kSize outputs at a time, and a vector of `x` for each of an output's inputs.
-template <typename T, int kSize, bool kGated, bool kBackward>
+// A lane takes kSize outputs at a time, so that a warp's stores are contiguous: one vector of `y`, or one of `d_x`.
+template <typename T, int kVector, bool kGated, bool kBackward>
 __device__ __forceinline__ float activate_row(const Params& params, int row, float weight) {
   constexpr int kInputs = kGated ? 2 : 1;
-  using Part = Vector<T, kSize>;
+  constexpr int kSize = kBackward && kVector > 1 ? kVector / kInputs : kVector;
+  using Part = Vector<T, kVector>;
   float d_weight = 0.f;
   for (int column = threadIdx.x % 32 * kSize; column < params.hidden; column += 32 * kSize) {
     const int64_t at = flat(row, params.hidden, column);
     float x[kInputs * kSize], y[kSize];
 #pragma unroll
-    for (int j = 0; j < kInputs; ++j) {
-      Part::load(static_cast<const T*>(params.x.data) + kInputs * at + j * kSize).to(x + j * kSize);
+    for (int j = 0; j < kInputs * kSize; j += kVector) {
+      Part::load(static_cast<const T*>(params.x.data) + kInputs * at + j).to(x + j);
     }
-    if (kBackward) Part::load(static_cast<const T*>(params.y.data) + at).to(y);
+    if (kBackward) Vector<T, kSize>::load(static_cast<const T*>(params.y.data) + at).to(y);
 
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
@@ -44,8 +45,8 @@ __device__ __forceinline__ float activate_row(const Params& params, int row, flo
 
     if constexpr (kBackward) {
 #pragma unroll
-      for (int j = 0; j < kInputs; ++j) {
-        Part::from(x + j * kSize).store(static_cast<T*>(params.d_x.data) + kInputs * at + j * kSize);
+      for (int j = 0; j < kInputs * kSize; j += kVector) {
+        Part::from(x + j).store(static_cast<T*>(params.d_x.data) + kInputs * at + j);
       }
     } else {
       Part::from(y).store(static_cast<T*>(params.y.data) + at);

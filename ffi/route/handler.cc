@@ -23,7 +23,19 @@ void serve_forward(const Call& call) {
           call.device);
 }
 
+void serve_backward(const Call& call) {
+  const Buffer logits = call.operand("logits");
+  backward({.rule = Rule::of(call, logits.dim(1)),
+            .tokens = logits.dim(0),
+            .logits = logits.as<float>(),
+            .experts = call.operand("experts").as<int>(),
+            .d_weights = call.operand("d_weights").as<float>(),
+            .d_logits = call.result("d_logits").as<float>()},
+           call.device);
+}
+
 const Register<serve_forward> kForward("route_forward");
+const Register<serve_backward> kBackward("route_backward");
 
 }  // namespace
 }  // namespace jax_ssm::route

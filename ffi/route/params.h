@@ -19,6 +19,16 @@ struct Params {
   int* counts;          // [blocks, count + 1], scratch: the choices that each block puts in each bin
 };
 
+struct Gradient {
+  Rule rule;
+  int tokens;
+  const float* logits;     // [tokens, count]
+  const int* experts;      // [tokens, top_k], distinct within a token
+  const float* d_weights;  // [tokens, top_k]
+  float* d_logits;         // [tokens, count]
+};
+
 void forward(const Params& params, const Device& device);
+void backward(const Gradient& params, const Device& device);
 
 }  // namespace jax_ssm::route

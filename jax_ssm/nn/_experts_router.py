@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jax_ssm._core.dtypes import at_least_float32
@@ -11,6 +11,8 @@ from jax_ssm._ops.project.products import products
 from jax_ssm.nn._initializers import draw
 from jax_ssm.nn._mesh import parameter, place, split_if_even
 from jax_ssm.nn._projection import Settings
+
+_COLUMNS = 8  # a product whose width is no multiple of this takes several times as long
 
 
 class SelectionBias(nnx.Variable):
@@ -48,23 +50,25 @@ class Router(nnx.Module):
         axes, x = self.settings.mesh_axes, self.settings.cast(x)
         stored = [kernel[...].astype(x.dtype) for kernel in (self.kernel, self.shared_gate) if kernel is not None]
         kernels = [place(place(kernel, axes, self.rows, None), axes, None, None) for kernel in stored]
-        logits, *gate = _wide_products(x, kernels)
-        return logits, gate[0] if gate else None
+        if self.shared_gate is None:
+            return _wide_product(x, kernels[0]), None
+        count = self.kernel.shape[1]
+        joined = jnp.pad(jnp.concatenate(kernels, axis=1), [(0, 0), (0, -(count + 1) % _COLUMNS)])
+        logits = _wide_product(x, lax.optimization_barrier(joined))  # or XLA would join them anew for each product
+        return logits[..., :count], logits[..., count : count + 1]
 
     def bias(self, dtype: DTypeLike) -> Array | None:
         return None if self.selection_bias is None else self.selection_bias[...].astype(dtype)
 
 
 @jax.custom_jvp
-def _wide_products(x: Array, kernels: list[Array]) -> list[Array]:
+def _wide_product(x: Array, kernel: Array) -> Array:
     """Logits that are rounded to 16 bits would often tie."""
-    return products(x, kernels, at_least_float32(x.dtype))
+    return products(x, [kernel], at_least_float32(x.dtype))[0]
 
 
-@_wide_products.defjvp
-def _narrow_tangents(
-    primals: tuple[Array, list[Array]], tangents: tuple[Array, list[Array]]
-) -> tuple[list[Array], list[Array]]:
+@_wide_product.defjvp
+def _narrow_tangent(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     """The backward products stay in the dtype of `x`. In float32 they would need a wide copy of it."""
-    _, narrow = jax.jvp(lambda x, kernels: products(x, kernels, x.dtype), primals, tangents)
-    return _wide_products(*primals), [tangent.astype(at_least_float32(tangent.dtype)) for tangent in narrow]
+    _, narrow = jax.jvp(lambda x, kernel: products(x, [kernel], x.dtype)[0], primals, tangents)
+    return _wide_product(*primals), narrow.astype(at_least_float32(narrow.dtype))

@@ -66,11 +66,13 @@ def test_logits_that_are_not_finite_still_choose_distinct_experts(implementation
     assert_close(weights[4], np.full(3, 1 / 3), 1e-6)
 
 
-def test_tiny_sigmoid_scores_have_finite_gradients():
-    rule, logits = PLAIN._replace(sigmoid=True, epsilon=1e-20), np.float32([[-50, -51, -52, -53], [-200] * 4])
+@pytest.mark.parametrize("normalize", [True, False])
+def test_gradients_of_tiny_sigmoid_scores(implementation, normalize):
+    rule = PLAIN._replace(sigmoid=True, normalize=normalize, epsilon=1e-20)
+    logits = np.float32([[-50, -51, -52, -53], [-200] * 4])
 
     def first(logits):
-        return route(logits, None, None, rule, name="", implementation="xla").weights[:, 0].sum()
+        return route(logits, None, None, rule, name="", implementation=implementation).weights[:, 0].sum()
 
     want = in_float64(jax.grad(lambda logits: reference.route(logits, None, rule)[1][:, 0].sum()), logits)
     assert_close(jax.jit(jax.grad(first))(logits), want, 1e-4)

@@ -15,6 +15,8 @@ from jax_ssm._ops.route import cuda, xla
 from jax_ssm._ops.route.xla import Rule
 
 ROUTE = Op("route", xla.forward, cuda.forward)
+# Only its derivative is ever bound, since `ROUTE` gives the weights themselves.
+WEIGH = Op("route_weights", xla.weights, cuda.forward, cuda.backward, derives_on_xla=True)
 
 
 class Routes(NamedTuple):
@@ -58,16 +60,30 @@ def route(
         implementation=implementation,
     )
     experts, weights, places, sizes = (checkpoint_name(x, name) for x in results.values())
-    return Routes(_as_function_of_logits(rule, logits, experts, weights), places, sizes)
+    return Routes(_as_function_of_logits(rule, implementation, logits, experts, weights), places, sizes)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _as_function_of_logits(rule: Rule, logits: Array, experts: Array, weights: Array) -> Array:
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _as_function_of_logits(
+    rule: Rule, implementation: Implementation, logits: Array, experts: Array, weights: Array
+) -> Array:
     """`weights`, with a derivative that does not choose the experts again."""
     return weights
 
 
 @_as_function_of_logits.defjvp
-def _weights_jvp(rule: Rule, primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    weigh = partial(xla.weigh, experts=primals[1], rule=rule)
-    return _as_function_of_logits(rule, *primals), jax.jvp(weigh, primals[:1], tangents[:1])[1]
+def _weights_jvp(
+    rule: Rule, implementation: Implementation, primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
+    logits, experts, _ = primals
+    derived = run(
+        WEIGH,
+        {"logits": (logits, "te"), "experts": (experts, "tk"), "d_logits": (tangents[0], "te")},
+        {"d_weights": (logits.dtype, "tk")},
+        split="",
+        attributes={"rule": rule},
+        obstacle=cuda.obstacle(logits.shape[1], rule),
+        implementation=implementation,
+        linear=True,
+    )
+    return _as_function_of_logits(rule, implementation, *primals), derived["d_weights"]

@@ -35,5 +35,9 @@ def forward(wanted: Types, *, rule: Rule, **operands: Array) -> Arrays:
     return call_handler("route_forward", operands, results, **attributes(rule))
 
 
+def backward(wanted: Types, *, rule: Rule, **operands: Array) -> Arrays:
+    return call_handler("route_backward", operands, wanted, **attributes(rule))
+
+
 def attributes(rule: Rule) -> dict[str, Any]:
     return {f"rule_{name}": value for name, value in rule._asdict().items()}

@@ -34,6 +34,10 @@ def forward(*, logits: Array, rule: Rule, bias: Array | None = None, real: Array
     }
 
 
+def weights(*, logits: Array, experts: Array, rule: Rule) -> Arrays:
+    return {"weights": weigh(logits, experts, rule)}
+
+
 def choose(logits: Array, bias: Array | None, rule: Rule) -> Array:
     """Each token's experts, the best first. A tie goes to the lower index, and NaN counts as infinity."""
     keys = logits
@@ -57,8 +61,8 @@ def weigh(logits: Array, experts: Array, rule: Rule) -> Array:
     # The transpose of a gather would be a scatter, and this one's is a single pass.
     chosen = jnp.where(_one_hot(experts, logits.shape[1]), logits[:, None], 0).sum(axis=2)
     if rule.sigmoid:
-        weights = jax.nn.sigmoid(chosen)
-        return rule.scale * (_shares(weights, rule.epsilon) if rule.normalize else weights)
+        own = jax.nn.sigmoid(chosen)
+        return rule.scale * (_shares(own, rule.epsilon) if rule.normalize else own)
     if rule.normalize:
         return rule.scale * jax.nn.softmax(chosen)
     return rule.scale * jnp.exp(chosen - jax.nn.logsumexp(logits, axis=1, keepdims=True))
