@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
+import jax
 import numpy as np
 from flax import nnx
+from jax import Array, lax
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Tensor:
 class Stack(Tensor):
     """A matrix for each expert. The one part is `(experts, in, out)`, and the tensor is `(experts, out, in)`.
 
+    `load` fills the part through `from_matrices`, and not through `split`.
+
     Attributes:
       runs: The tensor holds this many matrices for each expert, one after another, such as a gate's and an up
         projection's. The part's columns alternate between them.
@@ -61,18 +66,18 @@ class Stack(Tensor):
         [(experts, inputs, outputs)] = (part.shape for part in self.parts)
         return experts, outputs, inputs
 
-    def split(self, stored: np.ndarray) -> list[np.ndarray]:
-        """`stored` may hold only some of the experts."""
-        return [_transpose_rows(stored, self.runs).swapaxes(1, 2)]
-
     def join(self) -> np.ndarray:
-        rows = np.asarray(self.parts[0][...].swapaxes(1, 2))
-        return np.ascontiguousarray(_transpose_rows(rows, self.shape[1] // self.runs))
+        return np.ascontiguousarray(_to_matrices(self.parts[0][...], self.runs)).reshape(self.shape)
 
 
-def _transpose_rows(x: np.ndarray, runs: int) -> np.ndarray:
-    """Cuts axis 1 into equal runs, and takes the first row of every run, then the second, and so on."""
-    return x.reshape(len(x), runs, -1, x.shape[2]).swapaxes(1, 2).reshape(x.shape)
+def from_matrices(matrices: Array) -> Array:
+    """A stack's part from its tensor, cut into `(experts, runs, out / runs, in)`. The host would be slow at this."""
+    return lax.collapse(matrices.transpose(0, 3, 2, 1), 2)
+
+
+@partial(jax.jit, static_argnums=1)
+def _to_matrices(part: Array, runs: int) -> Array:
+    return part.reshape(*part.shape[:2], -1, runs).transpose(0, 3, 2, 1)
 
 
 def weight_and_bias(name: str, *modules: Any, layout: Literal["matrix", "taps"] = "matrix") -> Iterator[Tensor]:

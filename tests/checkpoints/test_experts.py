@@ -54,6 +54,7 @@ def test_save_writes_the_form_that_is_published(family, name, shape, tmp_path):
     assert_same_weights(models.load(tmp_path), built)
 
 
+@pytest.mark.anywhere
 def test_stacks_in_place_of_matrices(model, folder):
     edit_tensors(folder, stack)
     assert_same_weights(models.load(folder), model)
@@ -127,6 +128,7 @@ def peak_bytes(f):
         tracemalloc.stop()
 
 
+@pytest.mark.anywhere
 @pytest.mark.parametrize("family", ["jamba with experts", "granitemoehybrid with experts"])
 def test_the_host_holds_less_than_the_experts_of_one_layer(family, tmp_path, monkeypatch):
     sizes = {"num_local_experts": 19, "intermediate_size": 8192, "expert_layer_period": 1}
@@ -142,6 +144,14 @@ def test_the_host_holds_less_than_the_experts_of_one_layer(family, tmp_path, mon
             loaded, peak = peak_bytes(lambda axes=axes: models.load(tmp_path, mesh_axes=axes))
         assert layer // 2 < peak < layer
         assert (np.asarray(loaded.layers[1].mlp.routed.in_kernel[...]) == 1).all()
+
+
+@pytest.mark.gpu
+def test_a_device_never_holds_a_stack_twice():
+    whole, chunk = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in [(256, 2048, 1024), (32, 2, 512, 2048)])
+    memory = placing._insert.lower(whole, chunk, 0).compile().memory_analysis()
+    assert memory.alias_size_in_bytes == 2 * whole.size
+    assert memory.temp_size_in_bytes <= 2 * 2 * chunk.size
 
 
 def test_a_model_that_does_not_fit_is_refused_before_it_is_read(model, folder, monkeypatch):

@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 from jax_ssm._core.checks import Arguments
 from jax_ssm.models._checkpoint.weights import Stored
 from jax_ssm.models._limits import default_device, device_memory
-from jax_ssm.nn._tensor import Stack, Tensor
+from jax_ssm.nn._tensor import Stack, Tensor, from_matrices
 
 _CHUNKS = 8  # in which a stack is converted and sent
 
@@ -45,30 +45,37 @@ def read_weights(check: Arguments, tensors: Sequence[Tensor], stored: Mapping[st
 
 def _fill(tensor: Tensor, stored: np.ndarray, sharded: bool) -> None:
     for part, value in zip(tensor.parts, tensor.split(stored), strict=True):
-        part.set_raw_value(_place(value, part, sharded).block_until_ready())
+        sharding = _sharding(part) if sharded else None
+        part.set_raw_value(_place(value.astype(part.dtype, copy=False), sharding).block_until_ready())
 
 
 def _fill_stack(stack: Tensor, stored: np.ndarray, sharded: bool) -> None:
-    """Casting, reordering and sending each copy what they get, so they get a few experts at a time."""
+    """Casting, sending and transposing each copy what they get, so they get a few experts at a time."""
     [part], step = stack.parts, math.ceil(len(stored) / _CHUNKS)
+    matrices = stored.reshape(len(stored), stack.runs, -1, stored.shape[2])
+    of_part = of_chunk = None
+    if sharded:
+        of_part = _sharding(part)
+        _, inputs, outputs = of_part.spec
+        of_chunk = NamedSharding(of_part.mesh, PartitionSpec(None, None, outputs, inputs))
     with jax.set_mesh(jax.sharding.get_mesh() if sharded else None):
-        whole = jnp.zeros(part.shape, part.dtype, device=_sharding(part) if sharded else None)
+        whole = jnp.zeros(part.shape, part.dtype, device=of_part)
         for first in range(0, len(stored), step):
-            [chunk] = stack.split(stored[first : first + step])
-            whole = _insert(whole, _place(chunk, part, sharded), first).block_until_ready()
+            # JAX lets go of its source late. If that were a view, it would keep all of `stored` during the next read.
+            chunk = _place(matrices[first : first + step].astype(part.dtype, copy=True), of_chunk)
+            whole = _insert(whole, chunk, first).block_until_ready()
     part.set_raw_value(whole)
 
 
 @partial(jax.jit, donate_argnums=0)
-def _insert(whole: Array, chunk: Array, first: int) -> Array:
-    return lax.dynamic_update_slice_in_dim(whole, chunk, first, axis=0)
+def _insert(whole: Array, matrices: Array, first: int) -> Array:
+    return lax.dynamic_update_slice_in_dim(whole, from_matrices(matrices), first, axis=0)
 
 
-def _place(value: np.ndarray, variable: nnx.Variable, sharded: bool) -> Array:
-    value = value.astype(variable.dtype, copy=False)
-    if not sharded:
+def _place(value: np.ndarray, sharding: NamedSharding | None) -> Array:
+    if sharding is None:
         return jax.device_put(value)
-    return jax.make_array_from_callback(value.shape, _sharding(variable), value.__getitem__)
+    return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
 
 
 def _sharding(variable: nnx.Variable) -> NamedSharding:

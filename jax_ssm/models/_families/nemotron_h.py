@@ -39,7 +39,7 @@ def describe(config: Config) -> Architecture:
         **parts.mamba_initialization(config, len(kinds)),
     )
     head_dim = config.size(config.either("head_dim", "attention_head_dim"), 128)
-    mlp = partial(MLP, hidden_features=config.size("intermediate_size"), use_bias=config.flag("mlp_bias", False))
+    mlp = partial(MLP, hidden_features=config.size("intermediate_size", 21504), use_bias=config.flag("mlp_bias", False))
     attention = parts.attention(config, kv_heads=8, stored_as="mixer", head_dim=head_dim)
     stages = {
         "mamba": parts.mixer_stage(Branch("mamba", "mixer", mixer), norm="norm"),
