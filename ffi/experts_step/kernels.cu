@@ -131,12 +131,10 @@ __global__ void __launch_bounds__(kThreads) experts_step_input(const __grid_cons
   const Dense dense = dense_of(plan, which);
   const int row_bytes = dense.columns * size_of(dense.kernel.dtype);
   const auto row_at = [&](int row) { return static_cast<const char*>(dense.kernel.data) + flat(row, row_bytes, 0); };
-  if (const int at = 4 * threadIdx.x; plan.scale && 4 * at < plan.width) {  // or it would queue behind the matrix
-    ptx::prefetch(static_cast<const char*>(plan.scale.data) + 4 * at * size_of(plan.scale.dtype));
-  }
-  const Product product(plan.tiling, plan.width, tile * plan.tiling.bytes(), row_bytes, row_at);
   Scaled input = {plan, token};
-  const float y = product.times(input, dense.kernel.dtype);
+  Window window(input, plan.tiling, plan.width);
+  const Product product(plan.tiling, plan.width, tile * plan.tiling.bytes(), row_bytes, row_at);
+  const float y = product.times(window, dense.kernel.dtype);
   float sums[] = {input.squares, 0.f};
   thread_group_sums(sums, kThreads, reduction_scratch());
   const int column = plan.own_column(tile, dense.kernel.dtype, dense.columns);
@@ -168,6 +166,8 @@ __global__ void __launch_bounds__(kThreads) experts_step_up(const __grid_constan
 
   const float* logits = plan.logits + flat(token, plan.rule.count, 0);
   Choices& choices = plan.choices();
+  Stored<2> input = {plan.x + flat(token, plan.width, 0)};
+  Window window(input, plan.tiling, plan.width);
   int expert = 0;
   if (threadIdx.x < 32) expert = route::choose(plan.rule, logits, keys());
   if (static_cast<int>(threadIdx.x) == slot) {
@@ -181,8 +181,7 @@ __global__ void __launch_bounds__(kThreads) experts_step_up(const __grid_constan
     if (static_cast<int>(threadIdx.x) == slot) choices.weight = weight;
   }
 
-  Stored input = {plan.x + flat(token, plan.width, 0)};
-  const float up = product.times(input, plan.kernel.dtype), gate = __shfl_up_sync(~0u, up, 1);
+  const float up = product.times(window, plan.kernel.dtype), gate = __shfl_up_sync(~0u, up, 1);
   const int column = plan.own_column(tile, plan.kernel.dtype, inputs * plan.hidden);
   if (column < inputs * plan.hidden && column % inputs == inputs - 1) {
     plan.y[flat(token, plan.stride, slot * plan.hidden + column / inputs)] =
@@ -215,8 +214,9 @@ __global__ void __launch_bounds__(kThreads) experts_step_down(const __grid_const
       Element<>::load(plan.residual, flat(token, plan.width, column), plan.residual && column < plan.width);
 
   ptx::pdl_wait();
-  Stored input = {plan.x + flat(token, rows, 0)};
-  const float y = Element<>::rounded({.dtype = plan.rounding}, product.times(input, plan.kernel.dtype));
+  Stored<kMaxWindow / (4 * kThreads)> input = {plan.x + flat(token, rows, 0)};
+  Window window(input, plan.tiling, rows);
+  const float y = Element<>::rounded({.dtype = plan.rounding}, product.times(window, plan.kernel.dtype));
   if (column < plan.width) {
     plan.y.store(flat(token, plan.stride, column), fmaf(plan.multiplier, y, residual.value(plan.residual)));
   }

@@ -44,13 +44,56 @@ struct Tiling {
 };
 
 // An input that an earlier kernel has left in scratch.
+template <int kLoads>
 struct Stored {
   using Loaded = Vector<float>;
-  static constexpr int kAtOnce = kMaxWindow / (4 * kThreads);
+  static constexpr int kAtOnce = kLoads;  // that a thread has in flight
   const float* x;
 
   __device__ __forceinline__ Loaded load(int feature) const { return Loaded::load(x + feature); }
   __device__ __forceinline__ Vector<float> convert(const Loaded& loaded) const { return loaded; }
+};
+
+__device__ __forceinline__ float* window_memory() { return reinterpret_cast<float*>(shared_memory() + kSumBytes); }
+
+// Brings a product's input into shared memory, a window at a time. `Source` gives four features at a time.
+template <typename Source>
+class Window {
+ public:
+  // Starts the first loads. They would otherwise queue behind the matrix's.
+  __device__ __forceinline__ Window(Source& source, const Tiling& tiling, int features)
+      : source_(source), size_(tiling.window), features_(features) {
+    load(0, 4 * threadIdx.x);
+  }
+
+  // The whole block calls it, for each window in turn. Past the last feature the window holds zeros.
+  __device__ __forceinline__ void fill(int first) {
+    if (first > 0) __syncthreads();
+    for (int start = 4 * threadIdx.x; start < size_; start += Source::kAtOnce * kSpan) {
+      if (first > 0 || start >= kSpan) load(first, start);
+#pragma unroll
+      for (int i = 0; i < Source::kAtOnce; ++i) {
+        if (const int at = start + i * kSpan; at < size_) source_.convert(loaded_[i]).store(window_memory() + at);
+      }
+    }
+    __syncthreads();
+  }
+
+ private:
+  static constexpr int kSpan = 4 * kThreads;
+
+  __device__ __forceinline__ void load(int first, int start) {
+#pragma unroll
+    for (int i = 0; i < Source::kAtOnce; ++i) {
+      const int at = start + i * kSpan;
+      loaded_[i] = {};
+      if (at < size_ && first + at < features_) loaded_[i] = source_.load(first + at);
+    }
+  }
+
+  Source& source_;
+  const int size_, features_;
+  typename Source::Loaded loaded_[Source::kAtOnce];
 };
 
 // `RowAt` gives the address of a row of the matrix, so the rows may come from several matrices.
@@ -75,12 +118,12 @@ class Product {
     for (int row = begin + first_row_; has_columns_ && row < end; row += spacing_) ptx::prefetch(row_at_(row) + byte_);
   }
 
-  // Thread i gets the product with the tile's column i, if there is one. `input` gives four features at a time.
+  // Thread i gets the product with the tile's column i, if there is one.
   template <typename Source>
-  __device__ __forceinline__ float times(Source& input, DType dtype) const {
+  __device__ __forceinline__ float times(Window<Source>& window, DType dtype) const {
     float sums[8] = {};
     for (int step = 0, stage = 0, in_window = 0; step * stage_rows() < rows_; ++step) {
-      if (in_window == 0) fill_window(input, step * stage_rows());
+      if (in_window == 0) window.fill(step * stage_rows());
       wait_for_oldest<kMaxStages>();
       if (dtype == DType::kBfloat16) {
         accumulate<bfloat16>(stage, in_window, sums);
@@ -98,7 +141,6 @@ class Product {
 
  private:
   __device__ __forceinline__ int stage_rows() const { return kDepth * spacing_; }
-  __device__ __forceinline__ static float* window() { return reinterpret_cast<float*>(shared_memory() + kSumBytes); }
 
   __device__ __forceinline__ char* slot(int stage, int i) const {
     return shared_memory() + tiling_.stages_start() + stage * kStageBytes + (i * kThreads + threadIdx.x) * kVectorBytes;
@@ -126,30 +168,11 @@ class Product {
     ptx::wait_copies<kStages - 1>();
   }
 
-  template <typename Source>
-  __device__ __forceinline__ void fill_window(Source& input, int first) const {
-    if (first > 0) __syncthreads();
-    for (int start = 4 * threadIdx.x; start < tiling_.window; start += Source::kAtOnce * 4 * kThreads) {
-      typename Source::Loaded loaded[Source::kAtOnce] = {};
-#pragma unroll
-      for (int i = 0; i < Source::kAtOnce; ++i) {
-        const int at = start + i * 4 * kThreads;
-        if (at < tiling_.window && first + at < rows_) loaded[i] = input.load(first + at);
-      }
-#pragma unroll
-      for (int i = 0; i < Source::kAtOnce; ++i) {
-        const int at = start + i * 4 * kThreads;
-        if (at < tiling_.window) input.convert(loaded[i]).store(window() + at);
-      }
-    }
-    __syncthreads();
-  }
-
   template <typename T>
   __device__ __forceinline__ void accumulate(int stage, int in_window, float (&sums)[8]) const {
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
-      const float x = window()[in_window + i * spacing_ + first_row_];
+      const float x = window_memory()[in_window + i * spacing_ + first_row_];
       float values[Vector<T>::kSize];
       Vector<T>::load(reinterpret_cast<const T*>(slot(stage, i))).to(values);
 #pragma unroll
