@@ -23,11 +23,11 @@ __host__ __device__ inline int64_t jobs_per_range(const Params& p, TileShape til
   return p.kind == Kind::kWeightsGradient ? columns * ceil_div<uint32_t>(p.x_width, tile.rows) : columns;
 }
 
-// The row and the column of cell `index` in a grid. The cells go down each column of a band of rows in turn.
+// The row and the column of cell `index` in a grid. The cells go along each row of a band of columns in turn.
 __device__ __forceinline__ int2 in_bands(uint32_t index, uint32_t rows, uint32_t columns) {
-  constexpr uint32_t kBand = 8;
-  const uint32_t top = index / columns / kBand * kBand, height = min(kBand, rows - top), rest = index - top * columns;
-  return {static_cast<int>(top + rest % height), static_cast<int>(rest / height)};
+  constexpr uint32_t kBand = 16;
+  const uint32_t left = index / rows / kBand * kBand, width = min(kBand, columns - left), rest = index - left * rows;
+  return {static_cast<int>(rest / width), static_cast<int>(left + rest % width)};
 }
 
 // `ranges` is that of the queue.

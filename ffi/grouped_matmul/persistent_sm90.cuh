@@ -7,6 +7,7 @@
 //
 // A kernel is a class `Work` with these members:
 //   Stage, kStages   what the copies of one step fill
+//   kPending         1 if a consumer starts a stage's products before the last stage's have ended, and otherwise 0
 //   Staging, kShape  a consumer's buffer, and the job's shape
 //   steps(job)       how many stages the job takes
 //   load(job, step, stage, commit)   starts a stage's copies, on the barrier that commit(bytes) returns
@@ -54,13 +55,13 @@ class Consumer {
       Wgmma::begin(sums);
       multiply(shared_.stages[state_.stage]);
       Wgmma::commit();
-      Wgmma::wait<1>();
-      if (step > 0) release(previous);
+      Wgmma::wait<Work::kPending>();
+      if (step >= Work::kPending) release(Work::kPending ? previous : state_);
       previous = state_;
       state_.advance(Work::kStages);
     }
     Wgmma::wait(sums);
-    if (steps > 0) release(previous);
+    if (Work::kPending && steps > 0) release(previous);
   }
 
   // Lets `steps` stages pass, for a half of the tile that lies outside the result.

@@ -15,6 +15,7 @@ template <typename T, Layout kWeights>
 struct Product {
   static constexpr int kSlices = 2;  // of 64 columns, for each consumer
   static constexpr int kRows = 208, kStages = 3;
+  static constexpr int kPending = 0;  // with so few stages, each must go back to the producer at once
   static constexpr TileShape kShape = {kRows, kConsumers * kSlices * kTile};
 
   struct Stage {

@@ -11,7 +11,7 @@ namespace {
 template <typename T>
 struct WeightsGradient {
   static constexpr int kSlices = 4;  // of 64 columns
-  static constexpr int kDepth = 32, kStages = 6;
+  static constexpr int kDepth = 32, kStages = 6, kPending = 1;
   static constexpr TileShape kShape = {kConsumers * kTile, kSlices * kTile};
 
   struct Stage {

@@ -53,6 +53,7 @@ def test_dtypes(implementation, dtype):
         ([5, 2], 328, 16),
         ([*range(3, 208, 16), 208], 8, 8),  # each height of tile
         ([0, 0, 1] * 400, 8, 8),
+        ([2, 1], 8, 4360),  # two bands of tiles
         pytest.param([700, 0, 1, 2500, 209, 416, 417], 1096, 2312, marks=pytest.mark.gpu),
         pytest.param([*range(0, 420, 7)], 520, 264, marks=pytest.mark.gpu),
         pytest.param([300, 333], 4099, 515, marks=pytest.mark.gpu),

@@ -1,5 +1,7 @@
 """The operands and scratch of the kernels in `ffi/grouped_matmul`."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -25,7 +27,7 @@ def backward(wanted: Types, *, x: Array, weights: Array, group_sizes: Array, d_y
     return found
 
 
-def _call(handler: str, operands: Arrays, sizes: Array, result: jax.ShapeDtypeStruct, **attributes: bool) -> Array:
+def _call(handler: str, operands: Arrays, sizes: Array, result: jax.ShapeDtypeStruct, **attributes: Any) -> Array:
     # One entry for the queue's counters, and one for each tile. The rows past the last group count as a group.
     queue = jax.ShapeDtypeStruct((1 + len(operands["x"]) // _FEWEST_TILE_ROWS + len(sizes) + 1, 4), jnp.int32)
     results = {"out": result, "queue": queue}
