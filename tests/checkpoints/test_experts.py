@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+import weakref
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from jax_ssm import models
 from jax_ssm.models._checkpoint import placing
@@ -138,7 +139,18 @@ def test_the_host_holds_less_than_the_experts_of_one_layer(family, tmp_path, mon
     )
     layer = sum(x.nbytes for x in jax.tree.leaves(built.layers[0].mlp.routed))
     monkeypatch.setattr(_save, "_SHARD_BYTES", layer // 2)
-    assert peak_bytes(lambda: models.save(built, tmp_path))[1] < layer
+    written = []
+
+    def write(arrays, *arguments, **options):
+        assert sum(x.nbytes for x in arrays.values()) < layer
+        assert all(reference() is None for reference in written)
+        written.extend(map(weakref.ref, arrays.values()))
+        save_file(arrays, *arguments, **options)
+
+    monkeypatch.setattr(_save, "save_file", write)
+    models.save(built, tmp_path)
+    assert written
+    models.load(tmp_path)  # what it imports and traces only once must not count
     for axes in None, AXES:
         with jax.set_mesh(cpu_mesh("auto", data=2, model=1)) if axes else nullcontext():
             loaded, peak = peak_bytes(lambda axes=axes: models.load(tmp_path, mesh_axes=axes))
