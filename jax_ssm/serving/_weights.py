@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from flax import nnx
 from jax import Array
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from jax_ssm._core.checks import Arguments
 from jax_ssm.models._limits import default_device
@@ -89,7 +89,7 @@ class Weights:
         placed = next((x.sharding for x in leaves if isinstance(x, Array) and x.committed), None)
         if isinstance(placed, NamedSharding):
             return NamedSharding(placed.mesh, PartitionSpec())
-        return placed or SingleDeviceSharding(default_device())
+        return placed or make_single_device_sharding(default_device())
 
 
 def without_adapters(model: CausalLM) -> CausalLM:
