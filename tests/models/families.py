@@ -182,6 +182,14 @@ WITH_EXPERTS = list(_WITH_EXPERTS)
 CONFIGS = {name: {"model_type": name} | _SHARED | own for name, own in (_OWN | _WITH_EXPERTS).items()}
 
 
+def for_the_fused_step(family):
+    """Changes that let experts decode in one custom call, which takes multiples of 8 and no biases."""
+    changes = dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 16)
+    changes |= dict.fromkeys(("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"), 32)
+    changes |= {"moe_intermediate_size": 24, "mlp_bias": False}
+    return {key: value for key, value in changes.items() if key in CONFIGS[family]}
+
+
 def random_model(family, changes=None, **options):
     def build():
         return models.CausalLM(CONFIGS[family] | (changes or {}), **options, rngs=nnx.Rngs(0))

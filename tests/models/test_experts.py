@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 from jax_ssm import models
 from jax_ssm.nn import MeshAxes
 from jax_ssm.serving import Engine, Sampling
-from tests.models.families import random_model, random_tokens
+from tests.models.families import for_the_fused_step, random_model, random_tokens
 from tests.support.accuracy import assert_close
 from tests.support.layers import randomize_adapters
 from tests.support.meshes import cpu_mesh, place
@@ -162,5 +162,5 @@ def test_an_engine_takes_new_weights_and_a_new_bias(mode, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "nemotron_h with latent experts"])
 def test_generate_on_the_kernels(family, cuda):
-    answers = models.generate(random_model(family, implementation=cuda), PROMPTS, max_new_tokens=6, eos_id=())
-    assert_greedy(random_model(family, implementation="xla"), answers)
+    model, on_xla = (random_model(family, for_the_fused_step(family), implementation=each) for each in (cuda, "xla"))
+    assert_greedy(on_xla, models.generate(model, PROMPTS, max_new_tokens=6, eos_id=()))

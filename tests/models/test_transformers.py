@@ -9,7 +9,7 @@ from flax import nnx
 from safetensors.numpy import load_file
 
 from jax_ssm import gated_delta_rule, models
-from tests.models.families import CONFIGS, WITH_EXPERTS, random_tokens
+from tests.models.families import CONFIGS, WITH_EXPERTS, for_the_fused_step, random_tokens
 from tests.support.accuracy import assert_close
 
 torch = pytest.importorskip("torch", reason="the comparisons with transformers need PyTorch")
@@ -115,9 +115,11 @@ def test_experts_as_transformers_holds_them_in_memory(family, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", WITH_EXPERTS)
-def test_experts_on_the_kernels(family, cuda, tmp_path):
-    tokens, theirs = random_tokens(2, 19), write(family, tmp_path)
-    assert_logits(models.load(tmp_path, implementation=cuda), tokens, their_logits(theirs, tokens))
+def test_experts_on_the_kernels(family, cuda, cuda_calls, tmp_path):
+    tokens, theirs = random_tokens(2, 19), write(family, tmp_path, for_the_fused_step(family))
+    model = models.load(tmp_path, implementation=cuda)
+    assert_logits(model, tokens, their_logits(theirs, tokens))
+    assert "experts_step" in "".join(cuda_calls(models.CausalLM.extend, model, tokens[:, :1], model.init_state(2, 19)))
 
 
 @pytest.mark.gpu
