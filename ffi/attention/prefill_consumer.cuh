@@ -38,7 +38,7 @@ class Consumer {
       } else if (rescales) {
         scale_rows(sums_, correction_);
       }
-      if (S::kQueriesInRegisters && starts_job) release(shared_.query_pipeline, number_);
+      if (S::kQueriesInRegisters && starts_job) release_by_warp(shared_.query_pipeline, number_);
 #pragma unroll
       for (int k = 0; k < kKeys / 16; ++k) weights_[k] = round_fragment<T>(scores_[k]);
     }
@@ -47,9 +47,6 @@ class Consumer {
  private:
   using T = typename S::T;
   static constexpr int kKeys = S::kKeys, kWidth = S::kWidth;
-
-  // Tells the compiler that all lanes have one value, so that it keeps the loop in uniform registers.
-  __device__ __forceinline__ static int uniform(int x) { return __shfl_sync(~0u, x, 0); }
 
   __device__ __forceinline__ const Job& job(uint32_t number) const {
     return shared_.jobs[shared_.job_pipeline.at(number).stage];
@@ -135,8 +132,8 @@ class Consumer {
   // Waits for the scores. Returns whether the sums need `correction_`.
   __device__ __forceinline__ bool compute_weights(int tile) {
     Wgmma::wait<1>(scores_);
-    release(shared_.pipelines[kKey], item_);
-    if (!S::kQueriesInRegisters && tile == tiles_ - 1) release(shared_.query_pipeline, number_);
+    release_by_warp(shared_.pipelines[kKey], item_);
+    if (!S::kQueriesInRegisters && tile == tiles_ - 1) release_by_warp(shared_.query_pipeline, number_);
     if (!unmasked_.has(tile)) mask_scores(tile * kKeys);
     return softmax_.exponentiate(scores_, scale_, correction_);
   }
@@ -164,7 +161,7 @@ class Consumer {
     state.phase += softmax_.total[0] + softmax_.total[1] < 0.f;  // which is never so
     shared_.pipelines[kValue].consumer_wait(state);
     Wgmma::wait(sums_, weights_);
-    release(shared_.pipelines[kValue], item_);
+    release_by_warp(shared_.pipelines[kValue], item_);
   }
 
   // Ends the previous job's softmax, and finds the factors that normalise its sums.
@@ -197,7 +194,7 @@ class Consumer {
 #pragma unroll
       for (int i = 0; i < 2; ++i) store_output(sums_, i, factors_[i], target(fragment_row(i)), p_.head_size);
     }
-    release(shared_.job_pipeline, number_ - 1);
+    release_by_warp(shared_.job_pipeline, number_ - 1);
   }
 
   const Params& p_;

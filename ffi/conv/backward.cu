@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) conv_backward(const Back
 
   // Only a sequence's first chunk reaches d_state.
   const int chunks = params.d_x || in.sequences.offsets ? in.sequences.chunks_per_row(kChunk) : 1;
-  for (int number = part % params.parts * kWarps + warp_index(); number < chunks; number += params.parts * kWarps) {
+  for (int number = part % params.parts * kWarps + warp_id(); number < chunks; number += params.parts * kWarps) {
     const Chunk chunk(in.sequences, part / params.parts, number);
     if (params.d_x) clear_tile_padding<S>(in, params.d_x, part / params.parts, number, lane);
     if (!chunk.has_work() || (!params.d_x && chunk.first > 0)) continue;

@@ -1,15 +1,13 @@
 // A warp's chunk of a sequence: kChunk positions, and the halo around them that the filter reaches.
 #pragma once
 
+#include "common/uniform.cuh"
 #include "conv/window.cuh"
 
 namespace jax_ssm::conv {
 
 constexpr int kChunk = 16;
 static_assert(kChunk + 2 * (kMaxWidth - 1) <= 32, "each lane describes one position");
-
-// The warp's number within its block. The shuffle tells the compiler that it is the same across the warp.
-__device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
 // The tokens of a chunk and its halo, and which of them see each other. Place i is position `first - kPast + i`, so the
 // chunk's own places start at kPast. The whole warp constructs it.

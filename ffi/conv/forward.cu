@@ -27,7 +27,7 @@ __device__ __forceinline__ void store_final_state(const ForwardParams& params, c
 template <typename S>
 __global__ void __launch_bounds__(32 * kWarps, kBlocks) conv_forward(const ForwardParams params) {
   const Inputs& in = params.in;
-  const uint32_t warp = blockIdx.x * kWarps + warp_index();
+  const uint32_t warp = blockIdx.x * kWarps + warp_id();
   const uint32_t tiles = Lane<S>::tiles(in), chunks = in.sequences.chunks_per_row(kChunk);
   const int row = warp / tiles / chunks;
   if (row >= in.sequences.rows) return;

@@ -92,7 +92,7 @@ struct HeadSlice {
   template <typename T>
   __device__ __forceinline__ Tile<T>* checkpoint(const ScanWork& work, int k) const {
     Tile<T>* const tiles = static_cast<Tile<T>*>(work.scan.checkpoints);
-    return tiles ? tiles + work.problem.extents.checkpoint_tile(work.number(k), head, p_slice) : nullptr;
+    return tiles ? tiles + checkpoint_tile(work.problem.extents, work.number(k), head, p_slice) : nullptr;
   }
 
  private:

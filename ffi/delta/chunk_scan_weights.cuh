@@ -69,7 +69,7 @@ class QueryNorms {
 template <typename T>
 __device__ __forceinline__ void write_scores(Tile<T>& scores, Weights& weights, const WarpTile<float>& g,
                                              float2 scales) {
-  const int warp = __shfl_sync(~0u, warp_tile_row() / 16, 0);
+  const int warp = warp_in_warpgroup();
   const DecayMask<T> mask(weights.level_and_give, weights.take, warp_tile_row(), scales);
 #pragma unroll
   for (int b = 0; b < 4; ++b) {

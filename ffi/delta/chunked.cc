@@ -13,12 +13,7 @@ ScanParams prepare(const Call& call) {
   const Buffer x = call.operand("x"), keys = call.operand("k"), key_scales = call.operand("k_scales");
   if (x.dim(2) >= 1 << 21) throw std::length_error("v has 2^21 heads or more");
   const Problem problem = {.sequences = sequences_of(call),
-                           .extents = {.heads = x.dim(2),
-                                       .groups = keys.dim(2),
-                                       .p = x.dim(3),
-                                       .n = keys.dim(3),
-                                       .state_p = static_cast<int>(call.integer("p")),
-                                       .state_n = static_cast<int>(call.integer("n"))},
+                           .extents = extents_of(call, keys),
                            .dtype = x.dtype,
                            .normalize = call.flag("normalize") && !key_scales,
                            .scale = call.real("scale"),

@@ -22,28 +22,17 @@
 #include "common/device.h"
 #include "common/dtype.h"
 #include "common/sequences.h"
+#include "recurrent/extents.h"
 
 namespace jax_ssm::delta {
 
-constexpr int kChunk = 64;  // positions of a chunk, and rows and columns of a slice of the state
+constexpr int kChunk = Extents::kSlice;  // positions of a chunk
 
-// A head slice is kChunk channels of one head's `p` axis. Head slices are as independent of each other as heads are.
-struct Extents {
-  int heads, groups;
-  int p, n;              // of v, q and k: multiples of 8
-  int state_p, state_n;  // of the state
-
-  __host__ __device__ int p_slices() const { return ceil_div(p, kChunk); }
-  __host__ __device__ int n_slices() const { return ceil_div(n, kChunk); }
-  __host__ __device__ int heads_per_group() const { return heads / groups; }
-  __host__ __device__ int head_slices_per_group() const { return heads_per_group() * p_slices(); }
-
-  // Checkpoints are an array [chunk, h, p slice, n slice] of Tile<T>, each swizzled as in shared memory. A tile's rows
-  // are `p` and its columns `n`, and it is zero past both. This is the index of a head slice's first tile.
-  __host__ __device__ int64_t checkpoint_tile(int chunk, int head, int p_slice) const {
-    return ((int64_t{chunk} * heads + head) * p_slices() + p_slice) * n_slices();
-  }
-};
+// Checkpoints are an array [chunk, h, p slice, n slice] of Tile<T>, each swizzled as in shared memory. A tile's rows
+// are `p` and its columns `n`, and it is zero past both. This is the index of a head slice's first tile.
+__host__ __device__ inline int64_t checkpoint_tile(const Extents& extents, int chunk, int head, int p_slice) {
+  return ((int64_t{chunk} * extents.heads + head) * extents.p_slices() + p_slice) * extents.n_slices();
+}
 
 // The base-2 log-decay of a reset, and the least of any position. No growth within float32's range undoes it.
 constexpr float kForgetAll = -4096.f;

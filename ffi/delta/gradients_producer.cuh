@@ -42,7 +42,7 @@ class GradientProducer {
 #pragma unroll 1
         for (int s = 0; s < slices; ++s) {
           if constexpr (!kKeepsVectors<Mma, kSlices>) fetch_vectors(s);
-          fetch_states(extents.checkpoint_tile(number, head, p_slice) + s);
+          fetch_states(checkpoint_tile(extents, number, head, p_slice) + s);
         }
       }
     }

@@ -234,7 +234,7 @@ template <typename T>
 __global__ void __launch_bounds__(32 * kWarps, sizeof(T) == 2 ? kResidentBlocks : 2)
     delta_inverse(const __grid_constant__ InverseParams params) {
   const Problem& problem = params.problem;
-  const uint32_t warp = __shfl_sync(~0u, threadIdx.x / 32, 0), index = blockIdx.x * kWarps + warp;
+  const uint32_t warp = warp_id(), index = blockIdx.x * kWarps + warp;
   if (index >= problem.chunk_heads()) return;
   const uint32_t head = index % problem.extents.heads, group = head / problem.extents.heads_per_group();
   const Chunk chunk = Chunk::numbered(problem.sequences, index / problem.extents.heads);

@@ -1,19 +1,17 @@
 // `gated_delta_rule` token by token, for decoding. docs/kernels/decode.md describes it.
 #include "common/launch.cuh"
 #include "recurrent/delta_state.cuh"
+#include "recurrent/head_parts.cuh"
 
 namespace jax_ssm::delta_recurrent {
 namespace {
-
-constexpr int kMaxThreads = 128;
 
 struct Params : StateParams {
   Floats q, k;             // [token, group, n], in the type of x
   Floats log_decay, beta;  // [token, head]
   float scale;
   bool normalize;
-  int parts;  // the blocks that share a head's rows
-  Divisor by_parts;
+  HeadParts parts{*this};
 };
 
 // What a thread needs of one token.
@@ -43,13 +41,13 @@ struct Token {
 //
 // `T` is the type of x, q and k, and `S` that of the state. The kernels for one token have no loop.
 template <typename T, typename S, Steps kSteps>
-__global__ void __launch_bounds__(kMaxThreads) delta_recurrent(const Params params) {
+__global__ void __launch_bounds__(HeadParts::kMaxThreads) delta_recurrent(const Params params) {
   constexpr bool kOneToken = kSteps != Steps::kAny;
-  const int whole_head = blockIdx.x / params.by_parts, part = blockIdx.x - whole_head * params.parts;
-  const int index = whole_head / params.by_heads, head = whole_head - index * params.heads;
+  const HeadParts::Part part = params.parts.own(params);
+  const int index = part.index, head = part.head;
   const Sequences sequences = params.sequences.known<kSteps>();
   const Sequence sequence = params.sequence(sequences, index);
-  StatePart<S> state(params, head, part * (blockDim.x >> params.thread_group_bits) * kStateRows);
+  StatePart<S> state(params, head, part.first_row(params));
   const int row = state.own_row();
 
   const auto stored = state.fetch(sequence);
@@ -82,19 +80,13 @@ __global__ void __launch_bounds__(kMaxThreads) delta_recurrent(const Params para
 
 void step(const Call& call) {
   const Buffer k = call.operand("k");
-  Params params = {state_params_of(call, k),
-                   call.operand("q").floats(),
-                   k.floats(),
-                   call.operand("log_decay").floats(),
-                   call.operand("beta").floats(),
-                   call.real("scale"),
-                   call.flag("normalize")};
-  const int lanes = ceil_div(params.p, kStateRows) << params.thread_group_bits;
-  params.parts = ceil_div(lanes, kMaxThreads);
-  params.by_parts = params.parts;
-  const Grid grid = {int64_t{params.sequences.count()} * params.heads * params.parts,
-                     32 * ceil_div(lanes, 32 * params.parts)};
-
+  const Params params = {state_params_of(call, k),
+                         call.operand("q").floats(),
+                         k.floats(),
+                         call.operand("log_decay").floats(),
+                         call.operand("beta").floats(),
+                         call.real("scale"),
+                         call.flag("normalize")};
   if (params.sequences.offsets) clear_padding(params.sequences, call.result("y"), call.device);
   dispatch_state(params, [&]<typename S>(S*) {
     dispatch(params.x.dtype, [&]<typename T>(T) {
@@ -105,7 +97,7 @@ void step(const Call& call) {
           kernel = one_token ? delta_recurrent<T, S, Steps::kOne> : delta_recurrent<T, S, Steps::kAny>;
         }
       }
-      launch(kernel, grid, call.device, params);
+      launch(kernel, params.parts.grid(params), call.device, params);
     });
   });
 }

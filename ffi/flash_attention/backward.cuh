@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(C::kThreads, 1) flash_attention_backward(const
     __syncthreads();
     if (const int role = warpgroup_id(); role == 0) {
       Mma::template keep_registers<40>();
-      if (__shfl_sync(~0u, threadIdx.x / 32, 0) == 0) {
+      if (warp_id() == 0) {
         Loader<C>(p, shared).run();
       } else {
         clean(shared);

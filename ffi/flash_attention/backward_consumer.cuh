@@ -19,7 +19,7 @@ class Consumer {
     for (uint32_t round = 0;; ++round) {
       const PipelineState job = shared_.job.at(round);
       shared_.job.consumer_wait(job);
-      const Task task = uniform(shared_.tasks[index_]);
+      const Task task = uniform_task(shared_.tasks[index_]);
       if (task.steps < 0) return;
 
       // The prologue. Once the owned operands are in registers, the loader may bring the next job's.
@@ -222,11 +222,12 @@ class Consumer {
     for (int i = 0; i < count; ++i) take_stage(), release_stages(1);
   }
 
-  // Tells the compiler that all lanes have the same values.
-  __device__ __forceinline__ static Task uniform(const Task& task) {
-    const auto same = [](int x) { return __shfl_sync(~0u, x, 0); };
+  __device__ __forceinline__ static Task uniform_task(const Task& task) {
     const OwnedTile& own = task.own;
-    return {{same(own.row), same(own.tile), same(own.head)}, same(task.begin), same(task.end), same(task.steps)};
+    return {{uniform(own.row), uniform(own.tile), uniform(own.head)},
+            uniform(task.begin),
+            uniform(task.end),
+            uniform(task.steps)};
   }
 
   __device__ __forceinline__ static int token_of(const OwnedTile& own, int i) {

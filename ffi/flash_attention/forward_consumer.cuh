@@ -54,7 +54,7 @@ class Consumer {
       await_values();
       round_weights();
       store(factors);
-      shared_.job_pipeline.consumer_release(shared_.job_pipeline.at(number_ - 1));
+      release(shared_.job_pipeline, number_ - 1);
     }
   }
 
@@ -72,11 +72,10 @@ class Consumer {
     return shared_.panels[shared_.query_pipeline.at(query_item()).stage];
   }
 
-  // The shuffle tells the compiler that all lanes have one value, so that it keeps the loop in uniform registers.
   __device__ __forceinline__ void await_job() {
     await(shared_.job_pipeline, number_);
-    tiles_ = __shfl_sync(~0u, job(number_).tiles, 0);
-    unmasked_ = {__shfl_sync(~0u, job(number_).unmasked.low, 0), __shfl_sync(~0u, job(number_).unmasked.high, 0)};
+    tiles_ = uniform(job(number_).tiles);
+    unmasked_ = {uniform(job(number_).unmasked.low), uniform(job(number_).unmasked.high)};
   }
 
   template <bool kFirst>
@@ -111,9 +110,8 @@ class Consumer {
   template <int kPending>
   __device__ __forceinline__ bool compute_weights(int tile) {
     Wgmma::wait<kPending>(scores_);
-    shared_.key_pipeline.consumer_release(shared_.key_pipeline.at(item_));
-    if (tile == (S::kQueriesInRegisters ? 0 : tiles_ - 1))
-      shared_.query_pipeline.consumer_release(shared_.query_pipeline.at(query_item()));
+    release(shared_.key_pipeline, item_);
+    if (tile == (S::kQueriesInRegisters ? 0 : tiles_ - 1)) release(shared_.query_pipeline, query_item());
     if (!unmasked_.has(tile)) mask_scores();
     return softmax_.exponentiate(scores_, p_.scale.late, correction_);
   }
@@ -137,7 +135,7 @@ class Consumer {
     state.phase += softmax_.total[0] + softmax_.total[1] < 0.f;  // which is never so
     shared_.value_pipeline.consumer_wait(state);
     Wgmma::wait(sums_, weights_);
-    release(shared_.value_pipeline, item_ - 1);
+    release_by_warp(shared_.value_pipeline, item_ - 1);
   }
 
   __device__ __forceinline__ void round_weights() {

@@ -109,7 +109,7 @@ __device__ __forceinline__ void produce_tiles(const HopperParams& p, SharedStora
     if (tiles == 0) return;
     const int row = job.row, group = job.head / p.in.heads_per_group();
     const Range keys = job.run.keys, padding = job.padding;
-    shared.job_pipeline.consumer_release(shared.job_pipeline.at(number));
+    release(shared.job_pipeline, number);
 
 #pragma unroll 1
     for (int index = 0; index < tiles; ++index, ++item) {
@@ -155,7 +155,7 @@ __device__ __forceinline__ void produce_tiles(const HopperParams& p, SharedStora
 
 template <typename S>
 __device__ __forceinline__ void produce(const HopperParams& p, SharedStorage<S>& shared) {
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const int warp = warp_id();
   if (warp == 0) produce_jobs(p, shared);
   if (warp == 1) produce_tiles<S, false>(p, shared);
   if (warp == 2) produce_tiles<S, true>(p, shared);

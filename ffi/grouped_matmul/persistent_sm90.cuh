@@ -25,9 +25,6 @@ namespace jax_ssm::grouped_matmul {
 
 constexpr int kConsumers = 2;
 
-// The warp's index in its warpgroup, in a form that the compiler knows to be the same across the warp.
-__device__ __forceinline__ int warp_in_warpgroup() { return __shfl_sync(~0u, threadIdx.x % kWarpgroup / 32, 0); }
-
 __device__ __forceinline__ bool leads_warpgroup() { return warp_in_warpgroup() == 0 && ptx::elect_one(); }
 
 template <typename Work>

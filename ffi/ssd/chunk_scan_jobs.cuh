@@ -12,7 +12,7 @@ class Jobs {
   // The producer calls this before each receive(). The counter gives indices in order, so a second chained half waits
   // only for a first one that some block has already taken, behind jobs of still lower indices.
   __device__ __forceinline__ void hand_out() const {
-    if (__shfl_sync(~0u, warp_tile_row(), 0) > 0) return;
+    if (uniform(warp_tile_row()) > 0) return;
     Work work;
     work.chunks = -1;
 #pragma unroll 1

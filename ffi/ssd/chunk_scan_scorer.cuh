@@ -17,7 +17,7 @@ __device__ __forceinline__ void write_scores(const ChunkScanMemory<T, kSlices, t
   }
   Mma::commit();
 
-  const int warp = __shfl_sync(~0u, warp_tile_row() / 16, 0);
+  const int warp = warp_in_warpgroup();
   const auto mask = [&](int head) {
     const Weights& weights = memory.weights(stage, head);
     return DecayMask<T>(weights.level_and_give, weights.take, warp_tile_row());

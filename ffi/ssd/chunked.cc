@@ -26,12 +26,7 @@ ChunkScanParams chunk_scan_params(const Call& call, const DecayParams& decay) {
   const Buffer chained = call.result("chained_blocks");
   if (x.dim(2) >= 1 << 21) throw std::length_error("x has 2^21 heads or more");
   return {.sequences = decay.sequences,
-          .extents = {.heads = x.dim(2),
-                      .groups = keys.dim(2),
-                      .p = x.dim(3),
-                      .n = keys.dim(3),
-                      .state_p = static_cast<int>(call.integer("p")),
-                      .state_n = static_cast<int>(call.integer("n"))},
+          .extents = extents_of(call, keys),
           .time_splits = {.size = static_cast<int>(call.integer("time_split_size")),
                           .slots_per_row = kept ? kept.dim(1) : 0,
                           .states = call.result("time_splits").as<float>(),

@@ -6,22 +6,12 @@
 #include "common/device.h"
 #include "common/dtype.h"
 #include "common/sequences.h"
+#include "recurrent/extents.h"
 #include "recurrent/step_size.h"
 
 namespace jax_ssm::ssd {
 
-constexpr int kChunk = 64;  // positions of a chunk, and rows and columns of a slice of the state
-
-// A head slice is kChunk channels of one head's `p` axis. Head slices are as independent of each other as heads are.
-struct Extents {
-  int heads, groups;
-  int p, n;              // of x, B and C: multiples of 8
-  int state_p, state_n;  // of the state
-
-  __host__ __device__ int p_slices() const { return ceil_div(p, kChunk); }
-  __host__ __device__ int n_slices() const { return ceil_div(n, kChunk); }
-  __host__ __device__ int head_slices_per_group() const { return heads / groups * p_slices(); }
-};
+constexpr int kChunk = Extents::kSlice;  // positions of a chunk
 
 // The slices of the `n` axis that one block takes.
 __host__ __device__ constexpr int slices_at_once(int element_bytes) { return element_bytes == 2 ? 2 : 1; }

@@ -157,9 +157,6 @@ struct alignas(1024) GradientMemory {
   }
 };
 
-// Tells the compiler that all lanes have the same value.
-__device__ __forceinline__ int uniform(int x) { return __shfl_sync(~0u, x, 0); }
-
 // Sums parts[i] over the four lanes of row fragment_row(i), where i is the lane's parity.
 __device__ __forceinline__ float row_sum(const float (&parts)[2]) {
   const bool odd = lane_id() % 2;

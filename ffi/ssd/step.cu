@@ -1,18 +1,16 @@
 // `ssd` token by token, for decoding. docs/kernels/decode.md describes it.
 #include "common/launch.cuh"
+#include "recurrent/head_parts.cuh"
 #include "recurrent/ssd_state.cuh"
 
 namespace jax_ssm::ssd {
 namespace {
 
-constexpr int kMaxThreads = 128;
-
 struct Params : StepParams {
   Floats z;         // [token, head, p]
   Floats A;         // [head] or [token, head]
   bool A_by_token;  // whether it is the latter
-  int parts;        // the blocks that share a head's rows
-  Divisor by_parts;
+  HeadParts parts{*this};
 };
 
 // What a thread needs of one token.
@@ -45,15 +43,15 @@ struct Token {
 // `T` is the type of B and C, and `S` that of the state. The kernels for one token have no loop, and take only x and
 // z of type `T`, and float32 weights.
 template <typename T, typename S, Steps kSteps>
-__global__ void __launch_bounds__(kMaxThreads) ssd_step(const Params params) {
+__global__ void __launch_bounds__(HeadParts::kMaxThreads) ssd_step(const Params params) {
   constexpr bool kOneToken = kSteps != Steps::kAny;
   using Input = std::conditional_t<kOneToken, T, void>;
   using Weight = std::conditional_t<kOneToken, float, void>;
-  const int whole_head = blockIdx.x / params.by_parts, part = blockIdx.x - whole_head * params.parts;
-  const int index = whole_head / params.by_heads, head = whole_head - index * params.heads;
+  const HeadParts::Part part = params.parts.own(params);
+  const int index = part.index, head = part.head;
   const Sequences sequences = params.sequences.known<kSteps>();
   const Sequence sequence = params.sequence(sequences, index);
-  StatePart<S> state(params, head, part * (blockDim.x >> params.thread_group_bits) * kStateRows);
+  StatePart<S> state(params, head, part.first_row(params));
   const int row = state.own_row();
 
   const auto stored = state.fetch(sequence);
@@ -88,14 +86,8 @@ __global__ void __launch_bounds__(kMaxThreads) ssd_step(const Params params) {
 }
 
 void step(const Call& call) {
-  Params params = {step_params_of(call), call.operand("z").floats(), call.operand("A").floats(),
-                   call.operand("A").rank() == 3};
-  const int lanes = ceil_div(params.p, kStateRows) << params.thread_group_bits;
-  params.parts = ceil_div(lanes, kMaxThreads);
-  params.by_parts = params.parts;
-  const Grid grid = {int64_t{params.sequences.count()} * params.heads * params.parts,
-                     32 * ceil_div(lanes, 32 * params.parts)};
-
+  const Params params = {step_params_of(call), call.operand("z").floats(), call.operand("A").floats(),
+                         call.operand("A").rank() == 3};
   if (params.sequences.offsets) clear_padding(params.sequences, call.result("y"), call.device);
   const bool usual_types =
       have_type(params.B.dtype, params.x, params.z) && have_type(DType::kFloat32, params.A, params.D, params.dt_bias);
@@ -109,7 +101,7 @@ void step(const Call& call) {
           if (steps == Steps::kPlain) kernel = ssd_step<T, S, Steps::kPlain>;
         }
       }
-      launch(kernel, grid, call.device, params);
+      launch(kernel, params.parts.grid(params), call.device, params);
     });
   });
 }

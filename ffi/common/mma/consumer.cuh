@@ -14,12 +14,18 @@ __device__ __forceinline__ int await(Pipeline<kStages>& pipeline, uint32_t item)
   return pipeline.at(item).stage;
 }
 
-// A warp that has finished reading a stage releases it with one arrival. That orders the other lanes' reads too, but
-// compute-sanitizer can miss this and report a race, so other pipelines count an arrival for each thread.
+// Says that this thread has finished reading an item.
 template <int kStages>
 __device__ __forceinline__ void release(Pipeline<kStages>& pipeline, uint32_t item) {
+  pipeline.consumer_release(pipeline.at(item));
+}
+
+// The same for a whole warp, with one arrival. That orders the other lanes' reads too, but compute-sanitizer can miss
+// this and report a race, so other pipelines count an arrival for each thread.
+template <int kStages>
+__device__ __forceinline__ void release_by_warp(Pipeline<kStages>& pipeline, uint32_t item) {
   __syncwarp();
-  if (lane_id() == 0) pipeline.consumer_release(pipeline.at(item));
+  if (lane_id() == 0) release(pipeline, item);
   __syncwarp();
 }
 

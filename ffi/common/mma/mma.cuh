@@ -6,13 +6,15 @@
 
 #include "common/mma/tile.cuh"
 #include "common/ptx/wgmma.cuh"
+#include "common/uniform.cuh"
 
 namespace jax_ssm {
 
 constexpr int kWarpgroup = 128;
 
-// The warpgroup's index in the block, in a form that the compiler knows to be the same across the warp.
-__device__ __forceinline__ int warpgroup_id() { return __shfl_sync(~0u, threadIdx.x / kWarpgroup, 0); }
+// The warpgroup's index in the block, and the warp's in its warpgroup. Both are uniform().
+__device__ __forceinline__ int warpgroup_id() { return uniform(threadIdx.x / kWarpgroup); }
+__device__ __forceinline__ int warp_in_warpgroup() { return uniform(threadIdx.x % kWarpgroup / 32); }
 
 // The row of a tile at which this warp's WarpTile starts.
 __device__ __forceinline__ int warp_tile_row() { return threadIdx.x % kWarpgroup / 32 * 16; }
