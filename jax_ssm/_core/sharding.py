@@ -27,6 +27,11 @@ def mesh_of(avals: Iterable[Any]) -> AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), _NO_MESH)
 
 
+def spans_devices(arrays: Iterable[Array]) -> bool:
+    mesh = mesh_of(map(jax.typeof, arrays))
+    return any(size > 1 for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
+
+
 def varying(avals: Iterable[Any]) -> frozenset[str]:
     """The `shard_map` axes along which any of the values differ."""
     return frozenset(axis for x in avals for axis in x.manual_axis_type.varying)

@@ -13,6 +13,8 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+FrozenPlan = tuple[tuple[str, tuple[str, ...]], ...]  # each letter, with the mesh axes that split it
+
 
 def leading_letters(count: int) -> str:
     """Letters for any number of leading axes: `b`, and then some that no op uses."""
@@ -45,7 +47,7 @@ class Signature:
     split: str
     fixed: tuple[tuple[str, int], ...] = ()
     runs: tuple[tuple[str, int], ...] = ()  # how many consecutive items of a split letter stay on one device
-    plan: tuple[tuple[str, tuple[str, ...]], ...] = ()  # of one device's share: the mesh axes that split each letter
+    plan: FrozenPlan = ()  # by which this signature, of one device's share, was cut from the whole call's
 
     @property
     def mapped(self) -> str:

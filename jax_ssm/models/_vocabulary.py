@@ -7,7 +7,7 @@ from jax import Array
 
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import at_least_float32
-from jax_ssm._ops.project.products import precision
+from jax_ssm._core.precision import linear_precision
 from jax_ssm.nn._initializers import draw
 from jax_ssm.nn._mesh import check_under_mesh, explicit_sharding, parameter, place, split_if_even
 from jax_ssm.nn._projection import Settings
@@ -38,7 +38,7 @@ class Embedding(nnx.Module):
             "...d,vd->...v",
             x,
             place(self.embedding[...].astype(x.dtype), self.mesh_axes, self.role, None),
-            precision=precision(x.dtype),
+            precision=linear_precision(x.dtype),
             preferred_element_type=at_least_float32(x.dtype),
             out_sharding=explicit_sharding(x, self.mesh_axes, *[...] * (x.ndim - 1), None),
         )

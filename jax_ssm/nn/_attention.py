@@ -20,7 +20,7 @@ from jax_ssm._ops.attention.cache import KVCache
 from jax_ssm._ops.attention.rope import Rope, check_rope
 from jax_ssm._ops.flash_attention.api import attention
 from jax_ssm._ops.flash_attention.ranges import own_tokens, positions, whole_rows
-from jax_ssm.nn._batch import Batch, check_batch
+from jax_ssm.nn._batch import Batch, check_batch, check_input
 from jax_ssm.nn._initializers import check_kernel_inits
 from jax_ssm.nn._mesh import MeshAxes, place, shards, split_if_even, zeros
 from jax_ssm.nn._norm import RMSNorm, check_epsilon
@@ -176,7 +176,7 @@ class Attention(Part):
 
         Sequences do not see each other, and positions restart in each. `time_axis_name` gathers keys and values.
         """
-        check, inputs = self._check_input(x)
+        check, inputs = check_input("Attention", self.in_features, x)
         batch = check_batch(
             check, lengths=lengths, segment_ids=segment_ids, offsets=offsets, time_axis_name=time_axis_name
         )
@@ -205,7 +205,7 @@ class Attention(Part):
 
         `reset` has a flag for each row of the cache. Where it is true, the row forgets what it holds and starts afresh.
         """
-        check, inputs = self._check_input(x)
+        check, inputs = check_input("Attention", self.in_features, x)
         if not isinstance(state, KVCache):
             check.fail(f"state is a {type(state).__name__}. Pass a jax_ssm.KVCache.", TypeError)
         batch = check_batch(check, lengths=lengths, offsets=offsets)
@@ -239,11 +239,6 @@ class Attention(Part):
         for name, norm in (self.norm or {}).items():
             yield from norm.tensors(f"{name}_norm")
         yield from weight_and_bias("o_proj", self.out_proj)
-
-    def _check_input(self, x: ArrayLike) -> tuple[Arguments, Array]:
-        check = Arguments("Attention", {"f": "in_features"})
-        check.sizes["f"] = self.in_features
-        return check, check.floating("x", x, "btf")
 
     def _check_causal(self) -> None:
         if not self.causal:

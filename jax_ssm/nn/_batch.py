@@ -113,6 +113,13 @@ class Batch:
         return x if real is None else jnp.where(real[..., None], x, 0)
 
 
+def check_input(layer: str, in_features: int, x: ArrayLike) -> tuple[Arguments, Array]:
+    """Starts the checks of a layer's public call, whose input is `(b, t, in_features)`."""
+    check = Arguments(layer, {"f": "in_features"})
+    check.sizes["f"] = in_features
+    return check, check.floating("x", x, "btf")
+
+
 def check_batch(
     check: Arguments,
     *,

@@ -19,7 +19,7 @@ from jax_ssm._ops.experts_step.api import experts_step
 from jax_ssm._ops.project.api import Residual, split_residual
 from jax_ssm._ops.project.xla import add_residual, gate_and_normalize
 from jax_ssm._ops.route.xla import Rule, probabilities
-from jax_ssm.nn._batch import Batch, check_batch
+from jax_ssm.nn._batch import Batch, check_batch, check_input
 from jax_ssm.nn._experts_routed import Routed
 from jax_ssm.nn._experts_router import Router
 from jax_ssm.nn._initializers import check_kernel_inits
@@ -155,9 +155,7 @@ class Experts(Part):
         With `return_balance` it returns `(y, balance)`. That is the load-balancing loss of Switch Transformers, over
         the real tokens. It is `top_k` if the router is even, and grows towards `num_experts` as it favours a few.
         """
-        check = Arguments("Experts", {"f": "in_features"})
-        check.sizes["f"] = self.in_features
-        inputs = check.floating("x", x, "btf")
+        check, inputs = check_input("Experts", self.in_features, x)
         batch = check_batch(check, lengths=lengths, segment_ids=segment_ids)
         with_balance = check.flag("return_balance", return_balance)
         output = self.forward(batch.zero_padding(inputs), None, batch, Block())

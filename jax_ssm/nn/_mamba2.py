@@ -27,7 +27,7 @@ from jax_ssm.nn._mesh import MeshAxes, parameter, shards, split_if_even, zeros
 from jax_ssm.nn._norm import check_epsilon
 from jax_ssm.nn._part import Block, Deferred, Memory, Output
 from jax_ssm.nn._projection import Projection, Settings
-from jax_ssm.nn._recurrent import MambaState, RecurrentLayer, expanded, is_step, step_options
+from jax_ssm.nn._recurrent import MambaState, RecurrentLayer, count_heads, is_step, step_options
 from jax_ssm.nn._tensor import Tensor, weight_and_bias
 from jax_ssm.nn._windows import Windows
 
@@ -275,12 +275,3 @@ class Mamba2(RecurrentLayer):
 
 def _state_of(conv: Array, ssm: Array, backlog: Array | None = None) -> MambaState | Deferred:
     return MambaState(conv, ssm) if backlog is None else Deferred(MambaState(conv, ssm), backlog)
-
-
-def count_heads(check: Arguments, in_features: int, expand: float, head_dim: int, num_heads: int | None) -> int:
-    if num_heads is not None:
-        return check.integer("num_heads", num_heads, minimum=1)
-    channels = expanded(check, in_features, expand)
-    if channels % head_dim:
-        check.fail(f"head_dim is {head_dim}, but must divide expand * in_features = {channels}. Or pass num_heads.")
-    return channels // head_dim

@@ -15,13 +15,12 @@ from jax_ssm._ops.mamba3_step.api import mamba3_step
 from jax_ssm._ops.mamba3_step.formulas import Tokens, Weights
 from jax_ssm.nn._batch import Batch
 from jax_ssm.nn._initializers import check_kernel_inits, initial_dt_bias
-from jax_ssm.nn._mamba2 import count_heads
 from jax_ssm.nn._mamba3_chunked import chunked
 from jax_ssm.nn._mesh import MeshAxes, parameter
 from jax_ssm.nn._norm import check_epsilon
 from jax_ssm.nn._part import Block, Memory, Output
 from jax_ssm.nn._projection import Projection, Settings
-from jax_ssm.nn._recurrent import MambaState, RecurrentLayer, is_step, step_options
+from jax_ssm.nn._recurrent import MambaState, RecurrentLayer, count_heads, is_step, step_options
 from jax_ssm.nn._tensor import Tensor, weight_and_bias
 
 _PROJECTED = ("z", "x", "B", "C", "dt", "A", "trapezoid", "angle")

@@ -12,7 +12,7 @@ from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._core.sequences.options import Slots, check_sequences
 from jax_ssm._ops.fused_step import MAX_TOKENS
-from jax_ssm.nn._batch import Batch, check_batch
+from jax_ssm.nn._batch import Batch, check_batch, check_input
 from jax_ssm.nn._mesh import zeros
 from jax_ssm.nn._part import Block, Capacity, Memory, Part
 
@@ -47,7 +47,7 @@ class RecurrentLayer(Part):
         time_axis_name: str | None = None,
     ) -> Float[Array, "b t in_features"]:
         """Runs whole sequences from a fresh state. The options are those of `jax_ssm.ssd`; padding gives zeros."""
-        check, inputs = self._check_input(x)
+        check, inputs = check_input(type(self).__name__, self.in_features, x)
         batch = check_batch(
             check, lengths=lengths, segment_ids=segment_ids, reverse=reverse, time_axis_name=time_axis_name
         )
@@ -77,7 +77,7 @@ class RecurrentLayer(Part):
         time_axis_name: str | None = None,
     ) -> tuple[Float[Array, "b t in_features"], MambaState]:
         """Continues from `state` by a prompt or a token, with the options of `jax_ssm.ssd`. Returns `(y, state)`."""
-        check, inputs = self._check_input(x)
+        check, inputs = check_input(type(self).__name__, self.in_features, x)
         if not isinstance(state, MambaState):
             check.fail(f"state is a {type(state).__name__}. Pass the MambaState from init_state or extend.", TypeError)
         conv_axes, ssm_axes = self._state_axes()
@@ -104,11 +104,6 @@ class RecurrentLayer(Part):
     def allocate(self, capacity: Capacity) -> Memory:
         return Memory(self.init_state(capacity.slots))
 
-    def _check_input(self, x: ArrayLike) -> tuple[Arguments, Array]:
-        check = Arguments(type(self).__name__, {"f": "in_features"})
-        check.sizes["f"] = self.in_features
-        return check, check.floating("x", x, "btf")
-
     def _state_axes(self) -> tuple[dict[str, int], dict[str, int]]:
         """The letter and size of each axis of one sequence's `conv` and `ssm`."""
         raise NotImplementedError
@@ -131,3 +126,12 @@ def expanded(check: Arguments, in_features: int, expand: float) -> int:
     if not (1 <= channels < math.inf and math.isclose(channels, round(channels))):
         check.fail(f"expand is {expand}, but expand * in_features must be a whole number of channels, at least 1.")
     return round(channels)
+
+
+def count_heads(check: Arguments, in_features: int, expand: float, head_dim: int, num_heads: int | None) -> int:
+    if num_heads is not None:
+        return check.integer("num_heads", num_heads, minimum=1)
+    channels = expanded(check, in_features, expand)
+    if channels % head_dim:
+        check.fail(f"head_dim is {head_dim}, but must divide expand * in_features = {channels}. Or pass num_heads.")
+    return channels // head_dim

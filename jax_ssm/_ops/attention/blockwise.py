@@ -88,8 +88,3 @@ def partial_attention(
     weights = jnp.exp(scores - _baseline(top))
     sums = jnp.einsum("btgrc,bcgp->btgrp", weights.reshape(*grouped, c), values, precision=precision)
     return Partial(top, weights.sum(-1, keepdims=True), jnp.where(active, sums.reshape(q.shape), 0)), weights
-
-
-def precision_for(dtype: Any) -> lax.Precision:
-    """A GPU's default, TF32, holds 16-bit inputs exactly and is too coarse for wider ones."""
-    return lax.Precision.HIGHEST if jnp.dtype(dtype).itemsize > 2 else lax.Precision.DEFAULT

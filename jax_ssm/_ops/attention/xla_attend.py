@@ -16,7 +16,8 @@ from jax.custom_derivatives import SymbolicZero
 
 from jax_ssm._core.call import Arrays
 from jax_ssm._core.dtypes import at_least_float32
-from jax_ssm._ops.attention.blockwise import Partial, over_blocks, partial_attention, precision_for
+from jax_ssm._core.precision import precision_for
+from jax_ssm._ops.attention.blockwise import Partial, over_blocks, partial_attention
 from jax_ssm._ops.attention.settings import Settings
 from jax_ssm._ops.attention.tokens import capacity, places, rows_of, run_at
 

@@ -14,8 +14,9 @@ from jax import Array, lax
 
 from jax_ssm._core.call import Arrays
 from jax_ssm._core.dtypes import at_least_float32
+from jax_ssm._core.precision import linear_precision
+from jax_ssm._core.signature import FrozenPlan
 from jax_ssm._ops.cross_entropy import softmax
-from jax_ssm._ops.project.products import precision
 
 # A block takes 6 bytes a logit in a 16-bit type. Each block also reads and writes the table's whole float32 gradient,
 # and its product hides that only if it has many rows.
@@ -24,15 +25,14 @@ ROW_MULTIPLE = 128  # the products' tiles
 
 _FLOAT16_PEAK = 2.0**14  # the logits' gradient is scaled up to this, or float16 would lose the small probabilities
 
-Plan = Collection[tuple[str, softmax.Axes]]
 Block = Callable[[Arrays, Arrays], tuple[Arrays, Arrays]]  # (its rows' operands, sums) -> (its rows' results, sums)
 
 
-def forward(*, table: Array, x: Array, labels: Array, scale: float, plan: Plan) -> Arrays:
+def forward(*, table: Array, x: Array, labels: Array, scale: float, plan: FrozenPlan) -> Arrays:
     return _sweep(table, x, labels, {}, (), scale, plan)
 
 
-def backward(*, table: Array, x: Array, labels: Array, scale: float, plan: Plan, **cotangents: Array) -> Arrays:
+def backward(*, table: Array, x: Array, labels: Array, scale: float, plan: FrozenPlan, **cotangents: Array) -> Arrays:
     zeros = jnp.zeros(labels.shape, at_least_float32(x.dtype))
     seeds = {name: cotangents.get(name, zeros) for name in ("d_normalizer", "d_picked")}
     results = _sweep(table, x, labels, seeds, ("x", "table"), scale, plan)
@@ -40,21 +40,21 @@ def backward(*, table: Array, x: Array, labels: Array, scale: float, plan: Plan,
 
 
 def with_gradients(
-    *, table: Array, x: Array, labels: Array, weights: Array, of: Collection[str], scale: float, plan: Plan
+    *, table: Array, x: Array, labels: Array, weights: Array, of: Collection[str], scale: float, plan: FrozenPlan
 ) -> Arrays:
     """`forward`, and the gradients of the weighted sum of the losses for the operands named in `of`."""
     return _sweep(table, x, labels, {"d_normalizer": weights, "d_picked": -weights}, of, scale, plan)
 
 
 def _sweep(
-    table: Array, x: Array, labels: Array, seeds: Arrays, of: Collection[str], scale: float, plan: Plan
+    table: Array, x: Array, labels: Array, seeds: Arrays, of: Collection[str], scale: float, plan: FrozenPlan
 ) -> Arrays:
     axes, wide = dict(plan).get("v", ()), at_least_float32(x.dtype)
     shard = lax.axis_index(axes) if axes else 0
     unit = _unit(seeds, x.dtype)
 
     def product(subscripts: str, a: Array, b: Array) -> Array:
-        return jnp.einsum(subscripts, a, b, precision=precision(x.dtype), preferred_element_type=wide)
+        return jnp.einsum(subscripts, a, b, precision=linear_precision(x.dtype), preferred_element_type=wide)
 
     def block(rows: Arrays, sums: Arrays) -> tuple[Arrays, Arrays]:
         logits, columns = product("rd,vd->rv", rows["x"], table) * scale, rows["columns"]

@@ -10,9 +10,9 @@ from jaxtyping import Float
 from jax_ssm._core.call import Implementation, Op
 from jax_ssm._core.dtypes import widest
 from jax_ssm._core.primitive import run
+from jax_ssm._core.sharding import spans_devices
 from jax_ssm._ops.experts_step import cuda, xla
 from jax_ssm._ops.project.api import Norm, Residual, split_residual
-from jax_ssm._ops.project.products import spans_devices
 from jax_ssm._ops.route.xla import Rule
 
 EXPERTS_STEP = Op("experts_step", xla.forward, cuda.forward, derives_on_xla=True)

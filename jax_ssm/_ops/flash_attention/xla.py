@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jax_ssm._core.call import Arrays
 from jax_ssm._core.dtypes import at_least_float32
-from jax_ssm._ops.attention.blockwise import precision_for
+from jax_ssm._core.precision import precision_for
 
 BLOCK = 512  # the most tokens in a block
 

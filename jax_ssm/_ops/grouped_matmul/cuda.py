@@ -8,17 +8,18 @@ from jax import Array
 
 from jax_ssm._core.call import Arrays, Types
 from jax_ssm._core.extension import call_handler
-from jax_ssm._ops.grouped_matmul.groups import Plan, own_sizes
+from jax_ssm._core.signature import FrozenPlan
+from jax_ssm._ops.grouped_matmul.groups import own_sizes
 
 _FEWEST_TILE_ROWS = 64
 
 
-def forward(wanted: Types, *, x: Array, weights: Array, group_sizes: Array, plan: Plan) -> Arrays:
+def forward(wanted: Types, *, x: Array, weights: Array, group_sizes: Array, plan: FrozenPlan) -> Arrays:
     sizes = own_sizes(group_sizes, len(x), plan)
     return {"y": _call("product", {"x": x, "weights": weights}, sizes, wanted["y"], transposed=False)}
 
 
-def backward(wanted: Types, *, x: Array, weights: Array, group_sizes: Array, d_y: Array, plan: Plan) -> Arrays:
+def backward(wanted: Types, *, x: Array, weights: Array, group_sizes: Array, d_y: Array, plan: FrozenPlan) -> Arrays:
     sizes, found = own_sizes(group_sizes, len(x), plan), Arrays()
     if "d_x" in wanted:
         found["d_x"] = _call("product", {"x": d_y, "weights": weights}, sizes, wanted["d_x"], transposed=True)

@@ -1,11 +1,9 @@
 """Which rows each group has."""
 
-from collections.abc import Collection
-
 import jax.numpy as jnp
 from jax import Array, lax
 
-Plan = Collection[tuple[str, tuple[str, ...]]]  # the mesh axes that split each letter
+from jax_ssm._core.signature import FrozenPlan
 
 
 def clipped_ends(group_sizes: Array, rows: int) -> Array:
@@ -14,7 +12,7 @@ def clipped_ends(group_sizes: Array, rows: int) -> Array:
     return lax.associative_scan(lambda a, b: a + jnp.minimum(b, rows - a), sizes)
 
 
-def own_sizes(group_sizes: Array, rows: int, plan: Plan) -> Array:
+def own_sizes(group_sizes: Array, rows: int, plan: FrozenPlan) -> Array:
     """The groups' sizes within this device's `rows` rows."""
     if not (axes := dict(plan).get("r")):
         return group_sizes

@@ -10,8 +10,9 @@ from jax import Array, lax
 
 from jax_ssm._core.call import Arrays
 from jax_ssm._core.dtypes import at_least_float32
-from jax_ssm._ops.grouped_matmul.groups import Plan, clipped_ends, own_sizes
-from jax_ssm._ops.project.products import precision
+from jax_ssm._core.precision import linear_precision
+from jax_ssm._core.signature import FrozenPlan
+from jax_ssm._ops.grouped_matmul.groups import clipped_ends, own_sizes
 
 _MOST_TILE_ROWS = 1024
 
@@ -28,14 +29,14 @@ class _Tiles(NamedTuple):
         return lax.collapse(tiled, 0, 2).at[self.place].get(mode="fill", fill_value=0)
 
 
-def forward(*, x: Array, weights: Array, group_sizes: Array, plan: Plan) -> Arrays:
+def forward(*, x: Array, weights: Array, group_sizes: Array, plan: FrozenPlan) -> Arrays:
     if not (x.size and weights.size):
         return {"y": jnp.zeros((len(x), weights.shape[2]), x.dtype)}
     tiles = _tiles(own_sizes(group_sizes, len(x), plan), len(x))
     return {"y": _multiply("ri,io->ro", tiles, x, weights)}
 
 
-def backward(*, x: Array, weights: Array, group_sizes: Array, d_y: Array, plan: Plan) -> Arrays:
+def backward(*, x: Array, weights: Array, group_sizes: Array, d_y: Array, plan: FrozenPlan) -> Arrays:
     if not (x.size and weights.size):
         return {"d_x": jnp.zeros_like(x), "d_weights": jnp.zeros_like(weights)}
     tiles = _tiles(own_sizes(group_sizes, len(x), plan), len(x))
@@ -60,7 +61,9 @@ def _multiply(subscripts: str, tiles: _Tiles, x: Array, weights: Array) -> Array
 
 
 def _product(subscripts: str, a: Array, b: Array) -> Array:
-    return jnp.einsum(subscripts, a, b, precision=precision(a.dtype), preferred_element_type=at_least_float32(a.dtype))
+    return jnp.einsum(
+        subscripts, a, b, precision=linear_precision(a.dtype), preferred_element_type=at_least_float32(a.dtype)
+    )
 
 
 def _tiles(group_sizes: Array, rows: int) -> _Tiles:

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jax_ssm._core.call import Arrays
 from jax_ssm._core.dtypes import widest
+from jax_ssm._core.precision import precision_for
 from jax_ssm._core.sequences.xla import Chunk, scan_chunks
 from jax_ssm._ops.matrix_state import chunk_decays
 
@@ -23,8 +24,7 @@ def forward(*, B_bias: Array, C_bias: Array, D: Array, **arguments: Any) -> Arra
     tokens = {name: arguments.pop(name) for name in _TOKENS}
     (h, r, p), n, narrow = tokens["x"].shape[2:], B_bias.shape[2], tokens["x"].dtype
     dtype = widest(jnp.float32, *tokens.values(), B_bias, C_bias, D, arguments.get("state"))
-    precision = lax.Precision.DEFAULT if narrow.itemsize == 2 else lax.Precision.HIGHEST
-    einsum = functools.partial(jnp.einsum, precision=precision)
+    einsum = functools.partial(jnp.einsum, precision=precision_for(narrow))
 
     def step(state: Array, chunk: Chunk) -> tuple[Array, Array]:
         x, B, C, log_decay, dt, frequency, now, later = (chunk.tokens[name].astype(dtype) for name in _TOKENS)

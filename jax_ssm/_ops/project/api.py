@@ -14,8 +14,8 @@ from jax_ssm._core.call import Implementation, Op
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import widest
 from jax_ssm._core.primitive import run
+from jax_ssm._core.sharding import spans_devices
 from jax_ssm._ops.project import cuda, xla
-from jax_ssm._ops.project.products import spans_devices
 
 PROJECT = Op("project", xla.forward, cuda.forward)
 

@@ -16,9 +16,9 @@ from jax_ssm._core.call import Arrays, Implementation, Types
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import widest
 from jax_ssm._core.primitive import Operands
+from jax_ssm._core.sharding import spans_devices
 from jax_ssm._ops.project import cuda
 from jax_ssm._ops.project.api import Norm, Residual, check_settings, split_residual
-from jax_ssm._ops.project.products import spans_devices
 from jax_ssm._ops.project.xla import Settings, matrices
 
 

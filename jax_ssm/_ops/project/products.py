@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_ssm._core.sharding import mesh_of
+from jax_ssm._core.precision import linear_precision
+from jax_ssm._core.sharding import spans_devices
 
 _NARROW = 8  # with this many times more rows than columns, a matrix's product costs what it costs to read the input
 
@@ -29,17 +30,6 @@ def products(x: Array, kernels: Sequence[Array], dtype: np.dtype, copies: Sequen
     rest = lax.optimization_barrier(rest)
     found = dict(zip(wide + narrow, results + jnp.split(rest, ends[:-1], axis=-1), strict=True))
     return [found[i] for i in range(len(kernels))]
-
-
-def spans_devices(arrays: Sequence[Array]) -> bool:
-    mesh = mesh_of(map(jax.typeof, arrays))
-    return any(size > 1 for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
-
-
-def precision(dtype: np.dtype) -> lax.Precision | None:
-    """Float32 means float32, unless the user has set `jax.default_matmul_precision`."""
-    chosen = jax.config.jax_default_matmul_precision is not None  # type: ignore[attr-defined]
-    return None if chosen or dtype.itemsize < 4 else lax.Precision.HIGHEST
 
 
 def _apart(x: Array, kernels: Sequence[Array], dtype: np.dtype, copies: Sequence[Array]) -> list[Array]:
@@ -61,7 +51,7 @@ def _without_barrier(primals: tuple[list[Array]], tangents: tuple[list[Array]]) 
 
 def _product(x: Array, kernel: Array, dtype: np.dtype) -> Array:
     sharding = _product_sharding(x, kernel)
-    return jnp.dot(x, kernel, precision=precision(x.dtype), preferred_element_type=dtype, out_sharding=sharding)
+    return jnp.dot(x, kernel, precision=linear_precision(x.dtype), preferred_element_type=dtype, out_sharding=sharding)
 
 
 def _product_sharding(x: Array, kernel: Array) -> NamedSharding | None:

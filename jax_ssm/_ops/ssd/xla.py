@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 from jax_ssm._core.call import Arrays
 from jax_ssm._core.dtypes import widest
+from jax_ssm._core.precision import precision_for
 from jax_ssm._core.sequences.xla import Chunk, scan_chunks
 from jax_ssm._ops.matrix_state import chunk_decays
 from jax_ssm._ops.step_size import StepSize
@@ -42,7 +43,7 @@ def forward(
 ) -> Arrays:
     (b, t, h, p), (g, n) = x.shape, B.shape[2:]
     dtype = widest(jnp.float32, x, dt, A, B, C, D, z, dt_bias, options.get("state"))
-    precision = lax.Precision.DEFAULT if x.dtype.itemsize == 2 else lax.Precision.HIGHEST
+    precision = precision_for(x.dtype)
     # float16 is left wide, because a state can overflow it.
     narrow = dtype == jnp.float32 and x.dtype == B.dtype == C.dtype == jnp.bfloat16
     factor = x.dtype if narrow else dtype
