@@ -74,10 +74,11 @@ def tables(results: Results) -> str:
         header += ["our tokens/s"] * any("tokens_per_second" in row["times"][OURS] for row in rows.values())
         lines = [_cells(name, row, peers) for name, row in rows.items()]
         parts += [f"### {_TITLES.get(family, family)}", _markdown(header, lines, text_columns=1)]
-        if profiled := {name: row["times"][OURS] for name, row in rows.items() if "kinds" in row["times"][OURS]}:
-            parts.append(_profiles(profiled))
-        if served := {name: row["times"][OURS] for name, row in rows.items() if "latencies_ms" in row["times"][OURS]}:
-            parts.append(_latencies(served))
+        ours = {name: row["times"][OURS] for name, row in rows.items()}
+        if profiles := {name: _profile(entry) for name, entry in ours.items() if "kinds" in entry}:
+            parts.append(_breakdown("our kernels by kind", profiles, missing=_figure(0)))
+        if latencies := {name: _latencies(entry) for name, entry in ours.items() if "latencies_ms" in entry}:
+            parts.append(_breakdown("our latencies, ms", latencies, missing=""))
     entries = [entry for row in _measured(results).values() for entry in row["times"].items()]
     if versions := {(who, entry["version"]) for who, entry in entries if who != OURS}:
         listed = ", ".join(f"{who} ({version})" for who, version in sorted(versions))
@@ -131,26 +132,20 @@ def _times(row: dict[str, Any]) -> dict[str, float]:
     return {who: entry["us"] for who, entry in row["times"].items() if "us" in entry}
 
 
-def _profiles(figures: Rows) -> str:
-    kinds = list(dict.fromkeys(kind for each in figures.values() for kind in each["kinds"]))
-    lines = [
-        [
-            _case(name),
-            f"{each['compile_s']:.0f}" if "compile_s" in each else "",
-            *(_figure(each["kinds"].get(kind, 0)) for kind in kinds),
-        ]
-        for name, each in figures.items()
-    ]
-    return _markdown(["our kernels by kind", "tracing and compiling, s", *kinds], lines, text_columns=1)
+def _profile(entry: dict[str, Any]) -> dict[str, str]:
+    compiling = f"{entry['compile_s']:.0f}" if "compile_s" in entry else ""
+    return {"tracing and compiling, s": compiling} | {kind: _figure(us) for kind, us in entry["kinds"].items()}
 
 
-def _latencies(figures: Rows) -> str:
-    kinds = list(dict.fromkeys(kind for each in figures.values() for kind in each["latencies_ms"]))
-    lines = [
-        [_case(name), *(_figure(each["latencies_ms"][kind]) if kind in each["latencies_ms"] else "" for kind in kinds)]
-        for name, each in figures.items()
-    ]
-    return _markdown(["our latencies, ms", *kinds], lines, text_columns=1)
+def _latencies(entry: dict[str, Any]) -> dict[str, str]:
+    return {kind: _figure(ms) for kind, ms in entry["latencies_ms"].items()}
+
+
+def _breakdown(title: str, cells: dict[str, dict[str, str]], *, missing: str) -> str:
+    """A table with a column for each key that any row's cells have."""
+    columns = list(dict.fromkeys(column for each in cells.values() for column in each))
+    lines = [[_case(name), *(each.get(column, missing) for column in columns)] for name, each in cells.items()]
+    return _markdown([title, *columns], lines, text_columns=1)
 
 
 def _case(name: str) -> str:

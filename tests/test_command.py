@@ -1,6 +1,5 @@
 """`python -m jax_ssm`."""
 
-import json
 import os
 import re
 import shutil
@@ -18,6 +17,7 @@ from tokenizers import Tokenizer
 from jax_ssm import models
 from jax_ssm._command import checkpoint, main
 from jax_ssm._core import backend, extension
+from tests.checkpoints.folders import edit_json
 
 CHECKPOINT = Path(__file__).parent / "stored" / "checkpoint"
 
@@ -79,10 +79,6 @@ def folder(tmp_path):
     return Path(shutil.copytree(CHECKPOINT, tmp_path / "model"))
 
 
-def update_json(file, **values):
-    file.write_text(json.dumps(json.loads(file.read_bytes()) | values))
-
-
 def failure(capsys, *words):
     with pytest.raises(SystemExit, match="1"):
         main(["generate", *map(str, words)])
@@ -95,7 +91,7 @@ def test_chat_stops_at_the_end_token_of_the_tokenizer_and_at_that_of_the_config(
     end = next(character for character in whole[2:] if character not in whole[:2] + " <s>user: why?</s>a:")
     token = Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id(end)
     (folder / "chat_template.jinja").write_text("<s>user: {{ messages[0].content }}</s>a:")
-    update_json(folder / file, **{"eos_token": end} if file == "tokenizer_config.json" else {"eos_token_id": token})
+    edit_json(folder / file, **{"eos_token": end} if file == "tokenizer_config.json" else {"eos_token_id": token})
     main(["generate", str(folder), "why?", "--chat", "--max-new-tokens", "12"])
     length = whole.index(end) + (file == "generation_config.json")  # the tokenizer's is special, and has no text
     assert length < len(whole) - 1

@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerFast
 from jax_ssm._command.checkpoint import open_tokenizer
 from jax_ssm._core.checks import Arguments
 from jax_ssm.serving._text import Decoder, Encoder
+from tests.checkpoints.folders import edit_json
 
 CHECKPOINT = Path(__file__).parent / "stored" / "checkpoint"
 CHECK = Arguments("generate")
@@ -31,10 +32,6 @@ def tokens_of(folder, prompt, chat=False):
     tokenizer = open_tokenizer(CHECK, str(folder), None)
     tokens = Encoder(tokenizer).encode(CHECK, [{"role": "user", "content": prompt}] if chat else prompt)
     return "".join(tokenizer.convert_ids_to_tokens(tokens))
-
-
-def update_json(file, **values):
-    file.write_text(json.dumps(json.loads(file.read_bytes()) | values))
 
 
 def test_a_template_may_mark_the_assistants_text(folder):
@@ -72,14 +69,12 @@ def test_a_prompt_is_neither_cut_nor_padded(folder):
     tokenizer.enable_truncation(3)
     tokenizer.enable_padding(length=9, pad_token="<unk>")
     tokenizer.save(str(folder / "tokenizer.json"))
-    update_json(folder / "tokenizer_config.json", model_max_length=3)
+    edit_json(folder / "tokenizer_config.json", model_max_length=3)
     assert tokens_of(folder, "abcd") == "<s>▁abcd"
 
 
 def test_the_tokenizer_is_that_of_tokenizer_json_whatever_class_or_path_is_named(folder):
-    update_json(
-        folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer", tokenizer_file="/gone/tokenizer.json"
-    )
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer", tokenizer_file="/gone/tokenizer.json")
     assert tokens_of(folder, "A b") == "<s>▁a▁b"
 
 
@@ -93,7 +88,7 @@ def test_a_vocabulary_with_merges_serves_as_a_tokenizer(tmp_path):
 
 def test_a_tokenizers_own_code_is_never_run(folder):
     (folder / "own.py").write_text("raise SystemExit('this ran')")
-    update_json(folder / "tokenizer_config.json", tokenizer_class="Own", auto_map={"AutoTokenizer": ["own.Own", None]})
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="Own", auto_map={"AutoTokenizer": ["own.Own", None]})
     assert tokens_of(folder, "a") == "<s>▁a"
     (folder / "tokenizer.json").rename(folder / "tokenizer.model")
     with pytest.raises(ValueError, match=r"(?s)does not load.*custom code"):

@@ -6,13 +6,10 @@ import pytest
 
 from tests.delta.subject import CHUNKED_REFERENCE, OP, subject
 from tests.support.accuracy import assert_close, assert_matches, in_float64, normal, relative_error, with_gradients
+from tests.support.cases import on_gpu
 from tests.support.meshes import training
 
 pytestmark = pytest.mark.hopper
-
-
-def on_gpu(*values):
-    return pytest.param(*values, marks=pytest.mark.gpu)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import pytest
 import jax_ssm
 from tests.delta.subject import OP, SUBJECT, subject
 from tests.support.accuracy import assert_close, normal
+from tests.support.cases import on_gpu
 from tests.support.meshes import training
 
 HALVE = -math.log(2)
@@ -63,11 +64,6 @@ class UnitRule:
 
     def assert_near(self, got, want):
         np.testing.assert_allclose(np.ravel(got), want, rtol=1e-4 if self.dtype == "float32" else 1e-2)
-
-
-def on_gpu(*values):
-    """A case that is left to the GPU suite, to keep CI short."""
-    return pytest.param(*values, marks=pytest.mark.gpu)
 
 
 @pytest.fixture(params=[on_gpu(("float32", 1, 1)), ("bfloat16", 64, 128)], ids=lambda sizes: sizes[0])
