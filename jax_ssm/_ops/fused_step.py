@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jax_ssm._core.buffers import buffer_like
 from jax_ssm._core.call import Arrays, Implementation, Op, Types
 from jax_ssm._core.checks import Arguments
 from jax_ssm._core.dtypes import widest
@@ -161,7 +162,7 @@ def convolve(parts: str, conv_state: Array, **arguments: Any) -> tuple[list[Arra
 
 
 def call_mixer(handler: str, operands: Arrays, *, reverse: bool, **attributes: Any) -> Arrays:
-    return call_in_place(handler, operands, {"y": matrix_state.like(operands["x"])}, reverse=reverse, **attributes)
+    return call_in_place(handler, operands, {"y": buffer_like(operands["x"])}, reverse=reverse, **attributes)
 
 
 def call_layer(
@@ -181,7 +182,7 @@ def call_layer(
 
 def call_in_place(handler: str, operands: Arrays, results: Types, *, reverse: bool, **attributes: Any) -> Arrays:
     """The kernel always writes the states, since it updates them where they lie."""
-    states = {name: matrix_state.like(operands[name]) for name in _STATES if name in operands}
+    states = {name: buffer_like(operands[name]) for name in _STATES if name in operands}
     operands = kernel_operands(operands, reverse)
     return call_handler(handler, operands, {**results, **states}, in_place=_STATES, reverse=reverse, **attributes)
 

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_ssm._core.buffers import buffer_like
 from jax_ssm._core.call import Arrays, Types
 from jax_ssm._core.extension import call_handler
 from jax_ssm._core.sequences.cuda import kernel_operands, sequences_per_row
@@ -47,13 +47,9 @@ def padded(operands: Arrays, factors: Collection[str]) -> Arrays:
     }
 
 
-def like(x: Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype)
-
-
 def call_step(handler: str, wanted: Types, operands: Arrays, *, reverse: bool, **attributes: Any) -> Arrays:
     """Calls a token-by-token kernel, which always writes `y`."""
-    results = {"y": like(operands["x"]), "state": wanted.get("state")}
+    results = {"y": buffer_like(operands["x"]), "state": wanted.get("state")}
     operands = kernel_operands(operands, reverse)
     return call_handler(handler, operands, results, in_place=("state",), reverse=reverse, **attributes)
 

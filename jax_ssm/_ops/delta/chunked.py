@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_ssm._core.buffers import Buffers, buffer_like, floats
 from jax_ssm._core.call import Arrays, Types
 from jax_ssm._core.extension import call_handler
 from jax_ssm._core.sequences.cuda import chunks_per_row, kernel_operands, sequences_per_row
 from jax_ssm._ops.delta.xla import EPSILON
-from jax_ssm._ops.matrix_state import like, padded
+from jax_ssm._ops.matrix_state import padded
 
 TENSOR_CORE_OPERANDS = ("x", "q", "k", "d_y")
 
@@ -20,14 +21,15 @@ _FACTORS = (6, _CHUNK)
 _INVERSE = (36, 8, 8)
 _SUMS_OVER_P = frozenset({"d_q", "d_k", "d_beta", "d_log_decay"})
 
-Buffers = dict[str, jax.ShapeDtypeStruct | None]
-
 
 def forward(wanted: Types, *, scale: float, normalize: bool, reverse: bool, **operands: Array) -> Arrays:
     """`x`, `q` and `k` have one dtype."""
     attributes = _attributes(operands, scale, normalize, reverse)
     operands, _ = _near_unit_norm(padded(operands, TENSOR_CORE_OPERANDS), normalize)
-    buffers = _scratch(operands) | {"y": like(operands["x"]) if "y" in wanted else None, "state": wanted.get("state")}
+    buffers = _scratch(operands) | {
+        "y": buffer_like(operands["x"]) if "y" in wanted else None,
+        "state": wanted.get("state"),
+    }
     results = call_handler(
         "delta_forward", kernel_operands(operands, reverse), buffers, in_place=("state",), **attributes
     )
@@ -39,12 +41,12 @@ def backward(wanted: Types, *, scale: float, normalize: bool, reverse: bool, **o
     attributes = _attributes(operands, scale, normalize, reverse)
     operands, powers = _near_unit_norm(padded(operands, TENSOR_CORE_OPERANDS), normalize)
     x, k = operands["x"], operands["k"]
-    buffers = _scratch(operands) | {"d_x": like(x), "d_state": wanted.get("d_state")}
+    buffers = _scratch(operands) | {"d_x": buffer_like(x), "d_state": wanted.get("d_state")}
     if wanted.keys() & _SUMS_OVER_P:
         slices = (math.ceil(x.shape[3] / _CHUNK), math.ceil(k.shape[3] / _CHUNK))
         checkpoints = jax.ShapeDtypeStruct((*_chunk_heads(operands), *slices, _CHUNK, _CHUNK), x.dtype)
-        buffers |= {"states": checkpoints, "d_states": checkpoints, "residuals": like(x)}
-        buffers |= {"d_q": like(k), "d_k": like(k), "d_beta": like(operands["beta"])}
+        buffers |= {"states": checkpoints, "d_states": checkpoints, "residuals": buffer_like(x)}
+        buffers |= {"d_q": buffer_like(k), "d_k": buffer_like(k), "d_beta": buffer_like(operands["beta"])}
         buffers["d_log_decay"] = wanted.get("d_log_decay")
     results = call_handler("delta_backward", kernel_operands(operands, reverse), buffers, **attributes)
     for name, power in powers.items():
@@ -66,7 +68,7 @@ def _chunk_heads(operands: Arrays) -> tuple[int, int, int]:
 def _scratch(operands: Arrays) -> Buffers:
     x, offsets, chunk_heads = operands["x"], operands.get("offsets"), _chunk_heads(operands)
     return {
-        "factors": jax.ShapeDtypeStruct((*chunk_heads, *_FACTORS), jnp.float32),
+        "factors": floats(*chunk_heads, *_FACTORS),
         "inverses": jax.ShapeDtypeStruct((*chunk_heads, *_INVERSE), x.dtype),
         "queue": None if offsets is None else jax.ShapeDtypeStruct((x.shape[0], sequences_per_row(offsets)), jnp.int32),
     }

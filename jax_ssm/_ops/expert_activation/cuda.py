@@ -1,8 +1,8 @@
 """The operands of the kernels in `ffi/expert_activation`."""
 
-import jax
 from jax import Array
 
+from jax_ssm._core.buffers import buffer_like
 from jax_ssm._core.call import Arrays, Types
 from jax_ssm._core.extension import call_handler
 
@@ -12,7 +12,5 @@ def forward(wanted: Types, *, gated: bool, **operands: Array) -> Arrays:
 
 
 def backward(wanted: Types, *, gated: bool, **operands: Array) -> Arrays:
-    results = {
-        f"d_{name}": jax.ShapeDtypeStruct(operands[name].shape, operands[name].dtype) for name in ("x", "weights")
-    }
+    results = {f"d_{name}": buffer_like(operands[name]) for name in ("x", "weights")}
     return call_handler("expert_activation_backward", operands, results, gated=gated)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_ssm._core.buffers import buffer_like
 from jax_ssm._core.call import Arrays, Types
 from jax_ssm._core.extension import call_handler
 
@@ -19,7 +20,7 @@ def forward(
     """Returns `out` and the residuals: `saved_out`, and if it is wanted `statistics`, of shape (b, h, t, 2)."""
     operands = {"q": q, "k": k, "v": v, "key_range": key_range, "query_range": query_range}
     results = {
-        "out": jax.ShapeDtypeStruct(q.shape, q.dtype),
+        "out": buffer_like(q),
         "statistics": wanted.get("statistics"),
         "job_counter": jax.ShapeDtypeStruct((), jnp.int32),
     }

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_ssm._core.buffers import buffer_like
 from jax_ssm._core.call import Arrays, Types
 from jax_ssm._core.dtypes import widest
 from jax_ssm._core.extension import call_handler
@@ -20,14 +21,14 @@ def obstacle(width: int) -> str | None:
 
 def forward(wanted: Types, *, x: Array, z: Array, scale: Array, **attributes: Any) -> Arrays:
     rows = _as_rows(x=x, z=z)
-    like_x = jax.ShapeDtypeStruct(rows["x"].shape, rows["x"].dtype)
+    like_x = buffer_like(rows["x"])
     parts = count_parts(like_x.shape, most_rows=4)
     return call_handler("gated_norm_forward", rows | {"scale": scale}, {"y": like_x}, parts=parts, **attributes)
 
 
 def backward(wanted: Types, *, x: Array, z: Array, scale: Array, d_y: Array, **attributes: Any) -> Arrays:
     rows = _as_rows(x=x, z=z, d_y=d_y)
-    like_x = jax.ShapeDtypeStruct(rows["x"].shape, rows["x"].dtype)
+    like_x = buffer_like(rows["x"])
     partial_sums = jax.ShapeDtypeStruct(
         (x.shape[0], count_parts(like_x.shape, most_rows=32 if scale.shape[1] <= 2048 else 128), *scale.shape),
         jnp.float32,

@@ -8,17 +8,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from jax_ssm._core.buffers import Buffers, buffer_like, floats
 from jax_ssm._core.call import Arrays, Types
 from jax_ssm._core.extension import call_handler
 from jax_ssm._core.sequences.cuda import chunks_per_row, kernel_operands
-from jax_ssm._ops.matrix_state import in_one_dtype, like
+from jax_ssm._ops.matrix_state import in_one_dtype
 
 _MAX_RANK = 8
 _TILE, _PAIRS, _WARPS, _VECTOR = 64, 32, 4, 8
 _FACTORS = ("x", "B", "C", "B_bias", "C_bias", "d_y")
 _BY_HEAD = ("log_decay", "dt", "now", "later")
-
-Buffers = dict[str, jax.ShapeDtypeStruct]
 
 
 def obstacle(rank: int) -> str | None:
@@ -28,8 +27,8 @@ def obstacle(rank: int) -> str | None:
 def forward(wanted: Types, *, reverse: bool, **operands: Array) -> Arrays:
     operands = _prepared(operands, reverse)
     plan = _Plan.of(operands)
-    buffers = {"y": plan.partial_sums(), "state": plan.state()}
-    buffers = plan.scratch() | {name: buffers[name] for name in wanted}
+    outputs = {"y": plan.partial_sums(), "state": plan.state()}
+    buffers = plan.scratch() | {name: outputs[name] for name in wanted}
     results = call_handler("mamba3_scan_forward", operands, buffers, in_place=("state",), reverse=reverse)
     return _finished(results, wanted, {"y": 2})
 
@@ -41,15 +40,15 @@ def backward(wanted: Types, *, reverse: bool, **operands: Array) -> Arrays:
     heads, runs = (b, plan.chunks, h, slices), chunks_per_row(t, operands.get("offsets"), _TILE)
     buffers = plan.scratch() | {
         "checkpoints": _array(plan.dtype, *heads, plan.parts * plan.slices_at_once, _TILE, _TILE),
-        "slopes": _floats(*heads, plan.parts, 3 * _TILE + 2 * _WARPS),
-        "angle_slopes": _floats(*heads, plan.rotated_slices, _TILE + _WARPS, _PAIRS),
+        "slopes": floats(*heads, plan.parts, 3 * _TILE + 2 * _WARPS),
+        "angle_slopes": floats(*heads, plan.rotated_slices, _TILE + _WARPS, _PAIRS),
         **dict.fromkeys(("d_keys", "d_queries"), _array(plan.dtype, b, t, h, slices, r, plan.n)),
-        **dict.fromkeys(("d_B", "d_C"), like(operands["B"])),
-        **dict.fromkeys(("d_B_bias", "d_C_bias"), _floats(b, runs, slices, h, r, plan.n)),
-        **{f"d_{name}": _floats(b, t, h) for name in _BY_HEAD},
+        **dict.fromkeys(("d_B", "d_C"), buffer_like(operands["B"])),
+        **dict.fromkeys(("d_B_bias", "d_C_bias"), floats(b, runs, slices, h, r, plan.n)),
+        **{f"d_{name}": floats(b, t, h) for name in _BY_HEAD},
         "d_x": plan.partial_sums(),
-        "d_D": _floats(b, plan.chunks, h),
-        "d_frequency": _floats(b, t, math.ceil(h / _WARPS), plan.a),
+        "d_D": floats(b, plan.chunks, h),
+        "d_frequency": floats(b, t, math.ceil(h / _WARPS), plan.a),
     }
     if "d_state" in wanted:
         buffers["d_state"] = plan.state()
@@ -102,12 +101,12 @@ class _Plan:
         return _array(self.dtype, self.b, self.t, self.parts, self.h, self.r, self.p)
 
     def state(self) -> jax.ShapeDtypeStruct:
-        return _floats(*self.sequences, self.h, self.p, self.n)
+        return floats(*self.sequences, self.h, self.p, self.n)
 
     def scratch(self) -> Buffers:
         heads = self.b, self.chunks, self.h
         return {
-            "weights": _floats(*heads, 6, _TILE),
+            "weights": floats(*heads, 6, _TILE),
             "angles": _array(jnp.int32, *heads, self.rotated_slices, _TILE, _PAIRS // self.slices_at_once),
         }
 
@@ -132,7 +131,3 @@ def _finished(results: Arrays, wanted: Types, partial_axes: dict[str, int | tupl
 
 def _array(dtype: DTypeLike, *shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, dtype)
-
-
-def _floats(*shape: int) -> jax.ShapeDtypeStruct:
-    return _array(jnp.float32, *shape)

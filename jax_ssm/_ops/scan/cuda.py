@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_ssm._core.buffers import Buffers
 from jax_ssm._core.call import Arrays, Types
 from jax_ssm._core.extension import call_handler
 from jax_ssm._core.sequences.cuda import chunks_per_row, kernel_operands
@@ -139,7 +140,7 @@ class _Plan:
     def by_tile(self, *shape: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((self.b, self.t, self.tiles, *shape), jnp.float32)
 
-    def scratch(self, *, only_state: bool) -> dict[str, jax.ShapeDtypeStruct | None]:
+    def scratch(self, *, only_state: bool) -> Buffers:
         """The buffers that order the time splits, and that carry a state or its gradient from one to the next."""
         slices = self.by_time_split(self.d, _SLICE) if only_state or self.time_split_size < self.t else None
         warps = self.b * self.time_splits * self.tiles * _WARPS

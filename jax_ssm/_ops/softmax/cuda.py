@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_ssm._core.buffers import Buffers
 from jax_ssm._core.call import Arrays, Types
 from jax_ssm._core.extension import call_handler
 from jax_ssm._ops.softmax.xla import bias
@@ -52,7 +53,7 @@ def _pull_back(y: Array, d_y: Array, scale: float) -> Array:
     return call_handler("softmax_backward", {"y": y, "d_y": d_y}, _results("d_x", y), scale=scale)["d_x"]
 
 
-def _results(name: str, like: Array) -> dict[str, jax.ShapeDtypeStruct | None]:
+def _results(name: str, like: Array) -> Buffers:
     rows, width = math.prod(like.shape[:-1]), like.shape[-1]
     partials = None
     if rows <= _FEW_ROWS and width > _WIDE_ROW:

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_ssm._core.buffers import Buffers, buffer_like, floats
 from jax_ssm._core.call import Arrays, Types
 from jax_ssm._core.extension import call_handler
 from jax_ssm._core.sequences.cuda import chunks_per_row, kernel_operands, sequences_per_row
-from jax_ssm._ops.matrix_state import like, padded
+from jax_ssm._ops.matrix_state import padded
 from jax_ssm._ops.step_size import StepSize
 
 TENSOR_CORE_OPERANDS = ("x", "z", "B", "C", "d_y")
@@ -21,15 +22,13 @@ _MULTIPROCESSORS = 132  # work is divided as for an H100 on every card, since lo
 _SHORTEST_CHAINED = 16  # in chunks: on shorter rows, chaining blocks costs more than it saves
 _SUMS_OVER_P = frozenset({"d_dt", "d_A", "d_B", "d_C", "d_D", "d_dt_bias"})
 
-Buffers = dict[str, jax.ShapeDtypeStruct | None]
-
 
 def forward(wanted: Types, *, step_size: StepSize, reverse: bool, **operands: Array) -> Arrays:
     """`x`, `z`, `B` and `C` have one dtype."""
     plan = _Plan.of(operands)
     operands = padded(operands, TENSOR_CORE_OPERANDS)
     buffers = plan.chunk_scan_scratch() | {
-        "y": like(operands["x"]) if "y" in wanted else None,
+        "y": buffer_like(operands["x"]) if "y" in wanted else None,
         "state": wanted.get("state"),
     }
     results = call_handler(
@@ -46,7 +45,7 @@ def backward(wanted: Types, *, step_size: StepSize, reverse: bool, **operands: A
     """`x`, `z`, `B`, `C` and `d_y` have one dtype."""
     plan = _Plan.of(operands)
     operands = padded(operands, TENSOR_CORE_OPERANDS)
-    x = like(operands["x"])
+    x = buffer_like(operands["x"])
     buffers = plan.chunk_scan_scratch() | {"d_x": x if "d_x" in wanted else None, "d_state": wanted.get("d_state")}
     if "z" in operands:
         buffers |= {"d_z": x, "d_ungated": x}
@@ -121,17 +120,17 @@ class _Plan:
         return {**sizes, "reverse": reverse, **step_size._asdict()}
 
     def chunk_scan_scratch(self) -> Buffers:
-        buffers: Buffers = {"decays": _floats(self.b, self.chunks, self.h, 3, _CHUNK), "flags": _flags(0)}
+        buffers: Buffers = {"decays": floats(self.b, self.chunks, self.h, 3, _CHUNK), "flags": _flags(0)}
         cuts = (self.t - 1) // self.time_split_size
         fills_card = self.b * self.g * self.head_slices > _MULTIPROCESSORS
         if self.packed:
             buffers["queue"] = jax.ShapeDtypeStruct((self.b, cuts + self.sequences, 2), jnp.int32)
         if cuts:
             slots = (self.b, 2 * cuts if self.packed else cuts + 1, self.h)
-            buffers |= {"time_splits": _floats(*slots, self.p, self.n), "kept": _floats(*slots)}
+            buffers |= {"time_splits": floats(*slots, self.p, self.n), "kept": floats(*slots)}
         elif not self.packed and fills_card and self.chunks >= _SHORTEST_CHAINED:
             warps = (_MULTIPROCESSORS // 2, 8)
-            buffers |= {"chained_blocks": _floats(*warps, 16 * 2 * _CHUNK), "flags": _flags(math.prod(warps))}
+            buffers |= {"chained_blocks": floats(*warps, 16 * 2 * _CHUNK), "flags": _flags(math.prod(warps))}
         return buffers
 
 
@@ -148,13 +147,13 @@ def _gradient_buffers(plan: _Plan, operands: Arrays, skip: bool) -> Buffers:
     return {
         "states": checkpoints,
         "d_states": checkpoints,
-        "slopes": _floats(*heads, p_slices * parts, 2 * _CHUNK + 8),
+        "slopes": floats(*heads, p_slices * parts, 2 * _CHUNK + 8),
         "d_B": factor,
         "d_C": factor,
-        "d_dt": like(operands["dt"]),
-        "d_A": _floats(*A.shape) if A.ndim == 3 else _floats(*heads),
-        "d_dt_bias": _floats(*heads),
-        "d_D": _floats(plan.b, spans * span, plan.h, p if operands["D"].ndim == 2 else p_slices) if skip else None,
+        "d_dt": buffer_like(operands["dt"]),
+        "d_A": floats(*A.shape) if A.ndim == 3 else floats(*heads),
+        "d_dt_bias": floats(*heads),
+        "d_D": floats(plan.b, spans * span, plan.h, p if operands["D"].ndim == 2 else p_slices) if skip else None,
     }
 
 
@@ -164,7 +163,3 @@ def _waves(blocks: int) -> int:
 
 def _flags(count: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((1 + count,), jnp.int32)  # a counter comes first
-
-
-def _floats(*shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
