@@ -20,6 +20,9 @@ from jax_ssm.nn._initializers import draw, fan_in_uniform
 from jax_ssm.nn._mesh import MeshAxes, Role, check_under_mesh, parameter, place
 from jax_ssm.nn._projection import Projection
 
+# Paths within `Experts`. The last is what checkpoints call the routed experts.
+_WITHOUT_ADAPTERS = ("router", "router.kernel", "routed", "routed.in_kernel", "routed.out_kernel", "experts")
+
 
 class Adapter(nnx.Module):
     """`base_module(x) + scale · x @ lora_a @ lora_b`, with the attribute names of `nnx.LoRA`.
@@ -179,7 +182,7 @@ def _refuse_routed(check: Arguments, pattern: re.Pattern[str], sites: list[_Site
     """Refuses a pattern that names a router or routed experts. One for a whole layer or MLP just passes them by."""
     for site in sites:
         if isinstance(site.module, Experts) and not pattern.search(f"{site.path}."):
-            for path in ("router", "router.kernel", "routed", "routed.in_kernel", "routed.out_kernel"):
+            for path in _WITHOUT_ADAPTERS:
                 if any(path.partition(".")[0] in found[0] for found in pattern.finditer(f"{site.path}.{path}")):
                     check.fail(
                         f"targets is {pattern.pattern!r}, which names {site.path}.{path}, but routers and routed "

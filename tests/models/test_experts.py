@@ -8,8 +8,10 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 from jax_ssm import models
+from jax_ssm._core.checks import Arguments
 from jax_ssm.nn import MeshAxes
-from jax_ssm.serving import Engine, Sampling
+from jax_ssm.serving import Engine, Sampling, _sizing
+from jax_ssm.serving._weights import Weights
 from tests.models.families import for_the_fused_step, random_model, random_tokens
 from tests.support.accuracy import assert_close
 from tests.support.layers import randomize_adapters
@@ -126,9 +128,9 @@ def test_adapters_leave_routers_and_routed_experts_alone(tmp_path):
     assert_close(jax.tree.leaves((merged.layers[0].mlp.router, merged.layers[0].mlp.routed)), before, 0)
 
 
-@pytest.mark.parametrize("targets", ["router", "shared|routed", r"mlp\.routed\.in_kernel$"])
+@pytest.mark.parametrize("targets", ["router", "shared|routed", r"mlp\.routed\.in_kernel$", "out_proj|experts"])
 def test_adapters_for_them_are_refused(model, targets):
-    with pytest.raises(ValueError, match=r"names layers\.0\.mlp\.route.* cannot have adapters"):
+    with pytest.raises(ValueError, match=r"names layers\.0\.mlp\.(route|experts).* cannot have adapters"):
         models.add_lora(nnx.clone(model), rank=2, targets=targets, rngs=nnx.Rngs(0))
 
 
@@ -157,6 +159,14 @@ def test_an_engine_takes_new_weights_and_a_new_bias(mode, tmp_path):
         assert_greedy(model, [each.tokens for each in engine.generate(PROMPTS, Sampling(max_new_tokens=6, eos_id=()))])
         with pytest.raises(ValueError, match=r"another architecture: its layers\.1\.mlp\.rule"):
             engine.set_weights(random_model("lfm2_moe", {"num_key_value_heads": 2, "num_experts_per_tok": 3}))
+
+
+def test_a_call_of_the_engine_decodes_more_tokens_if_they_choose_few_experts(monkeypatch):
+    model = random_model("nemotron_h with experts", {"n_routed_experts": 400})
+    costs = _sizing._Costs(model, Weights(Arguments("Engine"), model))
+    costs.on_cpu = False
+    monkeypatch.setattr(_sizing, "_BYTES_A_CALL", 0.9 * costs.weights)
+    assert [costs.decoding_shape(rows).steps for rows in (1, 64, 1024)] == [_sizing.MOST_STEPS, 3, 1]
 
 
 @pytest.mark.gpu
