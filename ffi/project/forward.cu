@@ -222,6 +222,9 @@ __global__ void __launch_bounds__(32 * kMaxWarps) project_forward(const __grid_c
   };
   InputVector vector;
   if (!kStreams && !plan.pdl.starts_early) vector = first_vector();
+  if (!kStreams && plan.pdl.starts_early) {
+    InputVector::prefetch_scale(plan, begin + lane_id() * kInputVector, lane_id() * kInputVector < length);
+  }
   Producer<T, kColumns> producer(matrix, begin, length, first_column);
 #pragma unroll
   for (auto& tile : space.stages) producer.start_next(tile);

@@ -4,6 +4,7 @@
 #include "common/any_vector.cuh"
 #include "common/index.h"
 #include "common/math.cuh"
+#include "common/ptx/prefetch.cuh"
 #include "project/params.h"
 
 namespace jax_ssm::project {
@@ -26,6 +27,12 @@ struct InputVector {
     if (params.gate) vector.gate = AnyVector<kInputVector>::load(params.gate, flat(row, params.k, feature));
     if (params.scale) vector.scale = AnyVector<kInputVector>::load(params.scale, feature);
     return vector;
+  }
+
+  // A kernel that waits for its input calls this first, so that afterwards no load has to go past L2.
+  __device__ __forceinline__ static void prefetch_scale(const Params& params, int feature, bool present) {
+    const int size = params.scale.dtype == DType::kFloat32 ? 4 : 2;
+    if (present && params.scale) ptx::prefetch(static_cast<const char*>(params.scale.data) + flat(feature, size, 0));
   }
 
   // Writes x * silu(gate) * (offset + scale), and returns the sum of the squares before the scale.

@@ -16,7 +16,6 @@ namespace jax_ssm::project {
 namespace {
 
 constexpr int kRun = 2 * kTile;  // columns
-constexpr int kStages = 4;
 constexpr int kWarps = 8, kThreads = 32 * kWarps;
 constexpr int kFinished = kRun / 32;  // the columns that a thread finishes
 
@@ -84,7 +83,7 @@ class Producer {
 // Grid: a block for each multiprocessor. It always starts early where it can, since `project_prepare` comes before it.
 // Warps: all alike. Each has the sums of 32 rows and 32 columns, and all of them fill the stages.
 // Shared memory: the stages.
-template <typename T>
+template <typename T, int kStages>
 __global__ void __launch_bounds__(kThreads, 2) project_many_rows(const __grid_constant__ Plan plan) {
   auto* stages = reinterpret_cast<Stage<T>*>(shared_memory());
   const int begin = blockIdx.x * plan.steps_per_block;
@@ -200,10 +199,12 @@ void forward_many_rows(const Params& params, const Device& device) {
   prepare(params, {.starts_early = params.pdl.starts_early, .launches_dependents = device.hopper}, device);
   dispatch(params.prepared.dtype, [&]<typename T>(T) {
     if constexpr (sizeof(T) == 2) {
-      launch(project_many_rows<T>,
-             {.blocks = ceil_div(plan.runs.count * plan.steps_per_run, plan.steps_per_block),
+      // More stages let a second projection read more of its matrix while it waits for its input.
+      const bool deep = params.pdl.starts_early && device.shared_bytes >= 6 * static_cast<int>(sizeof(Stage<T>));
+      launch(deep ? project_many_rows<T, 6> : project_many_rows<T, 4>,
+             {.blocks = ceil_div(steps, plan.steps_per_block),
               .threads = kThreads,
-              .shared_bytes = kStages * sizeof(Stage<T>),
+              .shared_bytes = (deep ? 6 : 4) * static_cast<int>(sizeof(Stage<T>)),
               .starts_early = device.hopper,
               .leaves_room = true},
              device, plan);

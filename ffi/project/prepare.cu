@@ -24,7 +24,10 @@ __global__ void __launch_bounds__(kMaxThreads) project_prepare(const __grid_cons
   const int end = min(begin + plan.slice, plan.k), first = begin + threadIdx.x * kInputVector;
   const int step = blockDim.x * kInputVector;
   if (plan.pdl.launches_dependents) ptx::pdl_launch_dependents();
-  if (plan.pdl.starts_early) ptx::pdl_wait();
+  if (plan.pdl.starts_early) {
+    InputVector::prefetch_scale(plan, first, first < end);
+    ptx::pdl_wait();
+  }
 
   float values[kInputVector], factor = 1.f;
   const auto read = [&](int at, float* to) { return InputVector::load(plan, row, at, at < end).to(plan, to); };

@@ -33,7 +33,7 @@ from jax_ssm.nn._windows import Windows
 
 _PROJECTED = ("z", "x", "B", "C", "dt")
 _CONVOLVED = ("x", "B", "C")
-_FEWEST_ROWS_TO_DEFER = 4  # the states of fewer are little beside the weights
+_FEWEST_ROWS_TO_DEFER = 2  # one row's state is little beside the weights
 
 
 class Mamba2(RecurrentLayer):
