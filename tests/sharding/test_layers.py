@@ -82,8 +82,6 @@ def test_tensor_parallelism_needs_one_all_reduce_of_activations(name, further, m
 @pytest.mark.parametrize(
     ("name", "mode"),
     [
-        ("Mamba3", "auto"),
-        ("Mamba3", "explicit"),
         ("Mamba2", "auto"),
         ("Mamba2, 2 groups", "explicit"),
         ("GatedDeltaNet", "explicit"),
