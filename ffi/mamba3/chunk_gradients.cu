@@ -1,4 +1,4 @@
-// The second half of the backward pass, which visits the chunks from the last to the first. docs/kernels/mamba3.md
+// The backward pass's main kernel, which visits the chunks from the last to the first. docs/kernels/mamba3.md
 // describes it. Products between a chunk's rows are taken transposed: their rows write, and their columns read.
 #include "mamba3/job.cuh"
 
@@ -36,7 +36,7 @@ class ChunkGradients {
     Angles<T> whole[kSlices];
 #pragma unroll
     for (int s = 0; s < kSlices; ++s) whole[s] = job.rotates(s) ? *job.angles(rows, s, kRows - 1) : Angles<T>{};
-    job.template load<2>(raw, rows);
+    job.load(raw, rows);
     __syncthreads();
     job.fetch(memory.inputs, params.inputs, rows);
     job.fetch(memory.d_outputs, params.d_outputs, rows);
@@ -52,7 +52,7 @@ class ChunkGradients {
       if (job.rotates(s))
         for_each_pair([&](int j, int i) { d_state[s].pair(j, i) = rotated(d_state[s].pair(j, i), whole[s][j]); });
       store_warp_tile<kAsStored>(round_to<T>(d_state[s]), memory.d_state[s], warp_tile_row());
-      job.template finish<2>(raw[s], s);
+      job.finish(raw[s], s);
 #pragma unroll
       for (int side = 0; side < 2; ++side)
         store_warp_tile<kAsStored>(raw[s].factors[side], memory.factors[side][s], warp_tile_row());
@@ -204,7 +204,8 @@ class ChunkGradients {
       const float now = weights.now[row], later = weights.later[row];
       float2 score, d_product;
       const auto element = [&](int column, float float2::* e) {
-        const float any_decay = ptx::exp2((high.*e - weights.high[row]) + (low.*e - weights.low[row]));
+        float any_decay = ptx::exp2((high.*e - weights.high[row]) + (low.*e - weights.low[row]));
+        ptx::pin(any_decay);  // as in the scan's scores_of
         const float decay = column < unseen ? 0.f : any_decay, weight = column < own ? now : later;
         const float decayed = g.pair(j, i).*e * decay, d_score = d_scores.pair(j, i).*e;
         score.*e = decayed * weight, d_product.*e = d_score * (decay * weight);

@@ -6,8 +6,8 @@
 namespace jax_ssm::mamba3 {
 namespace {
 
-// A scan that starts from the call's state and writes nothing.
-Params params_of(const Call& call) {
+// What both passes share. The forward pass writes `saved`, and the backward pass reads it.
+Params params_of(const Call& call, Buffer (Call::*saved)(std::string_view) const) {
   const Buffer x = call.operand("x"), B = call.operand("B"), frequency = call.operand("frequency");
   return {.sequences = sequences_of(call),
           .extents = {.heads = x.dim(2),
@@ -30,13 +30,14 @@ Params params_of(const Call& call) {
           .inputs = x.vectors(),
           .factors = {B.vectors(), call.operand("C").vectors()},
           .biases = {call.operand("B_bias").vectors(), call.operand("C_bias").vectors()},
-          .weights = static_cast<Weights*>(call.result("weights").vectors()),
-          .angles = call.result("angles").vectors(),
-          .initial = {call.operand("state").vectors()}};
+          .weights = static_cast<Weights*>((call.*saved)("weights").vectors()),
+          .angles = (call.*saved)("angles").vectors(),
+          .checkpoints = (call.*saved)("checkpoints").vectors()};
 }
 
 void serve_forward(const Call& call) {
-  Params params = params_of(call);
+  Params params = params_of(call, &Call::result);
+  params.initial = {call.operand("state").vectors()};
   params.outputs = call.result("y").vectors();
   params.final = {call.result("state").vectors()};
   compute_weights(params, call.device);
@@ -45,11 +46,7 @@ void serve_forward(const Call& call) {
 }
 
 void serve_backward(const Call& call) {
-  Params params = params_of(call);
-  params.checkpoints = call.result("checkpoints").vectors();
-  compute_weights(params, call.device);
-  chunk_scan(params, call.device);
-
+  Params params = params_of(call, &Call::operand);
   params.initial = {call.operand("d_state").vectors()};
   params.final = {call.result("d_state").vectors()};
   params.outputs = call.result("d_x").vectors();

@@ -62,9 +62,9 @@ struct Params {
 
   Weights* weights;       // [chunk, h]
   void* angles;           // [chunk, h, rotated slice, row, pair], as Angle in chunk.cuh
+  void* checkpoints;      // [chunk, h, p slice, part, its slices]: the tiles of the state on entering each chunk
   Floats initial, final;  // float32 [sequence, h, p, n]: the state, or on the way back its gradient
   void* outputs;          // [token, part, h, rank, p]: y, or on the way back d_x
-  void* checkpoints;      // [chunk, h, p slice, part, its slices]: the tiles of the state on entering each chunk
 
   const void* d_outputs;                        // as `inputs`
   Slopes* slopes;                               // [chunk, h, p slice, part]
@@ -84,7 +84,7 @@ struct Params {
 // Fills `weights` and `angles`.
 void compute_weights(const Params& params, const Device& device);
 
-// Writes `outputs` or, if those are null, `checkpoints`. Also `final`. It skips what is null.
+// Writes `outputs`, `checkpoints` and `final`, unless they are null.
 void chunk_scan(const Params& params, const Device& device);
 
 // Writes `outputs`, `final`, both kinds of slopes and `d_factors_by_head`.

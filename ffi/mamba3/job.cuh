@@ -89,8 +89,7 @@ class Job {
   }
 
   __device__ __forceinline__ const Angles<T>* angles(const LaneRows& rows, int s, int row) const {
-    const int64_t first = (rows.record * extents.rotated_slices + slice(s)) * kRows + row;
-    return static_cast<const Angles<T>*>(params.angles) + first * 4 + lane_id() % 4;
+    return angle_row(rows, s, row) + lane_id() % 4;
   }
 
   // Starts to copy the chunk's rows of an array like x. What does not exist becomes zero.
@@ -126,8 +125,14 @@ class Job {
                     reinterpret_cast<const uint4*>(params.weights + rows.record) + threadIdx.x);
   }
 
-  // Loads B, and C too if `kSides` is 2.
-  template <int kSides>
+  // The block's last threads copy these, since the first ones copy the weights.
+  __device__ __forceinline__ void fetch_last_angles(Angles<T> (&target)[kSlices][4], const LaneRows& rows) const {
+    constexpr int kVectors = sizeof(target[0]) / sizeof(uint4);
+    const int i = kWarpgroup - 1 - threadIdx.x, s = i / kVectors;
+    const uint4* source = reinterpret_cast<const uint4*>(angle_row(rows, s, kRows - 1)) + i % kVectors;
+    if (s < kSlices && rotates(s)) ptx::copy_async(reinterpret_cast<uint4*>(target) + i, source);
+  }
+
   __device__ __forceinline__ void load(RawFactors<T> (&raw)[kSlices], const LaneRows& rows) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -135,18 +140,17 @@ class Job {
 #pragma unroll
       for (int s = 0; s < kSlices; ++s) {
 #pragma unroll
-        for (int side = 0; side < kSides; ++side) load_row(raw[s].factors[side], params.factors[side], first, s, i);
+        for (int side = 0; side < 2; ++side) load_row(raw[s].factors[side], params.factors[side], first, s, i);
         raw[s].angles[i] = rotates(s) ? *angles(rows, s, lane_row(i)) : Angles<T>{};
       }
     }
   }
 
   // Adds the biases and rotates, which turns B into keys and C into queries.
-  template <int kSides>
   __device__ __forceinline__ void finish(RawFactors<T>& raw, int s) const {
-    WarpTile<T> biases[kSides];
+    WarpTile<T> biases[2];
 #pragma unroll
-    for (int k = 0; k < 2 * kSides; ++k) {
+    for (int k = 0; k < 4; ++k) {
       const int64_t first = (int64_t{head} * extents.rank + ranks[k % 2]) * extents.n;
       load_row(biases[k / 2], params.biases[k / 2], first, s, k % 2);
     }
@@ -154,7 +158,7 @@ class Job {
       for_each_pair([&](int j, int i) {
         const float2 by = raw.angles[i][j];
 #pragma unroll
-        for (int side = 0; side < kSides; ++side) {
+        for (int side = 0; side < 2; ++side) {
           const float2 own = unpack<T>(raw.factors[side].pair(j, i)), bias = unpack<T>(biases[side].pair(j, i));
           raw.factors[side].pair(j, i) = pack<T>(rotated({own.x + bias.x, own.y + bias.y}, by));
         }
@@ -162,7 +166,7 @@ class Job {
     } else {
       for_each_pair([&](int j, int i) {
 #pragma unroll
-        for (int side = 0; side < kSides; ++side)
+        for (int side = 0; side < 2; ++side)
           raw.factors[side].pair(j, i) = add_pairs<T>(raw.factors[side].pair(j, i), biases[side].pair(j, i));
       });
     }
@@ -213,6 +217,11 @@ class Job {
 
  private:
   __device__ __forceinline__ int channels() const { return extents.p - p_slice * kTile; }
+
+  __device__ __forceinline__ const Angles<T>* angle_row(const LaneRows& rows, int s, int row) const {
+    const int64_t first = (rows.record * extents.rotated_slices + slice(s)) * kRows + row;
+    return static_cast<const Angles<T>*>(params.angles) + first * 4;
+  }
 
   __device__ __forceinline__ const T* input_row(const void* array, const LaneRows& rows, int i) const {
     const int64_t row = (int64_t{rows.tokens[i]} * extents.heads + head) * extents.rank + ranks[i];

@@ -29,22 +29,26 @@ struct StepParams : StateParams {
   }
 };
 
-// A block's shared memory. Its vectors are in the order of the state's features.
+// A block's shared memory. Its vectors are in the order of the state's features. Zeros pad them to `width`, which is
+// all the columns of a thread group.
 struct StepMemory {
+  int width;
   float4* mimo;                    // [rank, p]: of x, z and the output
+  float *before, *keys, *queries;  // [rank, width]: with their biases, the last token's B, and this one's B and C
+  float *own, *other;              // [width]: the decay and the rotation, for StatePart::mix_pairs
   float* last;                     // [rank, n]: the last B after its norm
-  float *before, *keys, *queries;  // [rank, n]: with their biases, the B of the token before, and this one's B and C
-  float *own, *other;              // [n]: the decay and the rotation, for StatePart::mix_pairs
 
   static int bytes(const StepParams& params) {
-    return sizeof(float) * (params.rank * (4 * params.n + 4 * params.p) + 2 * params.n);
+    const int width = kStateColumns << params.thread_group_bits;
+    return sizeof(float) * (params.rank * (4 * params.p + 3 * width + params.n) + 2 * width);
   }
 
-  __device__ __forceinline__ explicit StepMemory(const StepParams& params) {
-    const int size = params.rank * params.n;
+  __device__ __forceinline__ explicit StepMemory(const StepParams& params)
+      : width(kStateColumns << params.thread_group_bits) {
+    const int size = params.rank * width;
     mimo = reinterpret_cast<float4*>(shared_memory());
-    last = reinterpret_cast<float*>(mimo + params.rank * params.p);
-    before = last + size, keys = before + size, queries = keys + size, own = queries + size, other = own + params.n;
+    before = reinterpret_cast<float*>(mimo + params.rank * params.p);
+    keys = before + size, queries = keys + size, own = queries + size, other = own + width, last = other + width;
   }
 };
 
@@ -100,19 +104,21 @@ __device__ __forceinline__ void load_factor(const StepParams& params, const Step
     }
   }
   const float inverse = rsqrtf(__fdividef(warp_sum(squares), params.n) + params.epsilon);
-  const auto own = [&](float* vectors) { return reinterpret_cast<float2*>(vectors + r * params.n) + lane; };
-  float2 *last = own(memory.last), *before = own(memory.before), *factor = own(side ? memory.queries : memory.keys);
+  const auto own = [&](float* vectors, int stride) { return reinterpret_cast<float2*>(vectors + r * stride) + lane; };
+  float2 *last = own(memory.last, params.n), *before = own(memory.before, memory.width);
+  float2* factor = own(side ? memory.queries : memory.keys, memory.width);
 #pragma unroll
   for (int k = 0; k < kLanePairs; ++k) {
-    if (32 * k + lane >= pairs) break;
+    if (2 * (32 * k + lane) >= memory.width) break;
+    const bool exists = 32 * k + lane < pairs;
     const auto biased = [&](float2 pair) { return float2{pair.x + biases[k][0], pair.y + biases[k][1]}; };
     const float2 normalized = {scaled[k][0] * inverse, scaled[k][1] * inverse};
-    if (side == 0) {
-      before[32 * k] = biased(last[32 * k]);
-      last[32 * k] = {Element<T>::rounded(params.previous, normalized.x),
-                      Element<T>::rounded(params.previous, normalized.y)};
-    }
-    factor[32 * k] = biased(normalized);
+    factor[32 * k] = exists ? biased(normalized) : float2{};
+    if (side > 0) continue;
+    before[32 * k] = exists ? biased(last[32 * k]) : float2{};
+    if (!exists) continue;
+    last[32 * k] = {Element<T>::rounded(params.previous, normalized.x),
+                    Element<T>::rounded(params.previous, normalized.y)};
   }
 }
 
@@ -141,7 +147,7 @@ __device__ __forceinline__ Trapezoid load_token(const StepParams& params, const 
 
   const float delta = softplus(dt.value(params.dt) + dt_bias);
 #pragma unroll 1
-  for (int pair = last_first; 2 * pair < params.n; angle = angle_of(pair += blockDim.x)) {
+  for (int pair = last_first; 2 * pair < memory.width; angle = angle_of(pair += blockDim.x)) {
     const float raw = A.value(params.A), rate = raw < 0.f ? 1.f / (1.f - raw) : 1.f + raw;
     const float decay = ptx::exp2(-kLog2E * delta * (rate < params.min_rate ? params.min_rate : rate));
     float sine, cosine;
@@ -158,28 +164,30 @@ __device__ __forceinline__ Trapezoid load_token(const StepParams& params, const 
 template <typename S>
 __device__ __forceinline__ float advance(const StepParams& params, const StepMemory& memory, StatePart<S>& state,
                                          Trapezoid weights, bool fresh, float last_x, float x, float z, float D) {
+  constexpr int kPiece = StatePart<S>::kPiece;
+  const int first = thread_group_lane(params.thread_group_bits) * kPiece, apart = kPiece << params.thread_group_bits;
   float vectors[2][kStateColumns];
-  const auto columns = [&](float* shared, int which = 0) {
-    Columns<float, StatePart<S>::kPiece> loaded;
-    loaded.load({shared}, 0, 1, params.n, params.thread_group_bits);
-    loaded.to(vectors[which]);
+  const auto columns = [&](const float* shared, int which = 0) {
+#pragma unroll
+    for (int i = 0; i < kStateColumns / kPiece; ++i)
+      Vector<float, kPiece>::load(shared + i * apart).to(vectors[which] + i * kPiece);
     return vectors[which];
   };
-  const float4* mimo = memory.mimo + min(state.own_row(), params.p - 1);
+  // Calls f(this thread's columns of a rank's vector, that rank's weights).
+  const auto each_rank = [&](const float* vector, auto f) {
+    const float4* mimo = memory.mimo + min(state.own_row(), params.p - 1);
+    vector += first;
 #pragma unroll 1
-  for (int r = 0; r < params.rank; ++r)
-    state.update(1.f, weights.before * last_x * mimo[r * params.p].x, columns(memory.before + r * params.n));
-  state.mix_pairs(columns(memory.own), columns(memory.other, 1));
+    for (int r = params.rank; r > 0; --r, vector += memory.width, mimo += params.p) f(columns(vector), *mimo);
+  };
+  each_rank(memory.before,
+            [&](const float* B, float4 mimo) { state.update(1.f, weights.before * last_x * mimo.x, B); });
+  state.mix_pairs(columns(memory.own + first), columns(memory.other + first, 1));
   if (fresh) state.clear();
-#pragma unroll 1
-  for (int r = 0; r < params.rank; ++r)
-    state.update(1.f, weights.now * x * mimo[r * params.p].x, columns(memory.keys + r * params.n));
+  each_rank(memory.keys, [&](const float* B, float4 mimo) { state.update(1.f, weights.now * x * mimo.x, B); });
   float y = 0.f;
-#pragma unroll 1
-  for (int r = 0; r < params.rank; ++r) {
-    const float4 own = mimo[r * params.p];
-    y += (state.dot(columns(memory.queries + r * params.n)) + D * x * own.x) * silu(z * own.y) * own.z;
-  }
+  each_rank(memory.queries,
+            [&](const float* C, float4 mimo) { y += (state.dot(C) + D * x * mimo.x) * silu(z * mimo.y) * mimo.z; });
   return y;
 }
 
@@ -188,8 +196,8 @@ __device__ __forceinline__ float advance(const StepParams& params, const StepMem
 //   keeps four rows of the state in registers.
 // Shared memory: StepMemory.
 //
-// `T` is the type of the tokens and of `previous`, and `S` that of the state. With `kOneToken`, the state takes no
-// registers while B and C are loaded.
+// `T` is the type of the tokens and of `previous`, and `S` that of the state. With `kOneToken`, B and C are
+// loaded once for all passes, and before the state takes any registers.
 template <typename T, typename S, bool kOneToken>
 __global__ void __launch_bounds__(kMaxThreads, kOneToken ? 4 : 2)
     mamba3_step(const __grid_constant__ StepParams params) {
@@ -199,22 +207,33 @@ __global__ void __launch_bounds__(kMaxThreads, kOneToken ? 4 : 2)
   const Sequence sequence = params.sequence(sequences, index);
   const int pass_rows = (blockDim.x >> params.thread_group_bits) * kStateRows;
 
+  const float D = params.D[head];
+  StatePart<S>(params, head, 0).prefetch(sequence);
+  Trapezoid weights = {};
+  if constexpr (kOneToken) {
+    load_head<T>(params, memory, sequence, head);
+    if (sequence.length > 0) weights = load_token<T>(params, memory, sequence.token(0), head);
+  }
+
 #pragma unroll 1
   for (int first_row = 0; first_row < params.p; first_row += pass_rows) {
     StatePart<S> state(params, head, first_row);
-    state.prefetch(sequence);
+    const auto stored = state.fetch(sequence);
     const int row = state.own_row();
     const bool has_row = row < params.p, reads = has_row && sequence.read >= 0;
     const auto kept_x = Element<T>::load(params.previous, params.kept(sequence.read, head) + row, reads);
-    const float D = params.D[head];
-    if (first_row > 0) __syncthreads();
-    load_head<T>(params, memory, sequence, head);
+    if (first_row + pass_rows < params.p) StatePart<S>(params, head, first_row + pass_rows).prefetch(sequence);
+    if constexpr (!kOneToken) {
+      __syncthreads();
+      load_head<T>(params, memory, sequence, head);
+    }
     float last_x = reads ? kept_x.value(params.previous) : sequence.blank();
 
     // Every pass starts from the last B, so only the last pass may replace it.
     const auto store = [&](int slot) {
       state.store(slot);
       if (slot < 0) return;
+      __syncwarp();  // the other lanes of the thread group have read `last_x`
       if (state.writes_output()) Element<T>::store(params.previous, params.kept(slot, head) + row, last_x);
       if (first_row + pass_rows < params.p) return;
 #pragma unroll 1
@@ -226,14 +245,13 @@ __global__ void __launch_bounds__(kMaxThreads, kOneToken ? 4 : 2)
     };
 
     int slot = sequence.write;
-    if (!kOneToken || sequence.length == 0) state.start(state.fetch(sequence));
+    state.start(stored);
 #pragma unroll 1
     for (int position = 0; position < sequence.length; ++position) {
       const int token = sequence.token(position);
       const auto raw_x = Element<T>::load(params.x, params.place(token, head, row), has_row);
       const auto raw_z = Element<T>::load(params.z, params.place(token, head, row), has_row);
-      const Trapezoid weights = load_token<T>(params, memory, token, head);
-      if (kOneToken) state.start(state.fetch(sequence));
+      if constexpr (!kOneToken) weights = load_token<T>(params, memory, token, head);
       const float x = raw_x.value(params.x), z = raw_z.value(params.z);
       const float y = advance(params, memory, state, weights, sequence.fresh(position), last_x, x, z, D);
       last_x = x;
@@ -268,10 +286,12 @@ void serve_step(const Call& call) {
                              {weight("mimo_x"), weight("mimo_z"), weight("mimo_out")},
                              call.result("conv_state").floats()};
   const int lanes = ceil_div(params.p, kStateRows) << params.thread_group_bits;
-  const Grid grid = {int64_t{params.sequences.count()} * params.heads, std::min(32 * ceil_div(lanes, 32), kMaxThreads),
-                     StepMemory::bytes(params)};
-  if (params.sequences.offsets) clear_padding(params.sequences, call.result("y"), call.device);
+  const int64_t blocks = int64_t{params.sequences.count()} * params.heads;
   const bool usual = params.sequences.steps() != Steps::kAny && params.previous.dtype == params.x.dtype;
+  // Fewer warps repeat less of a block's work, which counts once the blocks fill the card.
+  const int most = usual && blocks > 4 * call.device.multiprocessors ? kMaxThreads / 2 : kMaxThreads;
+  const Grid grid = {blocks, std::min(32 * ceil_div(lanes, 32), most), StepMemory::bytes(params)};
+  if (params.sequences.offsets) clear_padding(params.sequences, call.result("y"), call.device);
   dispatch_state(params, [&]<typename S>(S*) {
     dispatch(params.x.dtype, [&]<typename T>(T) {
       auto kernel = mamba3_step<void, std::conditional_t<std::is_same_v<S, float>, float, void>, false>;

@@ -1,4 +1,6 @@
 // Turns each token's decay, weights and frequencies into its chunk's Weights and angles, and their gradients back.
+#include "common/index.h"
+#include "common/ptx/prefetch.cuh"
 #include "mamba3/chunk.cuh"
 
 namespace jax_ssm::mamba3 {
@@ -6,6 +8,7 @@ namespace {
 
 constexpr float kForgetAll = -4096.f;  // the log-decay of a reset, in base 2
 constexpr float kUnderflow = -126.f;
+constexpr int kPadded = kPairs + 4;  // floats in a table's row, so that lanes can read down it without bank conflicts
 
 __host__ __device__ int head_blocks(const Extents& extents) { return ceil_div(extents.heads, kWarps); }
 
@@ -14,7 +17,7 @@ struct ChunkRows {
   struct Shared {
     int tokens[kRows];  // -1 in a row that holds none
     bool leads[kRows];  // whether it is its token's first row, which has the decay and the rotation
-    bool fresh[kRows];  // whether the state is cleared before it
+    uint32_t fresh[2];  // a bit for each: whether the state is cleared before it
   };
 
   __device__ __forceinline__ ChunkRows(const Params& params, Shared& rows) {
@@ -32,14 +35,19 @@ struct ChunkRows {
       const bool real = !unused && place < extents.places && position < sequence.length;
       rows.tokens[row] = real ? sequence.token(position) : -1;
       rows.leads[row] = real && row == place * extents.rank;
-      rows.fresh[row] = rows.leads[row] && sequence.fresh(position);
+      const uint32_t bits = __ballot_sync(~0u, rows.leads[row] && sequence.fresh(position));
+      if (lane_id() == 0) rows.fresh[warp] = bits;
     }
     __syncthreads();
+    fresh = uint64_t{rows.fresh[1]} << 32 | rows.fresh[0];
   }
+
+  __device__ __forceinline__ bool is_fresh(int row) const { return fresh >> row & 1; }
 
   const int warp = threadIdx.x / 32;
   bool unused, exists;  // the second of the head
   int head_block, head;
+  uint64_t fresh;
   int64_t record;  // the index in arrays that start [chunk, h]
 };
 
@@ -47,13 +55,13 @@ struct ChunkRows {
 template <int kStride>
 __device__ __forceinline__ void load_frequencies(float (&table)[kRows][kStride], const Params& params,
                                                  const ChunkRows::Shared& rows, int slice) {
-  const int pair = slice * kPairs + pair_at(lane_id());
+  const int pair = slice * kPairs + pair_at(lane_id()), angles = params.extents.angles;
   float values[kRows / kWarps];
 #pragma unroll
   for (int i = 0; i < kRows / kWarps; ++i) {
     const int row = i * kWarps + threadIdx.x / 32;
-    const bool present = rows.leads[row] && pair < params.extents.angles;
-    values[i] = present ? params.frequency[int64_t{rows.tokens[row]} * params.extents.angles + pair] : 0.f;
+    const float value = params.frequency[flat(max(rows.tokens[row], 0), angles, min(pair, angles - 1))];
+    values[i] = rows.leads[row] && pair < angles ? value : 0.f;
   }
   __syncthreads();
 #pragma unroll
@@ -67,7 +75,8 @@ __device__ __forceinline__ void load_frequencies(float (&table)[kRows][kStride],
 template <typename Fraction>
 __global__ void __launch_bounds__(32 * kWarps) mamba3_weights(const __grid_constant__ Params params) {
   __shared__ ChunkRows::Shared rows;
-  __shared__ float frequencies[kRows][kPairs], steps[kWarps][kRows];
+  __shared__ float frequencies[kRows][kPairs];
+  __shared__ __align__(16) float steps[kWarps][kRows];
   const ChunkRows chunk(params, rows);
   if (chunk.unused) return;
 
@@ -81,7 +90,7 @@ __global__ void __launch_bounds__(32 * kWarps) mamba3_weights(const __grid_const
     const float bits = real ? params.log_decay[at] * kLog2E : 0.f;
     now[e] = real ? params.now[at] : 0.f, later[e] = real ? params.later[at] : 0.f;
     steps[chunk.warp][row] = real ? params.dt[at] / kTurn : 0.f;
-    levels[e] = level += !rows.leads[row] ? 0.f : rows.fresh[row] || bits < kForgetAll ? kForgetAll : bits;
+    levels[e] = level += !rows.leads[row] ? 0.f : chunk.is_fresh(row) || bits < kForgetAll ? kForgetAll : bits;
   }
 
   float poison = 0.f;  // NaN if an angle is not finite, which fixed point cannot say
@@ -93,11 +102,11 @@ __global__ void __launch_bounds__(32 * kWarps) mamba3_weights(const __grid_const
     constexpr int kDropped = 32 - 8 * sizeof(Fraction);
     constexpr uint32_t kHalf = (1u << kDropped) / 2;
     uint32_t sum = kHalf;
-#pragma unroll 16
+#pragma unroll
     for (int row = 0; row < kRows; ++row) {
       const float turns = steps[chunk.warp][row] * frequencies[row][lane_id()];
       poison = fmaf(turns, 0.f, poison);
-      sum = rows.fresh[row] ? kHalf : sum + __float2int_rn((turns - rintf(turns)) * 0x1p32f);
+      sum = chunk.is_fresh(row) ? kHalf : sum + __float2int_rn((turns - rintf(turns)) * 0x1p32f);
       angles[row * kPairs] = static_cast<Fraction>(sum >> kDropped);
     }
   }
@@ -118,22 +127,30 @@ __global__ void __launch_bounds__(32 * kWarps) mamba3_weights(const __grid_const
   }
 }
 
-// Replaces each row's gradient of a running sum by that of its own term: the sum over the rest of its segment.
-template <int kStride>
-__device__ __forceinline__ void sum_from_end(float (&table)[kRows][kStride], int column, float end,
-                                             const ChunkRows::Shared& rows) {
-#pragma unroll 16
-  for (int row = kRows - 1; row >= 0; --row)
-    table[row][column] = end = rows.fresh[row] ? 0.f : end + table[row][column];
+// The gradients of the log-decays in rows 2 * lane and the next, from those of their running sums. Each is the sum over
+// the rest of its segment, and over `end` if that segment reaches the chunk's end.
+__device__ __forceinline__ float2 sums_from_end(const ChunkRows& chunk, float2 levels, float end) {
+  const int lane = lane_id();
+  const uint64_t fresh = chunk.fresh >> 2 * lane;
+  if (lane == 31) levels.y += end;
+  float sum = fresh & 1 ? 0.f : levels.x + (fresh & 2 ? 0.f : levels.y);
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    const float after = __shfl_down_sync(~0u, sum, step);
+    if (lane + step < 32 && (fresh & ((uint64_t{1} << 2 * step) - 1)) == 0) sum += after;
+  }
+  const float after = __shfl_down_sync(~0u, sum, 1);
+  return {sum, fresh & 2 ? 0.f : levels.y + (lane < 31 ? after : 0.f)};
 }
 
 // Grid: a block for each chunk and four heads.
-// Warps: one for each head. It adds up the head's slopes in a table, sums them down its columns, and then along its
-//   rows. The block sums the gradients of the frequencies over its heads.
-// Shared memory: those tables, with a column for each pair and a last one for the decays.
-__global__ void __launch_bounds__(32 * kWarps) mamba3_weight_gradients(const __grid_constant__ Params params) {
+// Warps: one for each head. For the Slopes a lane has two rows. For the angles it has a pair, and sums up the rows into
+//   a table. The warp then sums along the table's rows for dt, and the block over its heads for the frequencies.
+// Shared memory: those tables, and the rows' tokens, step sizes and frequencies.
+__global__ void __launch_bounds__(32 * kWarps, 4) mamba3_weight_gradients(const __grid_constant__ Params params) {
   __shared__ ChunkRows::Shared rows;
-  __shared__ float tables[kWarps][kRows][kPairs + 1], frequencies[kRows][kPairs + 1], steps[kWarps][kRows];
+  __shared__ __align__(16) float tables[kWarps][kRows][kPadded], frequencies[kRows][kPadded];
+  __shared__ __align__(16) float steps[kRows][kWarps];
   const ChunkRows chunk(params, rows);
   const Extents& extents = params.extents;
   const int lane = lane_id(), pieces = extents.p_slices * extents.parts;
@@ -141,79 +158,96 @@ __global__ void __launch_bounds__(32 * kWarps) mamba3_weight_gradients(const __g
     if (chunk.exists && lane == 0) params.d_skip[chunk.record] = 0.f;
     return;
   }
+  const AngleSlopes* angle_slopes = params.angle_slopes + chunk.record * extents.p_slices * extents.rotated_slices;
+  if (lane == 0) ptx::prefetch_bulk(angle_slopes, sizeof(AngleSlopes));
   auto& table = tables[chunk.warp];
   const auto at = [&](int row) { return int64_t{rows.tokens[row]} * extents.heads + chunk.head; };
 
   // The decays, the inputs' weights and D.
-  const Slopes* slopes = params.slopes + chunk.record * pieces;
-  float end = 0.f, d_skip = 0.f, level[2] = {}, d_now[2] = {}, d_later[2] = {}, d_dt[2] = {};
-  for (int piece = 0; piece < pieces; ++piece) {
-    end += slopes[piece].end[lane % kWarps];
-    if (piece % extents.parts == 0) d_skip += slopes[piece].skip[lane % kWarps];
-#pragma unroll
-    for (int e = 0; e < 2; ++e) {
-      const int row = 32 * e + lane;
-      level[e] += slopes[piece].level[row];
-      for (int r = 0; r < extents.rank && rows.leads[row]; ++r)
-        d_now[e] += slopes[piece].now[row + r], d_later[e] += slopes[piece].later[row + r];
-    }
-  }
-  float log_decay[2];
+  float log_decay[2], step[2];
 #pragma unroll
   for (int e = 0; e < 2; ++e) {
-    const int row = 32 * e + lane;
-    table[row][kPairs] = level[e];
+    const int row = 2 * lane + e;
     log_decay[e] = rows.leads[row] ? params.log_decay[at(row)] : 0.f;
-    steps[chunk.warp][row] = rows.leads[row] ? params.dt[at(row)] : 0.f;
+    step[e] = rows.leads[row] && chunk.exists ? params.dt[at(row)] : 0.f;
   }
-  end = warp_sum(end, kWarps), d_skip = warp_sum(d_skip, kWarps);
+  float end = 0.f, d_skip = 0.f, level[2] = {}, now[2] = {}, later[2] = {};
+#pragma unroll 1
+  for (int piece = 0; piece < pieces; ++piece) {
+    const Slopes& slopes = params.slopes[chunk.record * pieces + piece];
+    const float skip = slopes.skip[lane % kWarps];
+    end += slopes.end[lane % kWarps], d_skip += piece % extents.parts == 0 ? skip : 0.f;
+#pragma unroll
+    for (int e = 0; e < 2; ++e)
+      level[e] += slopes.level[2 * lane + e], now[e] += slopes.now[2 * lane + e],
+          later[e] += slopes.later[2 * lane + e];
+  }
+#pragma unroll
+  for (int e = 0; e < 2; ++e) {
+    const int row = 2 * lane + e;
+    table[row][kPairs] = now[e], table[row][kPairs + 1] = later[e], steps[row][chunk.warp] = step[e];
+  }
+  d_skip = warp_sum(d_skip, kWarps);
+  const float2 d_log_decay = sums_from_end(chunk, {level[0], level[1]}, warp_sum(end, kWarps));
   __syncwarp();
-  if (lane == 0) sum_from_end(table, kPairs, end, rows);
+  if (chunk.exists && lane == 0) params.d_skip[chunk.record] = d_skip;
+#pragma unroll
+  for (int e = 0; e < 2; ++e) {
+    const int row = 2 * lane + e;
+    if (!chunk.exists || !rows.leads[row]) continue;
+#pragma unroll 1
+    for (int r = 1; r < extents.rank; ++r) now[e] += table[row + r][kPairs], later[e] += table[row + r][kPairs + 1];
+    params.d_now[at(row)] = now[e], params.d_later[at(row)] = later[e];
+    // Where the decay underflows, its true gradient is zero and the sum holds only rounding errors.
+    params.d_log_decay[at(row)] = log_decay[e] * kLog2E < kUnderflow ? 0.f : e ? d_log_decay.y : d_log_decay.x;
+  }
 
   // The angles.
-  const int heads = min(kWarps, extents.heads - chunk.head_block * kWarps);
+  float d_dt[2] = {};
+#pragma unroll 1
   for (int slice = 0; slice < extents.rotated_slices; ++slice) {
     load_frequencies(frequencies, params, rows, slice);
-    float whole = 0.f, sums[kRows] = {};
+#pragma unroll 1
     for (int p_slice = 0; p_slice < extents.p_slices; ++p_slice) {
-      const AngleSlopes& own =
-          params.angle_slopes[(chunk.record * extents.p_slices + p_slice) * extents.rotated_slices + slice];
+      const AngleSlopes& own = angle_slopes[p_slice * extents.rotated_slices + slice];
+      float terms[kRows], sum = 0.f;
 #pragma unroll
-      for (int row = 0; row < kRows; ++row) sums[row] += own.rows[row][lane];
+      for (int warp = 0; warp < kWarps; ++warp) sum += __ldcs(&own.end[warp][lane]);
 #pragma unroll
-      for (int warp = 0; warp < kWarps; ++warp) whole += own.end[warp][lane];
+      for (int row = kRows - 1; row >= 0; --row) terms[row] = __ldcs(&own.rows[row][lane]);
+#pragma unroll
+      for (int row = kRows - 1; row >= 0; --row) terms[row] = sum = chunk.is_fresh(row) ? 0.f : sum + terms[row];
+      if (p_slice > 0) {
+#pragma unroll
+        for (int row = 0; row < kRows; ++row) terms[row] += table[row][lane];
+      }
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) table[row][lane] = terms[row];
     }
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) table[row][lane] = sums[row];
-    sum_from_end(table, lane, whole, rows);
     __syncthreads();
 
-#pragma unroll 8
-    for (int position = 0; position < kPairs; ++position) {
 #pragma unroll
-      for (int e = 0; e < 2; ++e) d_dt[e] += table[32 * e + lane][position] * frequencies[32 * e + lane][position];
+    for (int i = 0; i < 2 * kPairs; i += 4) {
+      const int row = i / kPairs * 32 + lane;
+      const float4 a = reinterpret_cast<const float4&>(table[row][i % kPairs]);
+      const float4 b = reinterpret_cast<const float4&>(frequencies[row][i % kPairs]);
+      d_dt[i / kPairs] += a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
     }
     const int pair = slice * kPairs + pair_at(lane);
-#pragma unroll 4
-    for (int row = chunk.warp; row < kRows; row += kWarps) {
-      if (!rows.leads[row] || pair >= extents.angles) continue;
+    float* d_frequency = params.d_frequency + int64_t{chunk.head_block} * extents.angles + pair;
+    const uint32_t stride = head_blocks(extents) * extents.angles;
+#pragma unroll
+    for (int i = 0; i < kRows; i += kWarps) {
+      const int row = i + chunk.warp;
       float sum = 0.f;
 #pragma unroll
-      for (int warp = 0; warp < kWarps; ++warp) sum += warp < heads ? tables[warp][row][lane] * steps[warp][row] : 0.f;
-      const int64_t first = int64_t{rows.tokens[row]} * head_blocks(extents) + chunk.head_block;
-      params.d_frequency[first * extents.angles + pair] = sum;
+      for (int warp = 0; warp < kWarps; ++warp) sum += tables[warp][row][lane] * steps[row][warp];
+      if (rows.leads[row] && pair < extents.angles) d_frequency[flat(rows.tokens[row], stride, 0)] = sum;
     }
   }
-
-  if (!chunk.exists) return;
-  if (lane == 0) params.d_skip[chunk.record] = d_skip;
 #pragma unroll
   for (int e = 0; e < 2; ++e) {
-    const int row = 32 * e + lane;
-    if (!rows.leads[row]) continue;
-    // Where the decay underflows, its true gradient is zero and the sum holds only rounding errors.
-    params.d_log_decay[at(row)] = log_decay[e] * kLog2E < kUnderflow ? 0.f : table[row][kPairs];
-    params.d_dt[at(row)] = d_dt[e], params.d_now[at(row)] = d_now[e], params.d_later[at(row)] = d_later[e];
+    if (chunk.exists && rows.leads[32 * e + lane]) params.d_dt[at(32 * e + lane)] = d_dt[e];
   }
 }
 

@@ -25,7 +25,8 @@ def scan(h=2, r=1, p=8, g=1, n=8, a=3):
         B_bias, C_bias = (rng.integers(-16, 17, (2, h, r, n)) / 16).astype(np.float32)
         return {"B_bias": B_bias, "C_bias": C_bias, "D": normal(rng, h)}
 
-    return Subject(mamba3_scan, reference.mamba3_scan, tokens, weights, {}, (h, p, n), sums=())
+    # As for SSD's A, the gradient of a slow head's decay is a sum over all that crosses a token, whose terms cancel.
+    return Subject(mamba3_scan, reference.mamba3_scan, tokens, weights, {}, (h, p, n), sums=("log_decay",))
 
 
 def step_operands(b, t, dtype="float32", *, states=None, real=None, h=2, r=1, p=8, g=1, n=8, a=3, seed=0):

@@ -15,10 +15,10 @@ check = functools.partial(STEP.check, gradients=False)
 @pytest.mark.parametrize(
     ("t", "dtype", "state_dtype", "sizes"),
     [
-        (1, "bfloat16", "float32", {"r": 4, "p": 64, "n": 128, "a": 32}),
+        (1, "bfloat16", "float32", {"h": 9, "r": 4, "p": 64, "n": 128, "a": 32}),
         (3, "float32", "float32", {"h": 4, "g": 2, "r": 2, "p": 35, "n": 150, "a": 70}),
         (1, "float16", "float16", {"p": 72, "n": 128, "a": 64}),
-        gpu(1, "bfloat16", "float32", {"h": 24, "p": 64, "n": 128, "a": 32}),
+        gpu(1, "bfloat16", "float32", {"h": 300, "p": 64, "n": 128, "a": 32}),
         gpu(16, "float32", "float32", {"r": 8, "p": 256, "n": 256, "a": 128}),
         gpu(2, "float32", "float16", {"p": 1, "n": 2, "a": 1}),
     ],

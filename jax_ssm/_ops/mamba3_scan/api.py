@@ -71,6 +71,7 @@ def mamba3_scan(
         implementation=implementation,
         obstacle=cuda.obstacle(check.sizes["r"]),
         memory=Memory(_effect, _fade),
+        **cuda.residuals(check.sizes, operands["x"][0].dtype),
     )
     return recurrence(check_sequences(check, "hpn", slots=None, **_NO_OPTIONS | sequence_options))
 

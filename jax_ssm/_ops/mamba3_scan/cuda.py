@@ -1,21 +1,23 @@
 """The operands and scratch of the chunked kernels. `ffi/mamba3/chunked.h` says what each buffer holds."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jax_ssm._core.buffers import Buffers, buffer_like, floats
+from jax_ssm._core.buffers import buffer_like, floats
 from jax_ssm._core.call import Arrays, Types
 from jax_ssm._core.extension import call_handler
 from jax_ssm._core.sequences.cuda import chunks_per_row, kernel_operands
-from jax_ssm._ops.matrix_state import in_one_dtype
 
 _MAX_RANK = 8
 _TILE, _PAIRS, _WARPS, _VECTOR = 64, 32, 4, 8
+_WEIGHTS, _ANGLES = 6 * _TILE, _TILE * _PAIRS  # of a chunk: its floats, and its angles in a slice
 _FACTORS = ("x", "B", "C", "B_bias", "C_bias", "d_y")
 _BY_HEAD = ("log_decay", "dt", "now", "later")
 
@@ -24,11 +26,36 @@ def obstacle(rank: int) -> str | None:
     return f"the rank is {rank}, past the kernels' limit of {_MAX_RANK}" if rank > _MAX_RANK else None
 
 
+def residuals(sizes: Mapping[str, int], dtype: jnp.dtype) -> dict[str, Any]:
+    """The fields of `Recurrence` that describe what the forward kernels save for the backward ones."""
+    slices = _slices_at_once(dtype)
+    tiles = math.ceil(sizes["p"] / _TILE) * math.ceil(sizes["n"] / (slices * _TILE)) * slices
+    return {
+        "residuals": {
+            "weights": (jnp.float32, "bchw"),
+            "angles": (jnp.int32, "bchuv"),
+            "checkpoints": (dtype, "bchij"),
+        },
+        "sizes": {
+            "w": _WEIGHTS,
+            "u": math.ceil(sizes["a"] / _PAIRS),
+            "v": _ANGLES // slices,
+            "i": tiles,
+            "j": _TILE**2,
+        },
+        "chunk": max(1, _TILE // sizes["r"]),
+    }
+
+
 def forward(wanted: Types, *, reverse: bool, **operands: Array) -> Arrays:
     operands = _prepared(operands, reverse)
     plan = _Plan.of(operands)
-    outputs = {"y": plan.partial_sums(), "state": plan.state()}
-    buffers = plan.scratch() | {name: outputs[name] for name in wanted}
+    heads, padded = (plan.b, plan.chunks, plan.h), {"y": plan.partial_sums(), "state": plan.state()}
+    scratch = {
+        "weights": floats(*heads, _WEIGHTS),
+        "angles": _array(jnp.int32, *heads, plan.rotated_slices, _ANGLES // _slices_at_once(plan.dtype)),
+    }
+    buffers = scratch | {name: padded.get(name, y) for name, y in wanted.items()}
     results = call_handler("mamba3_scan_forward", operands, buffers, in_place=("state",), reverse=reverse)
     return _finished(results, wanted, {"y": 2})
 
@@ -38,8 +65,7 @@ def backward(wanted: Types, *, reverse: bool, **operands: Array) -> Arrays:
     plan = _Plan.of(operands)
     b, t, h, r, slices = plan.b, plan.t, plan.h, plan.r, plan.p_slices
     heads, runs = (b, plan.chunks, h, slices), chunks_per_row(t, operands.get("offsets"), _TILE)
-    buffers = plan.scratch() | {
-        "checkpoints": _array(plan.dtype, *heads, plan.parts * plan.slices_at_once, _TILE, _TILE),
+    buffers = {
         "slopes": floats(*heads, plan.parts, 3 * _TILE + 2 * _WARPS),
         "angle_slopes": floats(*heads, plan.rotated_slices, _TILE + _WARPS, _PAIRS),
         **dict.fromkeys(("d_keys", "d_queries"), _array(plan.dtype, b, t, h, slices, r, plan.n)),
@@ -84,13 +110,9 @@ class _Plan:
         return math.ceil(self.p / _TILE)
 
     @property
-    def slices_at_once(self) -> int:
-        return 2 if self.dtype.itemsize == 2 else 1
-
-    @property
     def parts(self) -> int:
         """How many blocks divide `n`."""
-        return math.ceil(self.n / (_TILE * self.slices_at_once))
+        return math.ceil(self.n / (_TILE * _slices_at_once(self.dtype)))
 
     @property
     def rotated_slices(self) -> int:
@@ -103,17 +125,14 @@ class _Plan:
     def state(self) -> jax.ShapeDtypeStruct:
         return floats(*self.sequences, self.h, self.p, self.n)
 
-    def scratch(self) -> Buffers:
-        heads = self.b, self.chunks, self.h
-        return {
-            "weights": floats(*heads, 6, _TILE),
-            "angles": _array(jnp.int32, *heads, self.rotated_slices, _TILE, _PAIRS // self.slices_at_once),
-        }
+
+def _slices_at_once(dtype: jnp.dtype) -> int:
+    return 2 if dtype.itemsize == 2 else 1
 
 
 def _prepared(operands: Arrays, reverse: bool) -> Arrays:
     """The kernels take `p` and `n` in multiples of 8, and whatever is not a factor of their products in float32."""
-    operands = in_one_dtype(operands, _FACTORS)
+    operands = operands | {name: operands[name].astype(operands["x"].dtype) for name in operands.keys() & _FACTORS}
     for name in operands.keys() & {*_BY_HEAD, "frequency", "D", "state", "d_state"}:
         operands[name] = operands[name].astype(jnp.float32)
     for name in operands.keys() & {*_FACTORS, "state", "d_state"}:
@@ -125,7 +144,7 @@ def _prepared(operands: Arrays, reverse: bool) -> Arrays:
 
 def _finished(results: Arrays, wanted: Types, partial_axes: dict[str, int | tuple[int, ...]]) -> Arrays:
     """Adds up the partial sums, and drops the padding."""
-    sums = {name: results[name].sum(partial_axes.get(name, ())) for name in wanted}
+    sums = results | {name: results[name].sum(partial_axes[name]) for name in wanted.keys() & partial_axes}
     return {name: sums[name][tuple(map(slice, y.shape))] for name, y in wanted.items()}
 
 
