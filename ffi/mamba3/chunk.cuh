@@ -38,6 +38,14 @@ struct alignas(16) Angles {
   }
 };
 
+// One chunk of one head, in one slice of `n`. The state turns by `whole` in every chunk, so the rounding of a 16-bit
+// angle there would add up along a sequence.
+template <typename T>
+struct ChunkAngles {
+  Angles<T> rows[kRows][4];
+  Angles<float> whole[4];
+};
+
 __device__ __forceinline__ float2 rotated(float2 v, float2 by) {
   return {v.x * by.x - v.y * by.y, v.x * by.y + v.y * by.x};
 }

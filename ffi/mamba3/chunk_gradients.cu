@@ -33,9 +33,10 @@ class ChunkGradients {
   // Fills the tiles.
   __device__ __forceinline__ void load(State& d_state) {
     RawFactors<T> raw[kSlices];
-    Angles<T> whole[kSlices];
+    Angles<float> whole[kSlices];
 #pragma unroll
-    for (int s = 0; s < kSlices; ++s) whole[s] = job.rotates(s) ? *job.angles(rows, s, kRows - 1) : Angles<T>{};
+    for (int s = 0; s < kSlices; ++s)
+      whole[s] = job.rotates(s) ? job.angles(rows, s)->whole[lane_id() % 4] : Angles<float>{};
     job.load(raw, rows);
     __syncthreads();
     job.fetch(memory.inputs, params.inputs, rows);
@@ -137,7 +138,7 @@ class ChunkGradients {
     Mma::commit();
     Angles<T> angles[2];
 #pragma unroll
-    for (int i = 0; i < 2; ++i) angles[i] = rotates ? *job.angles(rows, s, lane_row(i)) : Angles<T>{};
+    for (int i = 0; i < 2; ++i) angles[i] = job.row_angles(rows, s, i);
     Mma::wait(d);
 
     const WarpTile<T> own[2] = {load_warp_tile<kAsStored>(keys(s), warp_tile_row()),

@@ -9,7 +9,7 @@ struct ScanMemory {
   Tile<T> keys[Job<T>::kSlices], state[Job<T>::kSlices];
   Tile<T> inputs[2];  // of this chunk and the next, in turn
   Weights weights[2];
-  Angles<T> whole[2][Job<T>::kSlices][4];  // of the chunk's last row
+  Angles<float> whole[2][Job<T>::kSlices][4];
 };
 
 // Applies the decays and the inputs' weights to G = queries * transpose(keys).
@@ -64,7 +64,7 @@ __device__ __forceinline__ void scan_chunks(const Job<T>& job, WarpTile<float> (
   const auto fetch = [&](const LaneRows& rows, int stage) {
     job.fetch(memory.inputs[stage], job.params.inputs, rows);
     job.fetch_weights(memory.weights[stage], rows);
-    job.fetch_last_angles(memory.whole[stage], rows);
+    job.fetch_whole_angles(memory.whole[stage], rows);
     ptx::commit_copies();
   };
   const float skip = job.skip();
@@ -122,7 +122,7 @@ __device__ __forceinline__ void scan_chunks(const Job<T>& job, WarpTile<float> (
 #pragma unroll
     for (int s = 0; s < kSlices; ++s) {
       if (!job.rotates(s)) continue;
-      const Angles<T> whole = memory.whole[stage][s][lane_id() % 4];
+      const Angles<float> whole = memory.whole[stage][s][lane_id() % 4];
       for_each_pair([&](int j, int i) { state[s].pair(j, i) = rotated_back(state[s].pair(j, i), whole[j]); });
     }
     rows = next;

@@ -61,7 +61,7 @@ struct Params {
   const void* biases[2];                      // theirs: [h, rank, n]
 
   Weights* weights;       // [chunk, h]
-  void* angles;           // [chunk, h, rotated slice, row, pair], as Angle in chunk.cuh
+  void* angles;           // [chunk, h, rotated slice], as ChunkAngles in chunk.cuh
   void* checkpoints;      // [chunk, h, p slice, part, its slices]: the tiles of the state on entering each chunk
   Floats initial, final;  // float32 [sequence, h, p, n]: the state, or on the way back its gradient
   void* outputs;          // [token, part, h, rank, p]: y, or on the way back d_x

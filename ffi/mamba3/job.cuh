@@ -88,8 +88,13 @@ class Job {
     return static_cast<Tile<T>*>(params.checkpoints) + piece(rows) * kSlices;
   }
 
-  __device__ __forceinline__ const Angles<T>* angles(const LaneRows& rows, int s, int row) const {
-    return angle_row(rows, s, row) + lane_id() % 4;
+  __device__ __forceinline__ const ChunkAngles<T>* angles(const LaneRows& rows, int s) const {
+    return static_cast<const ChunkAngles<T>*>(params.angles) + rows.record * extents.rotated_slices + slice(s);
+  }
+
+  // This lane's angles in its row `i`, or zeros if the slice does not rotate.
+  __device__ __forceinline__ Angles<T> row_angles(const LaneRows& rows, int s, int i) const {
+    return rotates(s) ? angles(rows, s)->rows[lane_row(i)][lane_id() % 4] : Angles<T>{};
   }
 
   // Starts to copy the chunk's rows of an array like x. What does not exist becomes zero.
@@ -115,7 +120,8 @@ class Job {
   __device__ __forceinline__ void prefetch_angles(const LaneRows& rows) const {
 #pragma unroll
     for (int s = 0; s < kSlices; ++s) {
-      if (rotates(s)) ptx::prefetch(angles(rows, s, lane_row(lane_id() % 2)));
+      constexpr int kStep = sizeof(ChunkAngles<T>) / kWarpgroup;
+      if (rotates(s)) ptx::prefetch(reinterpret_cast<const char*>(angles(rows, s)) + kStep * threadIdx.x);
     }
   }
 
@@ -126,10 +132,10 @@ class Job {
   }
 
   // The block's last threads copy these, since the first ones copy the weights.
-  __device__ __forceinline__ void fetch_last_angles(Angles<T> (&target)[kSlices][4], const LaneRows& rows) const {
+  __device__ __forceinline__ void fetch_whole_angles(Angles<float> (&target)[kSlices][4], const LaneRows& rows) const {
     constexpr int kVectors = sizeof(target[0]) / sizeof(uint4);
     const int i = kWarpgroup - 1 - threadIdx.x, s = i / kVectors;
-    const uint4* source = reinterpret_cast<const uint4*>(angle_row(rows, s, kRows - 1)) + i % kVectors;
+    const uint4* source = reinterpret_cast<const uint4*>(angles(rows, s)->whole) + i % kVectors;
     if (s < kSlices && rotates(s)) ptx::copy_async(reinterpret_cast<uint4*>(target) + i, source);
   }
 
@@ -141,7 +147,7 @@ class Job {
       for (int s = 0; s < kSlices; ++s) {
 #pragma unroll
         for (int side = 0; side < 2; ++side) load_row(raw[s].factors[side], params.factors[side], first, s, i);
-        raw[s].angles[i] = rotates(s) ? *angles(rows, s, lane_row(i)) : Angles<T>{};
+        raw[s].angles[i] = row_angles(rows, s, i);
       }
     }
   }
@@ -217,11 +223,6 @@ class Job {
 
  private:
   __device__ __forceinline__ int channels() const { return extents.p - p_slice * kTile; }
-
-  __device__ __forceinline__ const Angles<T>* angle_row(const LaneRows& rows, int s, int row) const {
-    const int64_t first = (rows.record * extents.rotated_slices + slice(s)) * kRows + row;
-    return static_cast<const Angles<T>*>(params.angles) + first * 4;
-  }
 
   __device__ __forceinline__ const T* input_row(const void* array, const LaneRows& rows, int i) const {
     const int64_t row = (int64_t{rows.tokens[i]} * extents.heads + head) * extents.rank + ranks[i];

@@ -72,7 +72,9 @@ __device__ __forceinline__ void load_frequencies(float (&table)[kRows][kStride],
 // Grid: a block for each chunk and four heads.
 // Warps: one for each head. For the Weights a lane has two rows. For the angles it has a pair, and goes down the rows.
 // Shared memory: the rows' tokens, step sizes and frequencies.
-template <typename Fraction>
+//
+// Only the size of `T` matters.
+template <typename T>
 __global__ void __launch_bounds__(32 * kWarps) mamba3_weights(const __grid_constant__ Params params) {
   __shared__ ChunkRows::Shared rows;
   __shared__ float frequencies[kRows][kPairs];
@@ -97,9 +99,9 @@ __global__ void __launch_bounds__(32 * kWarps) mamba3_weights(const __grid_const
   for (int slice = 0; slice < params.extents.rotated_slices; ++slice) {
     load_frequencies(frequencies, params, rows, slice);
     if (!chunk.exists) continue;
-    Fraction* angles = static_cast<Fraction*>(params.angles) +
-                       (chunk.record * params.extents.rotated_slices + slice) * kRows * kPairs + lane_id();
-    constexpr int kDropped = 32 - 8 * sizeof(Fraction);
+    auto& own = static_cast<ChunkAngles<T>*>(params.angles)[chunk.record * params.extents.rotated_slices + slice];
+    Angle<T>* angles = reinterpret_cast<Angle<T>*>(own.rows) + lane_id();
+    constexpr int kDropped = 32 - 8 * sizeof(T);
     constexpr uint32_t kHalf = (1u << kDropped) / 2;
     uint32_t sum = kHalf;
 #pragma unroll
@@ -107,8 +109,9 @@ __global__ void __launch_bounds__(32 * kWarps) mamba3_weights(const __grid_const
       const float turns = steps[chunk.warp][row] * frequencies[row][lane_id()];
       poison = fmaf(turns, 0.f, poison);
       sum = chunk.is_fresh(row) ? kHalf : sum + __float2int_rn((turns - rintf(turns)) * 0x1p32f);
-      angles[row * kPairs] = static_cast<Fraction>(sum >> kDropped);
+      angles[row * kPairs] = static_cast<Angle<T>>(sum >> kDropped);
     }
+    reinterpret_cast<uint32_t*>(own.whole)[lane_id()] = sum - kHalf;
   }
 
   const double through = warp_prefix_sum(level), whole = __shfl_sync(~0u, through, 31);
@@ -256,7 +259,7 @@ Grid grid_of(const Params& params) { return {params.chunks() * head_blocks(param
 }  // namespace
 
 void compute_weights(const Params& params, const Device& device) {
-  const auto kernel = size_of(params.dtype) == 2 ? mamba3_weights<Angle<float16>> : mamba3_weights<Angle<float>>;
+  const auto kernel = size_of(params.dtype) == 2 ? mamba3_weights<float16> : mamba3_weights<float>;
   launch(kernel, grid_of(params), device, params);
 }
 

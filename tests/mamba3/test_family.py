@@ -49,6 +49,12 @@ def test_the_sizes_of_the_published_187m():
     assert round(sum(x.size for x in jax.tree.leaves(nnx.state(abstract_model(SMALL | sizes)))) / 1e6) == 187
 
 
+def test_both_output_matrices_start_scaled_by_the_depth():
+    [layer] = jax.jit(lambda: models.CausalLM(SMALL | {"d_intermediate": 8}, rngs=nnx.Rngs(0)))().layers
+    for kernel in layer.mamba.out_proj.kernel[...], layer.mlp.out_proj.kernel[...]:
+        assert np.abs(kernel).max() == pytest.approx((2 * len(kernel)) ** -0.5, rel=0.01)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -40,7 +40,7 @@ def test_segment_ids(implementation, dtype, reverse):
 
 
 def test_offsets_and_reset(cuda):
-    t, subject = 100, scan(r=3)
+    t, subject = 100, scan(h=3, r=3, n=32, a=12)
     operands = subject.operands(1, t, "float16", states=5, real=[(np.arange(t) >= 30) & (np.arange(t) < t - 1)])
     operands["state"][0] = np.nan
     options = {"offsets": ints([30, 30, 32, 80, 5, t - 1]), "reset": np.array([True, False, False, False, True])}
@@ -60,6 +60,17 @@ def test_extreme_steps(implementation):
     operands = subject.operands(2, 70)
     operands["log_decay"][0, 3], operands["log_decay"][1, 40] = -1e4, -np.inf
     subject.check(operands, implementation=implementation)
+
+
+def test_a_steady_rotation_does_not_drift(cuda):
+    """A chunk turns the state by less than half of a 16-bit angle's last bit, and 128 chunks by 0.006."""
+    subject, t, angle = scan(h=1, r=8), 1024, 0.45 * 128 * 2 * np.pi / 2**16
+    operands = subject.operands(1, t, "bfloat16", states=1)
+    for name, value in {"x": 0, "log_decay": 0, "dt": 1, "frequency": angle / t}.items():
+        operands[name][:] = value
+    _, state = jax.jit(functools.partial(subject, implementation=cuda))(operands)
+    got, start = (np.array(x[..., :6]).view(np.complex64) for x in (state, operands["state"]))
+    np.testing.assert_allclose(got, start * np.exp(-1j * angle), rtol=2e-4)
 
 
 def test_a_document_owes_nothing_to_the_next_and_bits_repeat(cuda):

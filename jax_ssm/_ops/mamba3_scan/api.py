@@ -1,5 +1,6 @@
 """The signature and checks of `mamba3_scan`."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from jax_ssm._ops.mamba3_scan import cuda, xla
 
 SCAN = Op("mamba3_scan", xla.forward, cuda.forward, cuda.backward)
 
+_TICKS = 2**16  # in a turn
 _NO_OPTIONS: dict[str, Any] = dict.fromkeys(("state", "reset", "lengths", "segment_ids", "offsets")) | {
     "reverse": False
 }
@@ -91,7 +93,11 @@ def _effect(local: Local, operands: Arrays, real: Array) -> Array:
     names = "log_decay", "dt", "frequency"
     dtype = widest(jnp.float32, *(operands[name] for name in names))
     log_decay, dt, frequency = (select(real, operands[name], 0).astype(dtype) for name in names)
-    angles = (dt[..., None] * frequency[:, :, None]).sum(axis=1)
+    # A long sum of floats would lose the angle's last digits. So whole ticks are added as integers, which wrap exactly.
+    turns = dt[..., None] * frequency[:, :, None] / math.tau
+    ticks = (turns - jnp.round(turns)) * _TICKS
+    whole = jnp.round(ticks).astype(jnp.int32).sum(axis=1, dtype=jnp.int32) % _TICKS
+    angles = (whole.astype(dtype) + (ticks - jnp.round(ticks)).sum(axis=1)) * (math.tau / _TICKS)
     return jnp.concatenate([log_decay.sum(axis=1)[..., None], angles], axis=-1)
 
 

@@ -17,7 +17,7 @@ from jax_ssm._core.sequences.cuda import chunks_per_row, kernel_operands
 
 _MAX_RANK = 8
 _TILE, _PAIRS, _WARPS, _VECTOR = 64, 32, 4, 8
-_WEIGHTS, _ANGLES = 6 * _TILE, _TILE * _PAIRS  # of a chunk: its floats, and its angles in a slice
+_WEIGHTS = 6 * _TILE  # the floats of a chunk
 _FACTORS = ("x", "B", "C", "B_bias", "C_bias", "d_y")
 _BY_HEAD = ("log_decay", "dt", "now", "later")
 
@@ -39,7 +39,7 @@ def residuals(sizes: Mapping[str, int], dtype: jnp.dtype) -> dict[str, Any]:
         "sizes": {
             "w": _WEIGHTS,
             "u": math.ceil(sizes["a"] / _PAIRS),
-            "v": _ANGLES // slices,
+            "v": _angle_words(dtype),
             "i": tiles,
             "j": _TILE**2,
         },
@@ -53,7 +53,7 @@ def forward(wanted: Types, *, reverse: bool, **operands: Array) -> Arrays:
     heads, padded = (plan.b, plan.chunks, plan.h), {"y": plan.partial_sums(), "state": plan.state()}
     scratch = {
         "weights": floats(*heads, _WEIGHTS),
-        "angles": _array(jnp.int32, *heads, plan.rotated_slices, _ANGLES // _slices_at_once(plan.dtype)),
+        "angles": _array(jnp.int32, *heads, plan.rotated_slices, _angle_words(plan.dtype)),
     }
     buffers = scratch | {name: padded.get(name, y) for name, y in wanted.items()}
     results = call_handler("mamba3_scan_forward", operands, buffers, in_place=("state",), reverse=reverse)
@@ -128,6 +128,11 @@ class _Plan:
 
 def _slices_at_once(dtype: jnp.dtype) -> int:
     return 2 if dtype.itemsize == 2 else 1
+
+
+def _angle_words(dtype: jnp.dtype) -> int:
+    """Of one slice of a chunk."""
+    return _PAIRS * (_TILE * dtype.itemsize // 4 + 1)
 
 
 def _prepared(operands: Arrays, reverse: bool) -> Arrays:

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from flax import nnx
+
 from jax_ssm import nn
 from jax_ssm.models._architecture import Architecture, Branch, Names
 from jax_ssm.models._checkpoint.config import Config
@@ -28,9 +30,11 @@ def describe(config: Config) -> Architecture:
     for key, value in {"rms_norm": True, "attn_layer_idx": []}.items():
         config.choice(key, value)
     depth, hidden = config.depth("n_layer"), config.size("d_intermediate") if config.count("d_intermediate", 0) else 0
-    stages = [parts.mixer_stage(_mixer(config.section("ssm_cfg"), depth * (2 if hidden else 1)), norm="norm")]
+    outward = fan_in_uniform((depth * (2 if hidden else 1)) ** -0.5)
+    stages = [parts.mixer_stage(_mixer(config.section("ssm_cfg"), outward), norm="norm")]
     if hidden:
-        mlp = partial(MLP, hidden_features=math.ceil(hidden / _MLP_MULTIPLE) * _MLP_MULTIPLE, gated=True)
+        hidden = math.ceil(hidden / _MLP_MULTIPLE) * _MLP_MULTIPLE
+        mlp = partial(MLP, hidden_features=hidden, gated=True, out_kernel_init=outward)
         stages.append(parts.mlp_stage(Branch("mlp", "mlp", mlp, renames=_MLP_NAMES), norm="norm2"))
     return Architecture(
         vocabulary=config.size("vocab_size"),
@@ -50,7 +54,7 @@ def as_stored(config: Mapping[str, Any]) -> dict[str, Any]:
     return stored | {"ssm_cfg": stored.get("ssm_cfg", {}) | {"layer": "Mamba3"}}
 
 
-def _mixer(ssm: Config, residuals: int) -> Branch:
+def _mixer(ssm: Config, out_kernel_init: nnx.Initializer) -> Branch:
     for key in ssm.values.keys() - {*_IGNORED, *_READ, *_INITIALISATION}:
         ssm.choice(key, _FIXED.get(key))
     rank = ssm.size("mimo_rank", 4) if ssm.flag("is_mimo", False) else 1
@@ -68,6 +72,6 @@ def _mixer(ssm: Config, residuals: int) -> Branch:
         rope_fraction=ssm.choice("rope_fraction", 0.5, 1.0),
         min_rate=ssm.nonnegative("A_floor", 1e-4),
         dt_init_range=(min(steps), max(steps)),
-        out_kernel_init=fan_in_uniform(residuals**-0.5),
+        out_kernel_init=out_kernel_init,
     )
     return Branch("mamba", "mixer", build)
