@@ -158,6 +158,17 @@ def test_packed_sequences_in_a_pool(kind, t, implementation):
     assert_close(after, jax.tree.map(lambda rows, new: np.concatenate([new[:1], rows[1:]]), pool, final), 1e-5)
 
 
+def test_mamba3_resets_a_row_and_keeps_an_empty_one_in_a_long_call():
+    """The layer does these itself around the scan, while the op for a few tokens has its own tests."""
+    layer, x, rng = make("Mamba3"), tokens(3, 17), np.random.default_rng(1)
+    state = jax.tree.map(lambda rows: normal(rng, rows.shape), layer.init_state(3))
+    state.conv[0] = state.ssm[0] = np.nan
+    options = {"reset": np.array([True, False, False]), "lengths": np.array([2, 0, 3])}
+    y, after = extend(layer, x, state, **options)
+    assert_close((y[:, :3], after), extend(layer, x[:, :3], state, **options), 1e-5)
+    assert all(np.isfinite(rows).all() for rows in after)
+
+
 def test_every_projection_of_gated_delta_net_can_be_replaced(implementation):
     layer, x = make("GatedDeltaNet", implementation=implementation), tokens(2, 3)
     want = extend(layer, x, layer.init_state(2))
