@@ -94,6 +94,7 @@ void step(const Call& call) {
     last.hidden = width, last.rule.top_k = 1, last.logits = nullptr;
     last.x = mixed, last.kernel = vectors(call, "latent_out");
   }
+  last.upcoming = start_of(call.operand("upcoming"));
   run(last, call.device);
 }
 

@@ -5,6 +5,7 @@
 #include "common/math.cuh"
 #include "common/ptx/pdl.cuh"
 #include "common/thread_group.cuh"
+#include "common/upcoming.cuh"
 #include "experts_step/params.h"
 #include "experts_step/product.cuh"
 #include "route/choose.cuh"
@@ -155,7 +156,7 @@ __device__ __forceinline__ void activate_shared(const Up& params, int token) {
 
 // Grid: for each token, a block for each tile of each of its choices, and then one for each token's shared expert.
 // Every block routes its token for itself, which costs less than a launch.
-__global__ void __launch_bounds__(kThreads) experts_step_up(const __grid_constant__ Plan<Up> plan) {
+__global__ void __launch_bounds__(kThreads, 3) experts_step_up(const __grid_constant__ Plan<Up> plan) {
   const int k = plan.rule.top_k, tile = blockIdx.x % plan.tiles, choice = blockIdx.x / plan.tiles;
   const int token = choice / k, slot = choice % k;
   const int inputs = plan.gated ? 2 : 1, row_bytes = inputs * plan.hidden * size_of(plan.kernel.dtype);
@@ -216,6 +217,7 @@ __global__ void __launch_bounds__(kThreads) experts_step_down(const __grid_const
   ptx::pdl_wait();
   Stored<kMaxWindow / (4 * kThreads)> input = {plan.x + flat(token, rows, 0)};
   Window window(input, plan.tiling, rows);
+  prefetch_share(plan.upcoming);
   const float y = Element<>::rounded({.dtype = plan.rounding}, product.times(window, plan.kernel.dtype));
   if (column < plan.width) {
     plan.y.store(flat(token, plan.stride, column), fmaf(plan.multiplier, y, residual.value(plan.residual)));

@@ -3,6 +3,7 @@
 
 #include "common/device.h"
 #include "common/dtype.h"
+#include "common/upcoming.h"
 #include "route/rule.h"
 
 namespace jax_ssm::experts_step {
@@ -59,6 +60,7 @@ struct Down {
   Floats residual;       // [tokens, width]; may be absent
   Floats y;              // [tokens, stride], of which it writes [width]
   int stride;
+  Upcoming upcoming;
 };
 
 void run(const Input& params, const Device& device);

@@ -17,6 +17,7 @@
 #include "common/mma/tile.cuh"
 #include "common/ptx/pdl.cuh"
 #include "common/ptx/prefetch.cuh"
+#include "common/upcoming.cuh"
 #include "project/input.cuh"
 #include "project/output.cuh"
 
@@ -115,15 +116,6 @@ __device__ __forceinline__ void prefetch_rows(const Matrix& matrix, int first_ro
   if (rows <= 0 || lane_id() != 0) return;
   const T* part = static_cast<const T*>(matrix.kernel.data) + flat(first_row, matrix.columns, first_column * rows);
   ptx::prefetch_bulk(part, min(kColumns, matrix.columns - first_column) * rows * sizeof(T));
-}
-
-// Starts to bring this warp's share into L2. Memory would otherwise be idle from now until the next kernel has started.
-__device__ __forceinline__ void prefetch_share(const Upcoming& upcoming) {
-  if (upcoming.bytes == 0 || threadIdx.x % 32) return;
-  const uint32_t warps = blockDim.x / 32, share = (upcoming.bytes / (gridDim.x * warps) | 127) + 1;
-  const int begin = (blockIdx.x * warps + threadIdx.x / 32) * share;
-  if (begin < upcoming.bytes)
-    ptx::prefetch_bulk(upcoming.data + begin, min(static_cast<int>(share), upcoming.bytes - begin));
 }
 
 // Copies a warp's features of a prepared input into its stages, a tile at a time. It closes no group of copies.

@@ -7,14 +7,6 @@
 namespace jax_ssm::project {
 namespace {
 
-constexpr int64_t kUpcomingBytes = 8 << 20;  // about what memory delivers between two custom calls; more is slower
-
-Upcoming start_of(const Buffer& matrix) {
-  if (reinterpret_cast<uintptr_t>(matrix.data) % 16) return {};
-  const int64_t bytes = matrix ? matrix.size() * size_of(matrix.dtype) / 16 * 16 : 0;
-  return {matrix.as<const char>(), static_cast<int>(std::min(bytes, kUpcomingBytes))};
-}
-
 Params params_of(const Call& call, Pdl pdl) {
   const Buffer x = call.operand("x"), partials = call.result("partials");
   const int k = call.operand("kernel0").dim(0);

@@ -6,6 +6,7 @@
 #include "common/call.h"
 #include "common/device.h"
 #include "common/dtype.h"
+#include "common/upcoming.h"
 
 namespace jax_ssm::project {
 
@@ -19,12 +20,6 @@ struct Matrix {
   Floats bias;    // [columns]
   Floats y;       // [rows, columns]
   int columns;    // a whole number of 16-byte vectors
-};
-
-// The start of a matrix that a later kernel reads.
-struct Upcoming {
-  const char* data;
-  int bytes;  // a multiple of 16
 };
 
 struct Params {

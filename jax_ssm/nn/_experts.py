@@ -164,7 +164,7 @@ class Experts(Part):
         return (y, output.routing.balance()) if with_balance else y
 
     def forward(self, x: Array, memory: Memory | None, batch: Batch, block: Block) -> Output:
-        if memory is not None and (output := self._fused_step(x, block)):
+        if memory is not None and (output := self._fused_step(x, batch, block)):
             return output
         project, real = self.settings.project, batch.real_tokens(x.shape[1])
         x = gate_and_normalize(x, None, *(block.norm or ()), dtype=self.settings.dtype_for(x))
@@ -196,7 +196,7 @@ class Experts(Part):
             yield from weight_and_bias("fc1_latent_proj", self.latent_in)
             yield from weight_and_bias("fc2_latent_proj", self.latent_out)
 
-    def _fused_step(self, x: Array, block: Block) -> Output | None:
+    def _fused_step(self, x: Array, batch: Batch, block: Block) -> Output | None:
         """A few tokens, in one custom call. None if that cannot serve."""
         projections = {"latent_in": self.latent_in, "latent_out": self.latent_out}
         if self.shared is not None:
@@ -215,7 +215,8 @@ class Experts(Part):
             variables["gate"] = self.router.shared_gate
         y = experts_step(
             x,
-            {name: each[...] for name, each in variables.items()} | {"bias": self.router.bias(jnp.float32)},
+            {name: each[...] for name, each in variables.items()}
+            | {"bias": self.router.bias(jnp.float32), "upcoming": batch.upcoming},
             self.rule,
             gated=self.routed.gated,
             norm=block.norm,

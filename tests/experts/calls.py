@@ -59,7 +59,7 @@ def assert_trains(implementation, shape, dtype="float32", seed=0, **keywords):
 def step(layer, x, scale):
     """As a model calls the layer to decode. Without `scale`, there is no norm and no residual."""
     block = Block() if scale is None else Block(Norm(scale, 0.1, offset=1.0), Residual(x, 4.0))
-    return layer.forward(x, Memory(), Batch(), block).y
+    return layer.forward(x, Memory(), Batch(upcoming=layer.router.kernel[...]), block).y
 
 
 def exact_step(layer, x, scale):

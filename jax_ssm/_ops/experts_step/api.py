@@ -32,6 +32,7 @@ _LETTERS = {
     "shared_gate": "df",
     "shared_up": "df",
     "shared_out": "fd",
+    "upcoming": "yz",  # as in `Batch`; it changes no result
 }
 
 
