@@ -2,7 +2,8 @@
 
 Prefill reads a chunk of a prompt, and decoding is one step of the engine. Attention has 1,024 tokens behind it. The
 scan's state is float32, unless a row names another dtype. Of an embedding that is not also the head, the floor counts
-only the tokens' rows, and of routed experts only those that an even router would choose.
+only the tokens' rows, and of routed experts only those that an even router would choose. A batch's float32
+states of Mamba-2 count as written once in a call's steps.
 """
 
 import functools
@@ -91,6 +92,7 @@ MATRICES = {  # the weights in the layers' projections
     "qwen3.5-9b": 4096 * (24 * (12352 + 4096) + 8 * (10240 + 4096) + 32 * 3 * 12288),
     "qwen3.5-35b-a3b": 2048 * (30 * (12352 + 4096) + 10 * (9216 + 4096) + 40 * (9 * 3 * 512 + 256)),  # a token's
 }
+_DEFERRED_STATES = {"mamba2-2.7b": 64 * 80 * 64 * 128, "granite-4.0-h-micro": 36 * 64 * 64 * 128}  # of one row
 PAST = 1024
 
 
@@ -146,6 +148,7 @@ def model_rows(name: str, config: dict[str, Any], matrices: int, b: int, t: int,
 
     def row(new: int, kind: str, inputs: Any, call: Any, steps: int = 1) -> Row:
         unread_rows = 0 if config.get("tie_word_embeddings") else max(0, config["vocab_size"] - b * new)
+        unwritten = 0 if b == 1 or state_dtype else 4 * b * _DEFERRED_STATES.get(name, 0) * (steps - 1) // steps
         return Row(
             f"{case_name('model', (name, b, new), *label)}/{kind}",
             inputs,
@@ -155,7 +158,7 @@ def model_rows(name: str, config: dict[str, Any], matrices: int, b: int, t: int,
             wall=True,
             tokens=b * new,
             steps=steps,
-            unread_bytes=2 * (unread_rows + _unread_expert_rows(config, b * new)) * config["hidden_size"],
+            unread_bytes=2 * (unread_rows + _unread_expert_rows(config, b * new)) * config["hidden_size"] + unwritten,
         )
 
     return [row(t, "prefill", prefill_inputs, prefill), row(1, "decode", decode_inputs, decode, shape.steps)]

@@ -28,7 +28,7 @@ class Row:
       wall: Whether the row's figure is wall time, with the gaps between kernels, and not the kernels' sum.
       tokens: How many a call reads, for a row that is also reported in tokens per second.
       steps: How often a call does the work. All figures are for doing it once.
-      unread_bytes: The part of the inputs that the work has no need to read.
+      unread_bytes: The part of the inputs that the work has no need to read, and of the results to write.
       profiled: Whether to record the time to trace and compile a call, and its kernels' time by kind.
     """
 
