@@ -54,7 +54,8 @@ def open_tokenizer(check: Arguments, folder_or_hub_id: str, revision: str | None
             folder.fail_without(
                 "tokenizer.json",
                 "Name a folder or hub id that has one with --tokenizer. "
-                "The Mamba authors' checkpoints use EleutherAI/gpt-neox-20b.",
+                "Of the Mamba authors' checkpoints, those of Mamba and Mamba-2 use EleutherAI/gpt-neox-20b, "
+                "and those of Mamba-3 use meta-llama/Llama-3.1-8B.",
             )
         files = folder.read(folder.find([*TOKENIZER, *CHAT_TEMPLATES, *([] if whole else [CONFIG])]))
     if _SETTINGS in files:

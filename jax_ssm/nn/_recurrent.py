@@ -82,6 +82,7 @@ class RecurrentLayer(Part):
             check.fail(f"state is a {type(state).__name__}. Pass the MambaState from init_state or extend.", TypeError)
         conv_axes, ssm_axes = self._state_axes()
         check.sizes |= conv_axes | ssm_axes
+        check.names |= {"j": "past tokens", "w": "features"}
         ssm = check.floating("state.ssm", state.ssm)
         sequences = check_sequences(
             check,

@@ -59,12 +59,16 @@ def test_both_output_matrices_start_scaled_by_the_depth():
     ("changes", "message"),
     [
         ({"ssm_cfg": {"is_outproj_norm": True}}, "is_outproj_norm is true"),
-        ({"ssm_cfg": {"d_conv": 4}}, "d_conv is 4"),
+        ({"ssm_cfg": {"d_conv": 4}}, "ssm_cfg has the unknown key d_conv. It may have d_state"),
+        ({"ssm_cfg": {"d_state": 7}}, "d_state is 7, but must be even"),
+        ({"ssm_cfg": {"headdim": 5}}, "headdim is 5, but must divide"),
+        ({"ssm_cfg": {"ngroups": 3}}, "ngroups is 3, but must divide"),
+        ({"ssm_cfg": {"dt_min": 1}}, "dt_min is 1.0, but must be at most"),
         ({"ssm_cfg": {"is_mimo": True, "mimo_rank": 1}}, "mimo_rank is 1"),
         ({"attn_layer_idx": [0]}, r"attn_layer_idx is \[0\]"),
     ],
 )
-def test_what_would_change_the_logits_is_refused(changes, message):
+def test_a_refusal_names_the_key(changes, message):
     with pytest.raises(ValueError, match=message):
         abstract_model(SMALL | changes)
 

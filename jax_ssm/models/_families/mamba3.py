@@ -31,7 +31,7 @@ def describe(config: Config) -> Architecture:
         config.choice(key, value)
     depth, hidden = config.depth("n_layer"), config.size("d_intermediate") if config.count("d_intermediate", 0) else 0
     outward = fan_in_uniform((depth * (2 if hidden else 1)) ** -0.5)
-    stages = [parts.mixer_stage(_mixer(config.section("ssm_cfg"), outward), norm="norm")]
+    stages = [parts.mixer_stage(_mixer(config.section("ssm_cfg"), config.size("d_model"), outward), norm="norm")]
     if hidden:
         hidden = math.ceil(hidden / _MLP_MULTIPLE) * _MLP_MULTIPLE
         mlp = partial(MLP, hidden_features=hidden, gated=True, out_kernel_init=outward)
@@ -54,24 +54,38 @@ def as_stored(config: Mapping[str, Any]) -> dict[str, Any]:
     return stored | {"ssm_cfg": stored.get("ssm_cfg", {}) | {"layer": "Mamba3"}}
 
 
-def _mixer(ssm: Config, out_kernel_init: nnx.Initializer) -> Branch:
-    for key in ssm.values.keys() - {*_IGNORED, *_READ, *_INITIALISATION}:
-        ssm.choice(key, _FIXED.get(key))
+def _mixer(ssm: Config, width: int, out_kernel_init: nnx.Initializer) -> Branch:
+    for key in ssm.values.keys() - {*_IGNORED, *_READ, *_INITIALISATION, *_FIXED}:
+        ssm.check.fail(
+            f"the config's ssm_cfg has the unknown key {key}. It may have {', '.join(_READ + _INITIALISATION)}."
+        )
+    for key, value in _FIXED.items():
+        ssm.choice(key, value)
+    n, p, g, expand = (ssm.size(*each) for each in (("d_state", 128), ("headdim", 64), ("ngroups", 1), ("expand", 2)))
+    fraction = ssm.choice("rope_fraction", 0.5, 1.0)
+    if n % 2 or n * fraction < 2:
+        ssm.fail("d_state", f"must be even, and at least {2 / fraction:g}")
+    if expand * width % p:
+        ssm.check.fail(f"the config's headdim is {p}, but must divide expand * d_model = {expand * width}.")
+    if (heads := expand * width // p) % g:
+        ssm.fail("ngroups", f"must divide the {heads} heads")
     rank = ssm.size("mimo_rank", 4) if ssm.flag("is_mimo", False) else 1
     if ssm.flag("is_mimo", False) and rank == 1:
         ssm.fail("mimo_rank", "must be at least 2 with is_mimo")
     floor = ssm.positive("dt_init_floor", 1e-4)
-    steps = [max(ssm.positive(key, default), floor) for key, default in (("dt_min", 1e-3), ("dt_max", 1e-1))]
+    low, high = (max(ssm.positive(key, default), floor) for key, default in (("dt_min", 1e-3), ("dt_max", 1e-1)))
+    if low > high:
+        ssm.check.fail(f"the config's dt_min is {low}, but must be at most its dt_max, {high}.")
     build = partial(
         nn.Mamba3,
-        state_size=ssm.size("d_state", 128),
-        head_dim=ssm.size("headdim", 64),
-        num_groups=ssm.size("ngroups", 1),
-        expand=ssm.positive("expand", 2),
+        state_size=n,
+        head_dim=p,
+        num_groups=g,
+        expand=expand,
         rank=rank,
-        rope_fraction=ssm.choice("rope_fraction", 0.5, 1.0),
+        rope_fraction=fraction,
         min_rate=ssm.nonnegative("A_floor", 1e-4),
-        dt_init_range=(min(steps), max(steps)),
+        dt_init_range=(low, high),
         out_kernel_init=out_kernel_init,
     )
     return Branch("mamba", "mixer", build)
