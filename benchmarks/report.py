@@ -43,7 +43,7 @@ _PEERS = {
     "cudnn": "cuDNN",
     "flashinfer": "FlashInfer",
     "jla": "jax-linear-attention",
-    "separate": "two calls without `offsets`",
+    "separate": "our own prefill and decoding, as two calls",
     "torch": "PyTorch",
     "xla": "plain XLA",
 }

@@ -17,6 +17,8 @@ _OPS = (
     "decode_attention",
     "softmax",
     "grouped_matmul",
+    "nn.Experts",
+    "nn.Mamba3",
 )
 
 
