@@ -94,7 +94,11 @@ def add_lora(
     candidates = [site for site in sites if isinstance(site.module, Projection) or _is_adapter(site.module)]
     if not (chosen := [site for site in candidates if pattern.search(site.path)]):
         examples = {site.path.split(".", 2)[-1]: site.path for site in reversed(candidates)}
-        check.fail(f"targets is {targets!r}, which matches no projection. Paths are like {sorted(examples.values())}.")
+        routed = any(isinstance(site.module, Experts) for site in sites)
+        check.fail(
+            f"targets is {targets!r}, which matches no projection. Paths are like {sorted(examples.values())}."
+            + " Routers and routed experts are not projections, and cannot have adapters." * routed
+        )
     for site in chosen:
         if _is_adapter(site.module):
             check.fail(f"{site.path} already has an adapter. Call merge_lora first, or leave it out of targets.")
@@ -185,8 +189,8 @@ def _refuse_routed(check: Arguments, pattern: re.Pattern[str], sites: list[_Site
             for path in _WITHOUT_ADAPTERS:
                 if any(path.partition(".")[0] in found[0] for found in pattern.finditer(f"{site.path}.{path}")):
                     check.fail(
-                        f"targets is {pattern.pattern!r}, which names {site.path}.{path}, but routers and routed "
-                        "experts cannot have adapters. Leave them out. To tune them, train their own parameters."
+                        f"targets is {pattern.pattern!r}, which names the router or the routed experts of {site.path}. "
+                        "Those cannot have adapters. Leave them out. To tune them, train their own parameters."
                     )
 
 

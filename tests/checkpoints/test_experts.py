@@ -42,6 +42,8 @@ def stack(tensors):
     ("family", "name", "shape"),
     [
         ("qwen3_5_moe_text", "model.layers.1.mlp.experts.gate_up_proj", (5, 24, 16)),
+        ("lfm2_moe", GATE, (12, 16)),
+        ("jamba with experts", "model.layers.0.feed_forward.experts.4.gate_proj.weight", (24, 16)),
         ("qwen3_next", "model.layers.1.mlp.experts.4.up_proj.weight", (12, 16)),
         ("granitemoehybrid with experts", "model.layers.1.block_sparse_moe.output_linear.weight", (5, 16, 24)),
         ("nemotron_h with latent experts", "backbone.layers.1.mixer.experts.11.down_proj.weight", (8, 12)),
@@ -50,8 +52,7 @@ def stack(tensors):
 def test_save_writes_the_form_that_is_published(family, name, shape, tmp_path):
     models.save(built := random_model(family), tmp_path)
     assert load_file(tmp_path / "model.safetensors")[name].shape == shape
-    if not family.startswith("granite"):
-        edit_tensors(tmp_path, lambda x: x.update({"mtp.layers.0.mlp.experts.0.up_proj.weight": np.ones(2, np.int8)}))
+    edit_tensors(tmp_path, lambda x: x.update({"mtp.layers.0.mlp.experts.0.up_proj.weight": np.ones(2, np.int8)}))
     assert_same_weights(models.load(tmp_path), built)
 
 

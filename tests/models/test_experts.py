@@ -130,8 +130,13 @@ def test_adapters_leave_routers_and_routed_experts_alone(tmp_path):
 
 @pytest.mark.parametrize("targets", ["router", "shared|routed", r"mlp\.routed\.in_kernel$", "out_proj|experts"])
 def test_adapters_for_them_are_refused(model, targets):
-    with pytest.raises(ValueError, match=r"names layers\.0\.mlp\.(route|experts).* cannot have adapters"):
+    with pytest.raises(ValueError, match=r"routed experts of layers\.0\.mlp\. Those cannot have adapters"):
         models.add_lora(nnx.clone(model), rank=2, targets=targets, rngs=nnx.Rngs(0))
+
+
+def test_an_mlp_of_routed_experts_alone_has_no_target():
+    with pytest.raises(ValueError, match=r"matches no projection.* routed experts are not projections"):
+        models.add_lora(random_model("lfm2_moe"), rank=2, targets=r"1\.mlp", rngs=nnx.Rngs(0))
 
 
 @pytest.mark.parametrize("targets", ["mlp.*", "out", r"layers\.1\."])

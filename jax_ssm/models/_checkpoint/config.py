@@ -102,7 +102,8 @@ class Config:
         """One of `choices`, by default the first. This is how a family refuses what it cannot honour."""
         value = self.values[key] if self.has(key) else choices[0]
         if value not in choices:
-            self.fail(key, f"jax_ssm supports only {' or '.join(map(json.dumps, choices))}")
+            *others, last = map(json.dumps, choices)
+            self.fail(key, f"jax_ssm supports only {', '.join(others)}{' or ' if others else ''}{last}")
         return value
 
     def kinds(self, key: str, kinds: Mapping[str, Any], depth: int | None = None) -> list[Any]:

@@ -1,6 +1,7 @@
 """Puts a checkpoint's weights on the devices, with little more memory there than they take, and little on the host."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NoReturn
@@ -32,7 +33,10 @@ def check_room(check: Arguments, tensors: Sequence[Tensor], *, sharded: bool) ->
 def read_weights(check: Arguments, tensors: Sequence[Tensor], stored: Mapping[str, Stored], *, sharded: bool) -> None:
     """Fills the variables of `tensors`. The host holds one tensor at a time."""
     total = sum(tensor.nbytes for tensor in tensors)
-    with tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, leave=False, delay=0.5) as progress:
+    hidden = bool(os.environ.get("TQDM_DISABLE")) or None  # None hides it outside a terminal or a notebook
+    with tqdm(
+        desc="Loading weights", total=total, unit="B", unit_scale=True, leave=False, delay=0.5, disable=hidden
+    ) as progress:
         for tensor in tensors:
             try:
                 (_fill_stack if isinstance(tensor, Stack) else _fill)(tensor, stored[tensor.name].read(), sharded)

@@ -39,7 +39,7 @@ def describe(config: Config) -> Architecture:
         layers=[[parts.mixer_stage(replace(attention if each else mamba, after=after)), second] for each in attending],
         epsilon=epsilon,
         tied=config.flag("tie_word_embeddings", False),
-        names=Names(aliases=_ALIASES, stacked=True),
+        names=Names(aliases=_ALIASES, unread=("mtp.",), stacked=True),
         embedding_multiplier=config.number("embedding_multiplier", 1.0),
         logit_multiplier=1 / config.positive("logits_scaling", 1.0),
     )

@@ -36,7 +36,7 @@ def describe(config: Config) -> Architecture:
         ],
         epsilon=epsilon,
         tied=config.flag("tie_word_embeddings", False),
-        names=Names(final_norm="model.final_layernorm"),
+        names=Names(final_norm="model.final_layernorm", unread=("mtp.",)),
     )
 
 

@@ -6,7 +6,7 @@ from jax_ssm.models._architecture import Architecture
 from jax_ssm.models._checkpoint.config import Config
 from jax_ssm.models._families import lfm2, parts
 
-_NAMES = replace(lfm2.NAMES, matrices={"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)})
+_NAMES = replace(lfm2.NAMES, matrices={"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}, unread=("mtp.",))
 
 
 def describe(config: Config) -> Architecture:
