@@ -19,6 +19,7 @@ def sanitize(tool: str, pytest_arguments: list[str]) -> int:
     command = [
         *("compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "10"),
         *("--kernel-name", "kns=jax_ssm"),  # the namespace, as part of each mangled name
+        *("--kernel-name", "kns=nvjet"),  # racecheck faults on these kernels of cuBLAS unless it instruments them too
         *("--report-api-errors", "no"),  # XLA probes the driver with calls that fail
         *(sys.executable, "-m", "pytest", "-q", "--require-gpu", "-m", "kernels and not large", *pytest_arguments),
     ]

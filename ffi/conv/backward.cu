@@ -136,7 +136,6 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) conv_backward(const Back
   const int chunks = params.d_x || in.sequences.offsets ? in.sequences.chunks_per_row(kChunk) : 1;
   for (int number = part % params.parts * kWarps + warp_id(); number < chunks; number += params.parts * kWarps) {
     const Chunk chunk(in.sequences, part / params.parts, number);
-    if (params.d_x) clear_tile_padding<S>(in, params.d_x, part / params.parts, number, lane);
     if (!chunk.has_work() || (!params.d_x && chunk.first > 0)) continue;
     const Places<S> places(in, chunk.sequence, chunk.first);
     if (S::kSize > 1 && in.silu && chunk.first > 0 && places.plain()) {
@@ -147,6 +146,12 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocks) conv_backward(const Back
     if (params.d_final && lane.stores) pull_back_final_state<S>(params, chunk, lane.channel);
   }
   if (params.d_weight) store_filter_gradient<S>(params, tile, part, d_filter);
+
+  // A loop of its own, because the one above has no registers to spare.
+  if (!params.d_x || !in.sequences.has_padding()) return;
+  for (int number = part % params.parts * kWarps + warp_id(); number < chunks; number += params.parts * kWarps) {
+    clear_tile_padding<S>(in, params.d_x, part / params.parts, number, lane);
+  }
 }
 
 }  // namespace
