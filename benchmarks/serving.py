@@ -24,6 +24,7 @@ from benchmarks.harness.results import RECORDED, Results
 from benchmarks.harness.timing import on_gpu
 from benchmarks.model import CONFIGS, MATRICES, abstract
 from jax_ssm import models
+from jax_ssm.models._generate import engine_for
 from jax_ssm.serving import Engine, Sampling
 
 _SIZES = ("max_requests", "max_length", "cache_tokens", "step_tokens")
@@ -121,13 +122,25 @@ def uneven(arguments: argparse.Namespace) -> None:
 
 
 def token(arguments: argparse.Namespace) -> None:
-    """One more token for each prompt of `generate`, with the host's work. The floor is that of reading the weights."""
+    """One more token for each prompt, on the engine of `generate`, with the host's work.
+
+    The time runs from the first decoded tokens to the last. The floor is that of reading the weights.
+    """
     model, rows, count = random_model(arguments.model), arguments.requests, arguments.output
     prompts = random_prompts(model.vocabulary, [arguments.input] * rows)
 
     def figures() -> dict[str, Any]:
-        short, long = (_time_generate(model, prompts, each) for each in (count, 2 * count))
-        return rate((long - short) / count, rows)
+        engine, tokens, marks = engine_for(model, prompts, count), 0, []
+        for prompt in prompts:
+            engine.submit(prompt, Sampling(max_new_tokens=count, eos_id=()))
+        while engine.busy:
+            tokens += sum(len(output.tokens) for output in engine.step())
+            if tokens > rows:
+                marks.append((time.perf_counter(), tokens))
+        (started, first), (ended, last) = marks[0], marks[-1]
+        if first == last or last != rows * count:
+            raise RuntimeError("too few tokens to time: a request ended early, or --output is too small")
+        return rate((ended - started) * rows / (last - first), rows)
 
     name, matrices = f"serving/{arguments.model},{rows}/token", MATRICES[arguments.model]
     record(arguments.out, name, _median(figures), 2 * rows * matrices, 2 * matrices)
@@ -197,7 +210,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for work, model, counts in (
         (many, MANY_MODEL, MANY_COUNTS),
         (uneven, "granite-4.0-h-micro", {"requests": 32, "input": 100, "long": 8000}),
-        (token, "mamba2-2.7b", {"requests": 1, "input": 264, "output": 120}),
+        (token, "mamba2-2.7b", {"requests": 1, "input": 264, "output": 241}),
     ):
         own = works.add_parser(work.__name__, help=work.__doc__)
         own.set_defaults(work=work)
