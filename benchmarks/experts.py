@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
 import jax_ssm
 from benchmarks.harness import Row, case_name, implementations, normal, random_parameters, with_training
@@ -84,7 +84,8 @@ def step_row(shape: Shape) -> Row:
 
     def call(xs: list[Array], scale: Array, weights: list[Array], implementation: str) -> Array:
         layer, total = _layer(shape, weights, implementation), xs[0]
-        for x in xs:
+        for each in xs:
+            x, total = lax.optimization_barrier((each, total))  # or XLA would join the steps' dense products
             total = layer.forward(x, Memory(), Batch(), Block(Norm(scale, 1e-6), total)).y
         return total
 

@@ -14,7 +14,6 @@ namespace jax_ssm::experts_step {
 namespace {
 
 constexpr int kStages = 4;            // of the first two kernels
-constexpr int kPrefetched = 2;        // the stages that the last kernel brings into L2, besides its own
 constexpr int kReservedBytes = 2048;  // of shared memory, for two blocks' Choices and what the card keeps for itself
 constexpr int kDenseCount = 4;
 
@@ -209,7 +208,6 @@ __global__ void __launch_bounds__(kThreads) experts_step_down(const __grid_const
     return choices.matrices[slot] + flat(row - slot * plan.hidden, row_bytes, 0);
   };
   const Product product(plan.tiling, rows, tile * plan.tiling.bytes(), row_bytes, row_at);
-  product.prefetch(kPrefetched);
   const int column = plan.own_column(tile, plan.kernel.dtype, plan.width);
   const auto residual =
       Element<>::load(plan.residual, flat(token, plan.width, column), plan.residual && column < plan.width);

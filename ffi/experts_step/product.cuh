@@ -9,7 +9,6 @@
 #include "common/index.h"
 #include "common/launch.cuh"
 #include "common/ptx/instructions.cuh"
-#include "common/ptx/prefetch.cuh"
 #include "common/vector.cuh"
 
 namespace jax_ssm::experts_step {
@@ -110,12 +109,6 @@ class Product {
         byte_(first_byte + threadIdx.x % tiling.lanes * kVectorBytes),
         has_columns_(byte_ < row_bytes) {
     for (int stage = 0; stage < tiling.stages; ++stage) start_copies(stage, stage);
-  }
-
-  // Starts to bring the rows of this many further stages into L2.
-  __device__ __forceinline__ void prefetch(int stages) const {
-    const int begin = tiling_.stages * stage_rows(), end = min(rows_, begin + stages * stage_rows());
-    for (int row = begin + first_row_; has_columns_ && row < end; row += spacing_) ptx::prefetch(row_at_(row) + byte_);
   }
 
   // Thread i gets the product with the tile's column i, if there is one.

@@ -117,7 +117,7 @@ class Experts(Part):
             top_k=check.integer("top_k", top_k, minimum=1),
             sigmoid=router == "sigmoid",
             normalize=check.flag("normalize", normalize),
-            epsilon=check_epsilon(check, epsilon),
+            epsilon=check_epsilon(check, epsilon, "1e-20"),
             scale=check.real("routed_scale", routed_scale),
             num_groups=check.integer("num_groups", num_groups, minimum=1),
             top_groups=check.integer("top_groups", num_groups if top_groups is None else top_groups, minimum=1),
@@ -130,6 +130,8 @@ class Experts(Part):
         self.settings = settings = Settings(dtype, param_dtype, mesh_axes, implementation)
         settings.check(check, hidden_features=hidden, shared_features=shared)
         inward, outward = check_kernel_inits(check, kernel_init, out_kernel_init)
+        if not isinstance(rngs, nnx.Rngs):
+            check.fail(f"rngs is of type {type(rngs).__name__}. Pass nnx.Rngs(seed).", TypeError)
 
         own = settings
         if router_dtype is not None:

@@ -55,7 +55,7 @@ class RMSNorm(nnx.Module):
             yield Tensor(f"{name}.weight", [self.scale])
 
 
-def check_epsilon(check: Arguments, epsilon: float) -> float:
+def check_epsilon(check: Arguments, epsilon: float, usual: str = "1e-5") -> float:
     if not 0 <= (value := check.real("epsilon", epsilon)) < math.inf:
-        check.fail(f"epsilon is {value}, but must be finite and not negative. A usual value is 1e-5.")
+        check.fail(f"epsilon is {value}, but must be finite and not negative. A usual value is {usual}.")
     return value

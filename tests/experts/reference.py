@@ -29,7 +29,7 @@ KINDS = {
 
 def abstract(width=32, **keywords):
     keywords = {"hidden_features": 24, "num_experts": 16, "top_k": 3} | keywords
-    return nnx.eval_shape(lambda: nn.Experts(width, **keywords, rngs=nnx.Rngs(0)))
+    return nnx.eval_shape(lambda: nn.Experts(width, **{"rngs": nnx.Rngs(0)} | keywords))
 
 
 def build(width=32, seed=0, **keywords):

@@ -219,6 +219,7 @@ def test_experts(cuda, program):
     width, hidden, shared, latent = (
         8 * dice.size(40) if steps or dice.coin() else 8 + dice.size(100) for _ in range(4)
     )
+    width += 24  # the shared gate's gradient has this many numbers, and a handful has no typical error
     groups = dice.pick(1, 1, 2, 4)
     count = groups * (8 * dice.size(4) if steps else 2 + dice.size(16))
     top_groups = dice.size(groups)
