@@ -24,13 +24,15 @@ def operands(b: int, t: int, h: int, r: int, p: int, n: int) -> dict[str, Any]:
     return {"tokens": Tokens(*(normal(b, t, *shape) for shape in tokens)), "weights": Weights(dt_bias - 4, *weights)}
 
 
-def sequence_rows(shape: Shape) -> list[Row]:
+def sequence_rows(shape: Shape, *names: str) -> list[Row]:
     def mix(tokens: Tokens, weights: Weights, implementation: Any) -> Array:
         return chunked(tokens, weights, None, Batch(), Settings(implementation=implementation), **_RULE)[0]
 
     b, t, h, r, p, n = shape
     operations = 4 * b * t * h * r * p * n  # a product into the state, and one out of it
-    return with_training(Row(case_name("mamba3", shape), lambda: operands(*shape), implementations(mix), operations))
+    return with_training(
+        Row(case_name("mamba3", shape), lambda: operands(*shape), implementations(mix, *names), operations)
+    )
 
 
 def step_row(shape: Shape) -> Row:
@@ -48,6 +50,8 @@ def step_row(shape: Shape) -> Row:
 
 def rows() -> list[Row]:
     return [
-        *(row for b, t in ((8, 2048), (1, 16384)) for r in (1, 4) for row in sequence_rows((b, t, 64, r, 64, 128))),
+        *sequence_rows((8, 2048, 64, 1, 64, 128)),
+        *sequence_rows((8, 2048, 64, 4, 64, 128), "cuda"),
+        *sequence_rows((1, 16384, 64, 1, 64, 128), "cuda"),
         *(step_row((b, 1, 64, r, 64, 128)) for b in (1, 256) for r in (1, 4)),
     ]

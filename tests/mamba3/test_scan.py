@@ -29,7 +29,7 @@ def test_sizes(cuda, t, dtype, sizes):
     subject.check(subject.operands(1, t, dtype, states=1), implementation=cuda)
 
 
-@pytest.mark.parametrize(("dtype", "reverse"), [("float32", True), gpu("bfloat16", False)])
+@pytest.mark.parametrize(("dtype", "reverse"), [("float32", True), ("bfloat16", False)])
 def test_segment_ids(implementation, dtype, reverse):
     """The rows have gaps and repeated ids, no real token, leading padding, and a segment for each token."""
     t, rng, subject = 70, np.random.default_rng(2), scan(r=2)
