@@ -2,35 +2,40 @@
 #include "mamba2_step/mixer.h"
 
 #include "common/ptx/pdl.cuh"
+#include "common/uniform.cuh"
 #include "mamba2_step/params.cuh"
 
 namespace jax_ssm::mixer {
 namespace {
 
-// Grid: a block for each head of each sequence.
+// Grid: a block for each head of each sequence. With `kPairs` it has two heads, each in half of its threads.
 // Warps: all alike. Each of the first p + 2n threads convolves one channel of x, B or C. After a barrier, each thread
 //   advances its part of the state, which it holds in registers.
 // Shared memory: two stages of one token's convolved x, B and C.
 //
 // Form explains the template's other arguments.
-template <typename T, typename S, int kTaps>
+template <typename T, typename S, int kTaps, bool kPairs = false>
 __global__ void __launch_bounds__(std::is_void_v<T> ? kMaxChannels : kMaxThreads)
     mamba2_step_mixer(const __grid_constant__ Params params) {
   constexpr bool kOnePass = !std::is_void_v<T>;
   using Weight = std::conditional_t<kOnePass, float, void>;
   // x starts at 0, B at kMaxSize, and C right after B. Tokens alternate between the stages, so each needs one barrier.
   __shared__ __align__(16) float convolved[2][kMaxChannels];
-  const int index = blockIdx.x / params.by_heads, head = blockIdx.x - index * params.heads;
+  static_assert(kOnePass || !kPairs, "a single token leaves the second stage to the second head");
+  const int threads = kPairs ? blockDim.x / 2 : blockDim.x,
+            half = kPairs ? uniform(static_cast<int>(threadIdx.x) >= threads ? 1 : 0) : 0;
+  const int thread = threadIdx.x - half * threads, job = kPairs ? 2 * blockIdx.x + half : blockIdx.x;
+  const int index = job / params.by_heads, head = job - index * params.heads;
   const Sequences sequences = params.sequences.known<kOnePass ? Steps::kOne : Steps::kAny>();
   const Sequence sequence = params.sequence(sequences, index);
-  Channel<T, kTaps> channel(params, params.convolution, head);
-  const int rows = (blockDim.x >> params.thread_group_bits) * kStateRows;
-  int stage = 0;
+  Channel<T, kTaps> channel(params, params.convolution, head, thread);
+  const int rows = (threads >> params.thread_group_bits) * kStateRows;
+  int stage = half;
   if (params.pdl.launches_dependents) ptx::pdl_launch_dependents();
 
 #pragma unroll 1
   for (int first_row = 0; kOnePass || first_row < params.p; first_row += rows) {
-    StatePart<S> state(params, head, first_row);
+    StatePart<S> state(params, head, first_row - half * rows);
     const int row = state.own_row();
     const auto stored_state = state.fetch(sequence);
     const auto stored_channel = channel.fetch(sequence);
@@ -86,7 +91,7 @@ __global__ void __launch_bounds__(std::is_void_v<T> ? kMaxChannels : kMaxThreads
     if (last_pass) channel.store(slot);
     if (kOnePass) break;
   }
-  if (threadIdx.x < params.p) params.clear_padding(sequences, index, sequence, head, threadIdx.x);
+  if (thread < params.p) params.clear_padding(sequences, index, sequence, head, thread);
 }
 
 }  // namespace
@@ -99,6 +104,15 @@ void serve(const Call& call, Pdl pdl) {
   if (serve_with_backlog(params, usual_types, call)) return;
   dispatch_form(params, params.convolution, usual_types, pdl,
                 [&]<typename T, typename S, int kTaps>(Form<T, S, kTaps>, Grid grid) {
+                  // A block of the output projection needs a whole multiprocessor. Pairs leave it more on which to
+                  // start early.
+                  if constexpr (!std::is_void_v<T> && std::is_same_v<S, float>) {
+                    if (pdl.launches_dependents && grid.blocks <= call.device.multiprocessors &&
+                        params.heads % 2 == 0 && 2 * grid.threads <= kMaxThreads) {
+                      grid.blocks /= 2, grid.threads *= 2;
+                      return launch(mamba2_step_mixer<T, S, kTaps, true>, grid, call.device, params);
+                    }
+                  }
                   launch(mamba2_step_mixer<T, S, kTaps>, grid, call.device, params);
                 });
 }

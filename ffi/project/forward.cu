@@ -24,9 +24,16 @@
 namespace jax_ssm::project {
 namespace {
 
-constexpr int kMaxWarps = 32;
 constexpr int kTileRows = 16;                     // of a matrix, in one stage
 constexpr int kInputTile = kTileRows * kMaxRows;  // the elements of a prepared input in one stage
+
+// A kernel that starts early keeps this many more tiles in registers, unless its input is streamed. That leaves less to
+// read once the input has come, but allows fewer warps.
+constexpr int kEarlyStages = 8;
+template <int kStages, bool kStreams>
+constexpr int kHeldTiles = kStages == kEarlyStages && !kStreams ? 2 : 0;
+template <int kStages, bool kStreams>
+constexpr int kMostWarps = kHeldTiles<kStages, kStreams> ? 24 : 32;  // on a multiprocessor
 
 // How a call is divided among blocks and warps.
 struct Plan : Params {
@@ -192,7 +199,8 @@ __device__ __forceinline__ bool join_halves(uint32_t* exchange, float& sum) {
 // Shared memory: a Workspace for each warp, and then each warp's features of the input, or with `kStreams` its stages
 //   of a prepared input.
 template <typename T, int kColumns, int kStages, bool kStreams>
-__global__ void __launch_bounds__(32 * kMaxWarps) project_forward(const __grid_constant__ Plan plan) {
+__global__ void __launch_bounds__(32 * kMostWarps<kStages, kStreams>)
+    project_forward(const __grid_constant__ Plan plan) {
   const int warp = threadIdx.x / 32, warps = blockDim.x / 32;
   auto* spaces = reinterpret_cast<Workspace<T, kColumns, kStages>*>(shared_memory());
   auto& space = spaces[warp];
@@ -221,8 +229,19 @@ __global__ void __launch_bounds__(32 * kMaxWarps) project_forward(const __grid_c
 #pragma unroll
   for (auto& tile : space.stages) producer.start_next(tile);
   if (plan.pdl.launches_dependents) ptx::pdl_launch_dependents();
+  constexpr int kHeld = kHeldTiles<kStages, kStreams>;
+  Fragment<T> held[std::max(kHeld, 1)][kColumns / 16];
+#pragma unroll
+  for (int tile = 0; tile < kHeld; ++tile) {
+    ptx::wait_copies<kStages - 1>();
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kColumns / 16; ++i) held[tile][i] = space.stages[tile].transposed(16 * i);
+    __syncwarp();
+    producer.start_next(space.stages[tile]);
+  }
   if (plan.pdl.starts_early) {
-    constexpr int kStaged = kStages * kTileRows;
+    constexpr int kStaged = (kStages + kHeld) * kTileRows;
     prefetch_rows<T, kColumns>(matrix, begin + kStaged, min(length - kStaged, plan.prefetched), first_column);
     ptx::pdl_wait();
     if (!kStreams) vector = first_vector();
@@ -249,10 +268,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps) project_forward(const __grid_c
   if (kStreams) ptx::wait_copies<0>();  // the first stages' inputs were the last group
   Fragment<float> accumulators[kColumns / 16] = {};
   const T* own_input = input + min(fragment_row(0), plan.rows - 1) * plan.input_stride();
-#pragma unroll 1
-  for (int at = 0, stage = 0; at < length; at += kTileRows, stage = stage + 1 < kStages ? stage + 1 : 0) {
-    ptx::wait_copies<kStages - 1>();
-    __syncwarp();
+  const auto input_fragment = [&](int at, int stage) {
     Fragment<T> x = {};
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
@@ -260,6 +276,22 @@ __global__ void __launch_bounds__(32 * kMaxWarps) project_forward(const __grid_c
                                : own_input + at + fragment_column(j);
       x.pairs[j][0] = *reinterpret_cast<const Pair<T>*>(pair);
     }
+    return x;
+  };
+#pragma unroll
+  for (int tile = 0; tile < kHeld; ++tile) {
+    if (tile * kTileRows >= length) break;
+    __syncwarp();
+    const Fragment<T> x = input_fragment(tile * kTileRows, tile);
+#pragma unroll
+    for (int i = 0; i < kColumns / 16; ++i) mma(accumulators[i], held[tile][i], x);
+  }
+#pragma unroll 1
+  for (int at = kHeld * kTileRows, stage = kHeld; at < length;
+       at += kTileRows, stage = stage + 1 < kStages ? stage + 1 : 0) {
+    ptx::wait_copies<kStages - 1>();
+    __syncwarp();
+    const Fragment<T> x = input_fragment(at, stage);
 #pragma unroll
     for (int i = 0; i < kColumns / 16; ++i) mma(accumulators[i], space.stages[stage].transposed(16 * i), x);
     __syncwarp();
@@ -307,7 +339,7 @@ void launch_tiles(Plan plan, int sharing, const Device& device) {
   const int input_bytes = kStreams ? 0 : plan.rows * plan.k * sizeof(T);
   const int per_warp = (kStreams ? kStages * kInputTile : plan.rows * (kTileRows + kInputVector)) * sizeof(T);
   const int fitting = ((device.shared_bytes + 1024) / sharing - 1024 - input_bytes) / (kSpace + per_warp);
-  int wanted = std::min({fitting, kMaxWarps / sharing, 24});
+  int wanted = std::min({fitting, kMostWarps<kStages, kStreams> / sharing, 24});
   plan.group_size = plan.k / plan.groups;
   if (plan.exchange) {
     plan.group_size = kTileRows * ceil_div(plan.k, 2 * kTileRows);
@@ -332,7 +364,8 @@ template <typename T, int kColumns, bool kStreams>
 void launch_products(const Plan& plan, const Device& device) {
   // A kernel that starts early has time to fill more stages, if it has the room.
   const int sharing = std::min(ceil_div(plan.runs.count, device.multiprocessors), 4);
-  if (plan.pdl.starts_early && sharing <= 2) return launch_tiles<T, kColumns, 8, kStreams>(plan, sharing, device);
+  if (plan.pdl.starts_early && sharing <= 2)
+    return launch_tiles<T, kColumns, kEarlyStages, kStreams>(plan, sharing, device);
   launch_tiles<T, kColumns, 4, kStreams>(plan, sharing, device);
 }
 

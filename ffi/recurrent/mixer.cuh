@@ -55,17 +55,18 @@ __device__ __forceinline__ int64_t window_offset(const StateParams& params, cons
   return flat(slot, (convolution.width - 1) * stride, tap * stride + head * w + c);
 }
 
-// The convolution of this thread's channel. The first `kTaps - k` taps are unused.
+// The convolution of channel `c` of a head's p + 2n. The first `kTaps - k` taps are unused.
 template <typename T, int kTaps>
 class Channel {
  public:
   const bool exists;
 
-  __device__ __forceinline__ Channel(const StateParams& params, const Convolution& convolution, int head)
-      : exists(threadIdx.x < params.p + 2 * params.n), params_(params), convolution_(convolution), head_(head) {
-    const ChannelPlace own = channel_place(params, head, threadIdx.x);
+  __device__ __forceinline__ Channel(const StateParams& params, const Convolution& convolution, int head,
+                                     int c = threadIdx.x)
+      : exists(c < params.p + 2 * params.n), params_(params), convolution_(convolution), head_(head), c_(c) {
+    const ChannelPlace own = channel_place(params, head, c);
     source_ = convolution.sources[own.source];
-    place = own.source ? kMaxSize + threadIdx.x - params.p : threadIdx.x;
+    place = own.source ? kMaxSize + c - params.p : c;
     channel_ = own.channel, channels_ = own.channels;
   }
 
@@ -134,12 +135,12 @@ class Channel {
   __device__ __forceinline__ int tap(int i) const { return i - (kTaps - convolution_.width); }
 
   __device__ __forceinline__ int64_t offset(int slot, int i) const {
-    return window_offset(params_, convolution_, slot, tap(i), head_, threadIdx.x);
+    return window_offset(params_, convolution_, slot, tap(i), head_, c_);
   }
 
   const StateParams& params_;
   const Convolution& convolution_;
-  const int head_;
+  const int head_, c_;
   Source source_;
   int channel_, channels_;
   float weights_[kTaps], bias_, window_[kTaps - 1];

@@ -61,6 +61,14 @@ def test_dtypes(kind, cuda, dtype):
     check(extend, kind, cuda, (2, 1, 2), dtype=dtype, param_dtype=dtype)
 
 
+@pytest.mark.parametrize("length", [1, 0])
+def test_one_row_whose_heads_share_blocks(cuda, length):
+    def f(layer, x, state):
+        return layer.forward(x, Memory(state), Batch(lengths=ints([length]), slots=(ints([1]), ints([0]))), Block())[:2]
+
+    check(f, "mamba2", cuda, (1, 1, 2), num_heads=4, head_dim=24, num_groups=2)
+
+
 @each_mixer
 def test_many_rows(kind, cuda):
     check(extend, kind, cuda, (4, 3, 4), dtype="bfloat16", param_dtype="bfloat16", use_bias=True)
@@ -120,6 +128,7 @@ def test_in_a_block_with_a_float32_stream(kind, cuda, rows, multiplier):
     [
         (2, 1, WIDTH, 136, "float32"),
         (1, 7, WIDTH, 136, "float32"),
+        (1, 2, 8, 4344, "bfloat16"),  # a warp has more tiles than its stages and registers hold
         (1, 35, 328, 136, "bfloat16"),  # a block meets several runs of columns, and a run several blocks
         (1, 64, 8, 24, "float16"),
         pytest.param(
