@@ -152,7 +152,7 @@ def assert_greedy(model, answers):
         assert best[len(prompt) - 1 :][:6].tolist() == answer
 
 
-@pytest.mark.parametrize("mode", [None, "explicit", pytest.param("auto", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("mode", [None, "explicit", "auto"])
 def test_an_engine_takes_new_weights_and_a_new_bias(mode, tmp_path):
     with jax.default_device(jax.devices("cpu")[0]):
         model = random_model("lfm2_moe", {"num_key_value_heads": 2})
