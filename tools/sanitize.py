@@ -19,7 +19,8 @@ def sanitize(tool: str, pytest_arguments: list[str]) -> int:
     command = [
         *("compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "10"),
         *("--kernel-name", "kns=jax_ssm"),  # the namespace, as part of each mangled name
-        *("--kernel-name", "kns=nvjet"),  # racecheck faults on these kernels of cuBLAS unless it instruments them too
+        # racecheck faults on these kernels of cuBLAS unless it instruments them too
+        *(("--kernel-name", "kns=nvjet") if tool == "racecheck" else ()),
         *("--report-api-errors", "no"),  # XLA probes the driver with calls that fail
         *(sys.executable, "-m", "pytest", "-q", "--require-gpu", "-m", "kernels and not large", *pytest_arguments),
     ]
