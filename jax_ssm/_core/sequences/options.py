@@ -56,6 +56,10 @@ class Sequences:
     time_axis_name: AxisName | None = None
 
 
+# What `check_sequences` takes beside `state`, for a private op that forwards only the options that it was given.
+NO_OPTIONS: dict[str, Any] = dict.fromkeys(("reset", "lengths", "segment_ids", "offsets", "slots")) | {"reverse": False}
+
+
 def check_sequences(
     check: Arguments,
     state_letters: str,

@@ -9,14 +9,13 @@ from jaxtyping import Float
 
 from jax_ssm._core.call import Arrays, Implementation, Op
 from jax_ssm._core.checks import Arguments
+from jax_ssm._core.sequences.options import NO_OPTIONS
 from jax_ssm._ops.delta_step import cuda, xla
 from jax_ssm._ops.fused_step import MAX_TOKENS, Stepped, check_convolution, run_layer, run_mixer
 from jax_ssm._ops.project.pair import Matrices
 
 MIXER_STEP = Op("delta_mixer_step", xla.mixer, cuda.mixer)
 LAYER_STEP = Op("delta_layer_step", xla.layer, cuda.layer)
-
-_NO_OPTIONS = dict.fromkeys(("reset", "lengths", "segment_ids", "offsets", "slots")) | {"reverse": False}
 
 
 class Weights(NamedTuple):
@@ -75,7 +74,7 @@ def delta_mixer_step(
         conv_state=conv_state,
         ssm_state=ssm_state,
         implementation=implementation,
-        **_NO_OPTIONS | sequence_options,
+        **NO_OPTIONS | sequence_options,
     )
 
 

@@ -2,10 +2,10 @@
 
 import math
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_ssm._core.buffers import floats
 from jax_ssm._core.call import Arrays, Types
 from jax_ssm._core.extension import call_handler
 from jax_ssm._ops.experts_step.xla import Settings
@@ -47,7 +47,7 @@ def forward(wanted: Types, *, settings: Settings, **operands: Array) -> Arrays:
     return call_handler(
         "experts_step_layer",
         operands,
-        dict(wanted) | {name: jax.ShapeDtypeStruct((b * t, size), jnp.float32) for name, size in columns.items()},
+        dict(wanted) | {name: floats(b * t, size) for name, size in columns.items()},
         gated=settings.gated,
         epsilon=settings.epsilon,
         offset=settings.offset,

@@ -7,9 +7,9 @@ from jaxtyping import Float
 
 from jax_ssm._core.call import Implementation, Op
 from jax_ssm._core.checks import Arguments
-from jax_ssm._core.sequences.options import Recurrence, check_sequences
+from jax_ssm._core.sequences.options import NO_OPTIONS, Recurrence, check_sequences
 from jax_ssm._ops import matrix_state
-from jax_ssm._ops.fused_step import Stepped
+from jax_ssm._ops.fused_step import Stepped, run_with_window
 from jax_ssm._ops.mamba3_scan.api import check_sizes
 from jax_ssm._ops.mamba3_scan.cuda import obstacle
 from jax_ssm._ops.mamba3_step import cuda, xla
@@ -19,9 +19,6 @@ STEP = Op("mamba3_step", xla.forward, cuda.forward)
 
 _TOKEN_LETTERS = ("bthp", "bthp", "btrgn", "btrgn", "bth", "bth", "bth", "bta")
 _WEIGHT_LETTERS = ("h", "h", "n", "n", "hrn", "hrn", "hrp", "hrp", "hrp")
-_NO_OPTIONS: dict[str, Any] = dict.fromkeys(("reset", "lengths", "segment_ids", "offsets", "slots")) | {
-    "reverse": False
-}
 
 
 def mamba3_step(
@@ -49,7 +46,7 @@ def mamba3_step(
     if any((w is None) != (check.sizes["r"] == 1) for w in (weights.mimo_x, weights.mimo_z, weights.mimo_out)):
         check.fail(f"the rank is {check.sizes['r']}. Pass mimo_x, mimo_z and mimo_out above rank 1, and only there.")
     state = check.floating("ssm_state", ssm_state)
-    sequences = check_sequences(check, "hpn", state=state, **_NO_OPTIONS | sequence_options)
+    sequences = check_sequences(check, "hpn", state=state, **NO_OPTIONS | sequence_options)
     check.sizes |= {"j": 1, "w": check.sizes["p"] + check.sizes["r"] * check.sizes["n"]}
     window = check.floating("conv_state", conv_state, check.letters["state"][0] + "jhw")
     recurrence = Recurrence(
@@ -61,5 +58,4 @@ def mamba3_step(
         attributes={"min_rate": check.real("min_rate", min_rate), "epsilon": check.real("epsilon", epsilon)},
         obstacle=obstacle(check.sizes["r"]) or matrix_state.obstacle(check.sizes),
     )
-    results = recurrence.with_states(sequences, {"conv_state": (window, "jhw")})
-    return results["y"], results["conv_state"], results["state"]
+    return run_with_window(recurrence, sequences, (window, "jhw"))
