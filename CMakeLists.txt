@@ -98,7 +98,11 @@ set_target_properties(handlers PROPERTIES UNITY_BUILD ${unity} UNITY_BUILD_MODE 
                       POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)
 target_include_directories(handlers PUBLIC ffi)
 target_include_directories(handlers SYSTEM PUBLIC "${xla_headers}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-set(nvcc_options ${targets} --threads=2 -lineinfo --expt-relaxed-constexpr -Xfatbin=-compress-all)
+set(nvcc_options ${targets} --threads=2 --expt-relaxed-constexpr -Xfatbin=-compress-all)
+# Line tables let profilers and sanitizers show the source. A wheel has no source, and is under half the size without.
+if(NOT SKBUILD_STATE STREQUAL "wheel")
+  list(APPEND nvcc_options -lineinfo)
+endif()
 target_compile_options(handlers PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_options}>")
 
 add_compile_options(-O0)  # what follows only runs at import
