@@ -64,14 +64,15 @@ def test_logits_in_one_call_and_token_by_token_and_after_saving(family, tmp_path
     assert_close(jax.tree.leaves(models.load(tmp_path / "ours")), jax.tree.leaves(model), 0)
 
 
-IN_CI = ("mamba2", "granitemoehybrid", "jamba with experts")
+# transformers 5.17 lacks LFM3, its Bamba normalises across groups, and its Granite records no router's logits.
+NEED_5_27 = ("bamba", "lfm3", "granitemoehybrid with experts")
+IN_CI = ("mamba2", "granitemoehybrid", "jamba with experts", *NEED_5_27)  # a GPU host may have an older release
 BALANCED = ("qwen3_5_moe_text", "qwen3_next", "granitemoehybrid with experts", "jamba with experts")  # by transformers
 
 
 @pytest.mark.parametrize("family", [pytest.param(f, marks=() if f in IN_CI else pytest.mark.gpu) for f in CONFIGS])
 def test_the_loss_and_its_gradients(family, tmp_path):
-    # 5.17 lacks LFM3, its Bamba normalises across groups, and its Granite records no router's logits.
-    if family in ("bamba", "lfm3", "granitemoehybrid with experts"):
+    if family in NEED_5_27:
         pytest.importorskip("transformers", minversion="5.27")
     tokens, lengths, answers = random_tokens(2, 19), np.array([19, 11]), random_tokens(2, 19, seed=1) % 4 > 0
     real, balance = np.arange(19) < lengths[:, None], 0.5 * (family in BALANCED)
