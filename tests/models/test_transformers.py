@@ -64,9 +64,9 @@ def test_logits_in_one_call_and_token_by_token_and_after_saving(family, tmp_path
     assert_close(jax.tree.leaves(models.load(tmp_path / "ours")), jax.tree.leaves(model), 0)
 
 
-# transformers 5.17 lacks LFM3, its Bamba normalises across groups, and its Granite records no router's logits.
-NEED_5_27 = ("bamba", "lfm3", "granitemoehybrid with experts")
-IN_CI = ("mamba2", "granitemoehybrid", "jamba with experts", *NEED_5_27)  # a GPU host may have an older release
+# transformers 5.17 lacks LFM3, normalises Bamba and Granite across groups, and records no logits of Granite's routers.
+NEED_5_27 = ("bamba", "lfm3", "granitemoehybrid", "granitemoehybrid with experts")
+IN_CI = ("mamba2", "jamba with experts", *NEED_5_27)  # a GPU host may have an older release
 BALANCED = ("qwen3_5_moe_text", "qwen3_next", "granitemoehybrid with experts", "jamba with experts")  # by transformers
 
 
