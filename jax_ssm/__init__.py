@@ -1,4 +1,4 @@
-"""CUDA kernels for Mamba, Mamba-2, the gated delta rule, attention and expert layers, as JAX functions."""
+"""CUDA kernels for Mamba, Mamba-2, Mamba-3, the gated delta rule, attention and expert layers, in JAX."""
 
 from jax_ssm import reference
 from jax_ssm._ops.attention.affine import Affine

@@ -29,7 +29,7 @@ class Metrics:
         self.preemptions = counter("preemptions", "Times that a request gave up its memory, to be recomputed later.")
         self.running = gauge("requests_running", "Requests that the engine works on.")
         self.waiting = gauge("requests_waiting", "Requests in the engine's queue.")
-        self.cache_usage = gauge("cache_usage", "The share of the pool of keys and values that is in use.")
+        self.cache_usage = gauge("cache_usage", "The share in use of the keys and values, or else of the states.")
         self.first_token = seconds("time_to_first_token", "From a request's arrival to its first token.")
         self.between_tokens = seconds("time_between_tokens", "From one token of a request to its next.")
         self.duration = seconds("request_duration", "From a request's arrival to its end.")
