@@ -51,9 +51,14 @@ def train(
         weights, moments, value = step(weights, moments, frozen, next(batches))
         if i % 10 == 0 or i + 1 == steps:
             progress.write(f"step {i}: loss {value:.4f}")
-            if not math.isfinite(value):
-                raise SystemExit("The loss is not finite, so nothing was saved. Try a lower --learning-rate.")
+            check_finite(value)
+    check_finite(jax.jit(loss)(weights, frozen, next(batches)))  # a step's loss is from before its update
     nnx.update(model, weights)
+
+
+def check_finite(loss: Array) -> None:
+    if not math.isfinite(loss):
+        raise SystemExit("The loss is not finite, so nothing was saved. Try a lower --learning-rate.")
 
 
 def chat_documents(paths: Sequence[Path], tokenizer: PreTrainedTokenizerBase, length: int) -> list[Document]:

@@ -91,6 +91,8 @@ def train(arguments: argparse.Namespace, manager: ocp.CheckpointManager) -> None
         loss = float(train_step(model, optimizer, batch_at(step, text, arguments.batch, arguments.length)))
         if jax.process_index() == 0:
             print(f"step {step}: loss {loss:.6f}", flush=True)
+        if not np.isfinite(loss):  # or later saves would replace the good checkpoints
+            raise SystemExit(f"The loss of step {step} is not finite, so training stops.")
         if step % arguments.save_every == 0 or step == arguments.steps:
             manager.save(step, args=ocp.args.StandardSave(nnx.state(both)))
 

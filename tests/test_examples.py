@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -66,6 +67,16 @@ def test_finetune_and_then_generate(run, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(checkpoint, "keep_compiled_programs", lambda: None)
     _command.main(["generate", str(tmp_path / "tuned"), "abc"])
     assert capsys.readouterr().out == "defgh\n"
+
+
+@jax.numpy_dtype_promotion("standard")
+def test_finetune_keeps_the_checkpoint_if_its_last_update_diverges(run, tmp_path):
+    folder = shutil.copytree(CHECKPOINT, tmp_path / "model")
+    (tmp_path / "text.txt").write_text("abcdefgh")
+    options = "--steps", 1, "--batch", 2, "--length", 32, "--learning-rate", 1e38
+    with pytest.raises(SystemExit, match="nothing was saved"):
+        run("finetune.py", folder, folder, "--text", tmp_path / "text.txt", *options)
+    assert (folder / "model.safetensors").read_bytes() == (CHECKPOINT / "model.safetensors").read_bytes()
 
 
 @jax.numpy_dtype_promotion("standard")

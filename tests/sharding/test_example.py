@@ -80,3 +80,15 @@ def test_a_run_goes_on_across_meshes_and_a_kill_as_if_never_stopped(tmp_path, ca
     assert whole[steps] < whole[1]
     for part in (first, second, third):
         assert part == pytest.approx({step: whole[step] for step in part}, rel=1e-5)
+
+
+def test_a_loss_that_is_not_finite_is_never_saved(tmp_path, monkeypatch):
+    pytest.importorskip("orbax.checkpoint")
+    from examples import train_distributed as example
+
+    monkeypatch.setattr(example, "train_step", lambda *_: float("nan"))
+    arguments = example.parse_arguments([str(ROOT / "LICENSE"), str(tmp_path), *TINY, "--steps=1"])
+    with example.open_checkpoints(tmp_path) as manager, jax.set_mesh(cpu_mesh("explicit", data=1, tensor=1, time=1)):
+        with pytest.raises(SystemExit, match="step 1 is not finite"):
+            example.train(arguments, manager)
+        assert manager.latest_step() is None
