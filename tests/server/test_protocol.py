@@ -112,7 +112,7 @@ def test_the_logprobs_of_a_completion_with_its_prompt(client, stream):
 
     assert "".join(choice.text for choice in choices) == "é</s>!Où?"
     assert whole("tokens") == ["bytes:\\xc3", "bytes:\\xa9", "</s>", "!", "O", "bytes:\\xc3", "bytes:\\xb9", "?"]
-    assert whole("text_offset") == [0, 1, 1, 5, 6, 7, 8, 8]
+    assert whole("text_offset") == [0, 0, 1, 5, 6, 7, 7, 8]
     assert whole("token_logprobs")[:5] == [None, -1.02, -2.56, 0, -0.46]
     assert whole("top_logprobs")[0] is None
     assert whole("top_logprobs")[3:5] == [{"!": 0}, {"!": 0, "O": -0.46}]

@@ -129,7 +129,7 @@ class CompletionReply(Reply):
         """`echoes` has the text of each prompt, if the choices are to start with it."""
         super().__init__(model, prompts, n, decoder)
         self._echoes = echoes
-        self._positions = [0] * (len(prompts) * n)  # where each choice's next token starts in its text
+        self._positions = [0] * (len(prompts) * n)  # how many characters have started in each choice's text
 
     def _content(self, index: int, output: Output, streamed: bool, is_first: bool) -> Json:
         echo = self._echoes[index // self._n] if self._echoes and is_first else ""
@@ -139,9 +139,10 @@ class CompletionReply(Reply):
         offsets = self._prompt_offsets(prompt, echo)
         self._positions[index] += len(echo)
         for token in output.tokens:
-            offsets.append(self._positions[index])
+            data = self._decoder.token_bytes(token)
+            offsets.append(_offset(data, self._positions[index]))
             if token not in self._decoder.special:
-                self._positions[index] += _characters(self._decoder.token_bytes(token))
+                self._positions[index] += _characters(data)
         tokens = [*prompt, *output.tokens]
         logprobs = [*(output.prompt_logprobs or ()), *(output.logprobs or ())]
         tops = [*(output.prompt_top_logprobs or ()), *(output.top_logprobs or ())]
@@ -166,13 +167,18 @@ class CompletionReply(Reply):
         """The tokenizer may have put special tokens and a space before the text."""
         offsets, position = [], 0
         for token in prompt:
-            offsets.append(min(position, len(text)))
             data = self._decoder.token_bytes(token)
+            offsets.append(min(_offset(data, position), len(text)))
             if token not in self._decoder.special:
                 position += _characters(data if position or text.startswith(" ") else data.removeprefix(b" "))
             elif text.startswith(self._decoder.special[token], position):
                 position += _characters(data)
         return offsets
+
+
+def _offset(data: bytes, started: int) -> int:
+    """The index of the character that holds a token's first byte, if `started` characters start before that byte."""
+    return max(started - 1, 0) if data and not _characters(data[:1]) else started
 
 
 def _characters(data: bytes) -> int:
