@@ -30,6 +30,8 @@ def describe(config: Config) -> Architecture:
     for key, value in {"rms_norm": True, "attn_layer_idx": []}.items():
         config.choice(key, value)
     depth, hidden = config.depth("n_layer"), config.size("d_intermediate") if config.count("d_intermediate", 0) else 0
+    for key in sorted(config.values.keys() & {*_READ, *_INITIALISATION, *_FIXED}):
+        config.check.fail(f"the config has {key} at its top level. Move it into ssm_cfg.")
     outward = fan_in_uniform((depth * (2 if hidden else 1)) ** -0.5)
     stages = [parts.mixer_stage(_mixer(config.section("ssm_cfg"), config.size("d_model"), outward), norm="norm")]
     if hidden:
