@@ -5,8 +5,8 @@
 namespace jax_ssm::mamba3 {
 namespace {
 
-constexpr int kMaxThreads = 256;
-constexpr int kLanePairs = 4;  // of a vector's 256 features at most
+constexpr int kMaxThreads = 256;  // and the most rows, so a block has a thread for each
+constexpr int kLanePairs = 4;     // of a vector's 256 features at most
 
 // The operands that start with the token all have one type.
 struct StepParams : StateParams {
@@ -22,57 +22,70 @@ struct StepParams : StateParams {
   const float* mimo[3];      // of x, z and the output: [head, rank, p]; null at rank 1
   Floats previous;           // [m, head, p + rank * n], which is updated in place
 
-  // Where a head starts in `previous`.
+  // A head's elements in `previous`, and where they start.
+  __host__ __device__ __forceinline__ int kept_size() const { return p + rank * n; }
   __device__ __forceinline__ int64_t kept(int slot, int head) const {
-    const int width = p + rank * n;
-    return flat(slot, heads * width, head * width);
+    return flat(slot, heads * kept_size(), head * kept_size());
   }
 };
 
-// A block's shared memory. Its vectors are in the order of the state's features. Zeros pad them to `width`, which is
-// all the columns of a thread group.
+// A block's shared memory. Vectors of features are in the state's order, and zeros pad them to `width`, which is all
+// the columns of a thread group. Vectors of rows are padded to `height`, which is whole thread groups.
 struct StepMemory {
-  int width;
-  float4* mimo;                    // [rank, p]: of x, z and the output
+  int width, height;
   float *before, *keys, *queries;  // [rank, width]: with their biases, the last token's B, and this one's B and C
   float *own, *other;              // [width]: the decay and the rotation, for StatePart::mix_pairs
-  float* last;                     // [rank, n]: the last B after its norm
+  float *inputs_before, *inputs;   // [rank, height]: what multiplies `before` and `keys`
+  float* gates;                    // [rank, height]: what multiplies the products with `queries`
+  float* skip;                     // [height]: the part of the output that comes from D
+  float* last_x;                   // [p], at the end of `height`, so that with last_B it is a row of `previous`
+  float* last_B;                   // [rank, n]: after its norm
+
+  __host__ __device__ __forceinline__ explicit StepMemory(const StepParams& params)
+      : width(kStateColumns << params.thread_group_bits), height((params.p + kStateRows - 1) & -kStateRows) {}
 
   static int bytes(const StepParams& params) {
-    const int width = kStateColumns << params.thread_group_bits;
-    return sizeof(float) * (params.rank * (4 * params.p + 3 * width + params.n) + 2 * width);
+    const StepMemory sizes(params);
+    return sizeof(float) * ((3 * params.rank + 2) * (sizes.width + sizes.height) + params.rank * params.n);
   }
 
-  __device__ __forceinline__ explicit StepMemory(const StepParams& params)
-      : width(kStateColumns << params.thread_group_bits) {
-    const int size = params.rank * width;
-    mimo = reinterpret_cast<float4*>(shared_memory());
-    before = reinterpret_cast<float*>(mimo + params.rank * params.p);
-    keys = before + size, queries = keys + size, own = queries + size, other = own + width, last = other + width;
+  __device__ __forceinline__ StepMemory(const StepParams& params, char* memory) : StepMemory(params) {
+    const int features = params.rank * width, rows = params.rank * height;
+    before = reinterpret_cast<float*>(memory);
+    keys = before + features, queries = keys + features, own = queries + features, other = own + width;
+    inputs_before = other + width, inputs = inputs_before + rows, gates = inputs + rows, skip = gates + rows;
+    last_B = skip + 2 * height, last_x = last_B - params.p;
   }
 };
 
-// Loads the last B and the ranks' weights.
+// Loads the token before the sequence.
 template <typename T>
-__device__ __forceinline__ void load_head(const StepParams& params, const StepMemory& memory, const Sequence& sequence,
+__device__ __forceinline__ void load_last(const StepParams& params, const StepMemory& memory, const Sequence& sequence,
                                           int head) {
-  const int features = params.rank * params.n, channels = params.rank * params.p;
-  const int64_t first = params.kept(sequence.read, head) + params.p;
+  constexpr int kAtOnce = 3;
+  const int64_t first = params.kept(sequence.read, head);
 #pragma unroll 1
-  for (int i = threadIdx.x; 2 * i < max(features, 2 * channels); i += blockDim.x) {
-    const bool reads = sequence.read >= 0 && 2 * i < features;
-    const Element<T> last[2] = {Element<T>::load(params.previous, first + 2 * i, reads),
-                                Element<T>::load(params.previous, first + 2 * i + 1, reads)};
-    if (i < channels) {
-      float mimo[3] = {1.f, 1.f, 1.f};
+  for (int start = threadIdx.x; start < params.kept_size(); start += kAtOnce * blockDim.x) {
+    Element<T> last[kAtOnce];
 #pragma unroll
-      for (int k = 0; k < 3 && params.rank > 1; ++k) mimo[k] = params.mimo[k][flat(head, channels, i)];
-      memory.mimo[i] = {mimo[0], mimo[1], mimo[2]};
+    for (int k = 0, i = start; k < kAtOnce; ++k, i += blockDim.x)
+      last[k] = Element<T>::load(params.previous, first + i, sequence.read >= 0 && i < params.kept_size());
+#pragma unroll
+    for (int k = 0, i = start; k < kAtOnce; ++k, i += blockDim.x) {
+      if (i < params.kept_size())
+        memory.last_x[i] = sequence.read >= 0 ? last[k].value(params.previous) : sequence.blank();
     }
-#pragma unroll
-    for (int e = 0; e < 2 && 2 * i < features; ++e)
-      memory.last[2 * i + e] = reads ? last[e].value(params.previous) : sequence.blank();
   }
+}
+
+// A thread has the same elements here as in `load_last`, so an empty sequence needs no barrier between the two.
+template <typename T>
+__device__ __forceinline__ void store_last(const StepParams& params, const StepMemory& memory, int slot, int head) {
+  if (slot < 0) return;
+  const int64_t first = params.kept(slot, head);
+#pragma unroll 1
+  for (int i = threadIdx.x; i < params.kept_size(); i += blockDim.x)
+    Element<T>::store(params.previous, first + i, memory.last_x[i]);
 }
 
 // A warp normalises one rank of B or C and adds its bias. A lane takes pairs of the state's features. Above rank 1, the
@@ -105,7 +118,7 @@ __device__ __forceinline__ void load_factor(const StepParams& params, const Step
   }
   const float inverse = rsqrtf(__fdividef(warp_sum(squares), params.n) + params.epsilon);
   const auto own = [&](float* vectors, int stride) { return reinterpret_cast<float2*>(vectors + r * stride) + lane; };
-  float2 *last = own(memory.last, params.n), *before = own(memory.before, memory.width);
+  float2 *last = own(memory.last_B, params.n), *before = own(memory.before, memory.width);
   float2* factor = own(side ? memory.queries : memory.keys, memory.width);
 #pragma unroll
   for (int k = 0; k < kLanePairs; ++k) {
@@ -122,24 +135,57 @@ __device__ __forceinline__ void load_factor(const StepParams& params, const Step
   }
 }
 
-// The weights of the token before and of this one.
-struct Trapezoid {
-  float before, now;
-};
+// Writes one row's inputs and gates for each rank. `before` and `now` are the trapezoid rule's weights.
+__device__ __forceinline__ void weigh_row(const StepParams& params, const StepMemory& memory, int head, int row,
+                                          float x, float z, float before, float now, float D) {
+  const int inside = min(row, params.p - 1);
+  const float input_before = row < params.p ? before * memory.last_x[row] : 0.f;
+  float skip = 0.f;
+  const auto weigh = [&](int r, float of_x, float of_z, float of_output) {
+    const int at = r * memory.height + row;
+    const float gate = silu(z * of_z) * of_output;
+    memory.inputs_before[at] = input_before * of_x, memory.inputs[at] = now * x * of_x, memory.gates[at] = gate;
+    skip += of_x * gate;
+  };
+  if (params.rank == 1) {
+    weigh(0, 1.f, 1.f, 1.f);
+  } else {
+    constexpr int kAtOnce = 4;
+#pragma unroll 1
+    for (int first = 0; first < params.rank; first += kAtOnce) {
+      float mimo[kAtOnce][3];
+#pragma unroll
+      for (int i = 0; i < 3 * kAtOnce; ++i) {
+        const uint32_t at = (head * params.rank + min(first + i / 3, params.rank - 1)) * params.p + inside;
+        mimo[i / 3][i % 3] = params.mimo[i % 3][at];
+      }
+#pragma unroll
+      for (int k = 0; k < kAtOnce; ++k) {
+        if (first + k < params.rank) weigh(first + k, mimo[k][0], mimo[k][1], mimo[k][2]);
+      }
+    }
+  }
+  memory.skip[row] = D * x * skip;
+  if (row < params.p) memory.last_x[row] = x;
+}
 
-// Fills the block's vectors for one token.
-template <typename T>
-__device__ __forceinline__ Trapezoid load_token(const StepParams& params, const StepMemory& memory, int token,
-                                                int head) {
+// Fills the block's vectors for one token. Its first barrier follows `meanwhile`, which runs while the loads are on
+// their way.
+template <typename T, typename F>
+__device__ __forceinline__ void load_token(const StepParams& params, const StepMemory& memory, int token, int head,
+                                           F meanwhile) {
   const int64_t at = flat(token, params.heads, head);
   const int last_first = blockDim.x - 1 - threadIdx.x;  // at rank 1, the last warps have no factor to load
   const auto dt = Element<T>::load(params.dt, at);
-  const float dt_bias = params.dt_bias[head];
+  const float dt_bias = params.dt_bias[head], D = params.D[head];
   const auto A = Element<T>::load(params.A, at), trapezoid = Element<T>::load(params.trapezoid, at);
   const auto angle_of = [&](int pair) {
     return Element<T>::load(params.angle, flat(token, params.angles, pair), pair < params.angles);
   };
   Element<T> angle = angle_of(last_first);
+  const auto x = Element<T>::load(params.x, params.place(token, head, last_first), last_first < params.p);
+  const auto z = Element<T>::load(params.z, params.place(token, head, last_first), last_first < params.p);
+  meanwhile();
   __syncthreads();
 #pragma unroll 1
   for (int job = threadIdx.x / 32; job < 2 * params.rank; job += blockDim.x / 32)
@@ -148,24 +194,28 @@ __device__ __forceinline__ Trapezoid load_token(const StepParams& params, const 
   const float delta = softplus(dt.value(params.dt) + dt_bias);
 #pragma unroll 1
   for (int pair = last_first; 2 * pair < memory.width; angle = angle_of(pair += blockDim.x)) {
-    const float raw = A.value(params.A), rate = raw < 0.f ? 1.f / (1.f - raw) : 1.f + raw;
+    const float raw = A.value(params.A), rate = raw < 0.f ? ptx::reciprocal(1.f - raw) : 1.f + raw;
     const float decay = ptx::exp2(-kLog2E * delta * (rate < params.min_rate ? params.min_rate : rate));
     float sine, cosine;
     sincospif(delta * tanhf(angle.value(params.angle)), &sine, &cosine);
     memory.own[2 * pair] = memory.own[2 * pair + 1] = decay * cosine;
     memory.other[2 * pair] = decay * sine, memory.other[2 * pair + 1] = -decay * sine;
   }
+  if (last_first < memory.height) {
+    const float share = trapezoid.value(params.trapezoid);
+    weigh_row(params, memory, head, last_first, x.value(params.x), z.value(params.z), delta * sigmoid(-share),
+              delta * sigmoid(share), D);
+  }
   __syncthreads();
-  const float share = trapezoid.value(params.trapezoid);
-  return {delta * sigmoid(-share), delta * sigmoid(share)};
 }
 
 // Advances a thread's part of the state by the token in `memory`, and returns the output of its own row.
 template <typename S>
 __device__ __forceinline__ float advance(const StepParams& params, const StepMemory& memory, StatePart<S>& state,
-                                         Trapezoid weights, bool fresh, float last_x, float x, float z, float D) {
+                                         bool fresh) {
   constexpr int kPiece = StatePart<S>::kPiece;
   const int first = thread_group_lane(params.thread_group_bits) * kPiece, apart = kPiece << params.thread_group_bits;
+  const int row = min(state.own_row(), memory.height - 1);
   float vectors[2][kStateColumns];
   const auto columns = [&](const float* shared, int which = 0) {
 #pragma unroll
@@ -173,46 +223,55 @@ __device__ __forceinline__ float advance(const StepParams& params, const StepMem
       Vector<float, kPiece>::load(shared + i * apart).to(vectors[which] + i * kPiece);
     return vectors[which];
   };
-  // Calls f(this thread's columns of a rank's vector, that rank's weights).
-  const auto each_rank = [&](const float* vector, auto f) {
-    const float4* mimo = memory.mimo + min(state.own_row(), params.p - 1);
-    vector += first;
+  // Calls f(this thread's part of a rank's vector of rows, and of its vector of features).
+  const auto each_rank = [&](const float* rows, const float* features, auto f) {
+    rows += row & -kStateRows, features += first;
+    int left = params.rank;
 #pragma unroll 1
-    for (int r = params.rank; r > 0; --r, vector += memory.width, mimo += params.p) f(columns(vector), *mimo);
+    do {
+      float weights[kStateRows];
+      Vector<float, kStateRows>::load(rows).to(weights);
+      f(weights, columns(features));
+      rows += memory.height, features += memory.width;
+    } while (--left > 0);
   };
-  each_rank(memory.before,
-            [&](const float* B, float4 mimo) { state.update(1.f, weights.before * last_x * mimo.x, B); });
+  const auto add = [&](const float* inputs, const float* B) { state.add_outer(inputs, B); };
+  each_rank(memory.inputs_before, memory.before, add);
   state.mix_pairs(columns(memory.own + first), columns(memory.other + first, 1));
   if (fresh) state.clear();
-  each_rank(memory.keys, [&](const float* B, float4 mimo) { state.update(1.f, weights.now * x * mimo.x, B); });
-  float y = 0.f;
-  each_rank(memory.queries,
-            [&](const float* C, float4 mimo) { y += (state.dot(C) + D * x * mimo.x) * silu(z * mimo.y) * mimo.z; });
-  return y;
+  each_rank(memory.inputs, memory.keys, add);
+  float sums[kStateRows] = {};
+  each_rank(memory.gates, memory.queries, [&](const float* gates, const float* C) { state.add_dots(gates, C, sums); });
+  return state.own_total(sums) + memory.skip[row];
 }
 
 // Grid: a block for each sequence and head. It takes the head's rows in as many passes as it needs.
-// Warps: all alike. They share out the ranks of B and C, while the state is on its way to L2. Then each thread group
-//   keeps four rows of the state in registers.
+// Warps: all alike. They share out the ranks of B and C, the angles and the rows. Then each thread group keeps
+//   four rows of the state in registers.
 // Shared memory: StepMemory.
 //
-// `T` is the type of the tokens and of `previous`, and `S` that of the state. With `kOneToken`, B and C are
-// loaded once for all passes, and before the state takes any registers.
+// `T` is the type of the tokens and of `previous`, and `S` that of the state. With `kOneToken`, the token is loaded
+// once for all passes, and before the state takes any registers.
 template <typename T, typename S, bool kOneToken>
 __global__ void __launch_bounds__(kMaxThreads, kOneToken ? 4 : 2)
     mamba3_step(const __grid_constant__ StepParams params) {
-  const StepMemory memory(params);
+  const StepMemory memory(params, shared_memory());
   const int index = blockIdx.x / params.by_heads, head = blockIdx.x - index * params.heads;
   const Sequences sequences = params.sequences.known<kOneToken ? Steps::kOne : Steps::kAny>();
   const Sequence sequence = params.sequence(sequences, index);
   const int pass_rows = (blockDim.x >> params.thread_group_bits) * kStateRows;
+  const auto start = [&] { load_last<T>(params, memory, sequence, head); };
 
-  const float D = params.D[head];
-  StatePart<S>(params, head, 0).prefetch(sequence);
-  Trapezoid weights = {};
+  if (threadIdx.x < params.p) params.clear_padding(sequences, index, sequence, head, threadIdx.x);
+  int slot = sequence.write;
   if constexpr (kOneToken) {
-    load_head<T>(params, memory, sequence, head);
-    if (sequence.length > 0) weights = load_token<T>(params, memory, sequence.token(0), head);
+    if (sequence.length > 0) {
+      if (sequences.write_each) slot = sequences.write_after(sequence.token(0));
+      load_token<T>(params, memory, sequence.token(0), head, start);
+    } else {
+      start();
+    }
+    store_last<T>(params, memory, slot, head);
   }
 
 #pragma unroll 1
@@ -220,48 +279,28 @@ __global__ void __launch_bounds__(kMaxThreads, kOneToken ? 4 : 2)
     StatePart<S> state(params, head, first_row);
     const auto stored = state.fetch(sequence);
     const int row = state.own_row();
-    const bool has_row = row < params.p, reads = has_row && sequence.read >= 0;
-    const auto kept_x = Element<T>::load(params.previous, params.kept(sequence.read, head) + row, reads);
-    if (first_row + pass_rows < params.p) StatePart<S>(params, head, first_row + pass_rows).prefetch(sequence);
     if constexpr (!kOneToken) {
       __syncthreads();
-      load_head<T>(params, memory, sequence, head);
+      start();
     }
-    float last_x = reads ? kept_x.value(params.previous) : sequence.blank();
-
-    // Every pass starts from the last B, so only the last pass may replace it.
-    const auto store = [&](int slot) {
+    // Every pass starts from the token before the sequence, so only the last pass may replace it.
+    const auto store = [&] {
       state.store(slot);
-      if (slot < 0) return;
-      __syncwarp();  // the other lanes of the thread group have read `last_x`
-      if (state.writes_output()) Element<T>::store(params.previous, params.kept(slot, head) + row, last_x);
-      if (first_row + pass_rows < params.p) return;
-#pragma unroll 1
-      for (int i = 2 * threadIdx.x; i < params.rank * params.n; i += 2 * blockDim.x) {
-        const int64_t at = params.kept(slot, head) + params.p + i;
-        Element<T>::store(params.previous, at, memory.last[i]);
-        Element<T>::store(params.previous, at + 1, memory.last[i + 1]);
-      }
+      if (!kOneToken && first_row + pass_rows >= params.p) store_last<T>(params, memory, slot, head);
     };
 
-    int slot = sequence.write;
     state.start(stored);
 #pragma unroll 1
     for (int position = 0; position < sequence.length; ++position) {
       const int token = sequence.token(position);
-      const auto raw_x = Element<T>::load(params.x, params.place(token, head, row), has_row);
-      const auto raw_z = Element<T>::load(params.z, params.place(token, head, row), has_row);
-      if constexpr (!kOneToken) weights = load_token<T>(params, memory, token, head);
-      const float x = raw_x.value(params.x), z = raw_z.value(params.z);
-      const float y = advance(params, memory, state, weights, sequence.fresh(position), last_x, x, z, D);
-      last_x = x;
+      if constexpr (!kOneToken) load_token<T>(params, memory, token, head, [] {});
+      const float y = advance(params, memory, state, sequence.fresh(position));
       if (state.writes_output()) Element<T>::store(params.y, params.place(token, head, row), y);
-      if (sequences.write_each) slot = sequences.write_after(token);
       if (kOneToken) break;
-      if (sequences.write_each && position + 1 < sequence.length) store(slot);
+      if (sequences.write_each) slot = sequences.write_after(token);
+      if (sequences.write_each && position + 1 < sequence.length) store();
     }
-    store(slot);
-    if (state.writes_output()) params.clear_padding(sequences, index, sequence, head, row);
+    store();
   }
 }
 
@@ -286,11 +325,9 @@ void serve_step(const Call& call) {
                              {weight("mimo_x"), weight("mimo_z"), weight("mimo_out")},
                              call.result("conv_state").floats()};
   const int lanes = ceil_div(params.p, kStateRows) << params.thread_group_bits;
-  const int64_t blocks = int64_t{params.sequences.count()} * params.heads;
+  const Grid grid = {int64_t{params.sequences.count()} * params.heads, std::min(32 * ceil_div(lanes, 32), kMaxThreads),
+                     StepMemory::bytes(params)};
   const bool usual = params.sequences.steps() != Steps::kAny && params.previous.dtype == params.x.dtype;
-  // Fewer warps repeat less of a block's work, which counts once the blocks fill the card.
-  const int most = usual && blocks > 4 * call.device.multiprocessors ? kMaxThreads / 2 : kMaxThreads;
-  const Grid grid = {blocks, std::min(32 * ceil_div(lanes, 32), most), StepMemory::bytes(params)};
   if (params.sequences.offsets) clear_padding(params.sequences, call.result("y"), call.device);
   dispatch_state(params, [&]<typename S>(S*) {
     dispatch(params.x.dtype, [&]<typename T>(T) {

@@ -221,6 +221,13 @@ class StatePart {
     }
   }
 
+  // S += inputs (x) B, given the inputs of all the thread's rows.
+  __device__ __forceinline__ void add_outer(const float* inputs, const float* B) {
+#pragma unroll
+    for (int i = 0; i < kStateRows * kStateColumns; ++i)
+      values_[i] = fmaf(inputs[i / kStateColumns], B[i % kStateColumns], values_[i]);
+  }
+
   // Makes each element `own` times itself plus `other` times its neighbour, where columns 2j and 2j + 1 are neighbours.
   __device__ __forceinline__ void mix_pairs(const float* own, const float* other) {
 #pragma unroll
@@ -249,7 +256,17 @@ class StatePart {
     return dot(C);
   }
 
- private:
+  // Adds this thread's part of weights * (S . C) to the sums of its rows, for `own_total`.
+  __device__ __forceinline__ void add_dots(const float* weights, const float* C, float (&sums)[kStateRows]) const {
+#pragma unroll
+    for (int r = 0; r < kStateRows; ++r) {
+      float dot = 0.f;
+#pragma unroll
+      for (int c = 0; c < kStateColumns; ++c) dot = fmaf(values_[r * kStateColumns + c], C[c], dot);
+      sums[r] = fmaf(weights[r], dot, sums[r]);
+    }
+  }
+
   // The sum over the thread group, for the thread's own row. In each of the first shuffles a lane gives half of its
   // rows to its partner, until only its own is left.
   __device__ __forceinline__ float own_total(float (&sums)[kStateRows]) const {
@@ -265,6 +282,7 @@ class StatePart {
     return thread_group_total<kStateRows>(sums[0], params_.thread_group_bits);
   }
 
+ private:
   __device__ __forceinline__ int64_t offset(int slot) const {
     return flat(slot, params_.heads * params_.p * params_.n, (head_ * params_.p + row_) * params_.n);
   }
