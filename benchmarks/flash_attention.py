@@ -1,5 +1,6 @@
 """Causal attention over whole sequences, beside cuDNN where JAX's public API serves. Shapes are (b, t, h, g, p)."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -35,7 +36,10 @@ def sequence_rows(shape: Shape, *, packed: bool) -> list[Row]:
     if not packed:
         calls["cudnn"] = lambda q, k, v: jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn")
     name = case_name("training_attention", shape, *["packed"] * packed)
-    return with_training(Row(name, inputs, calls, operations=4 * pairs * h * p))
+    forward, training = with_training(Row(name, inputs, calls, operations=4 * pairs * h * p))
+    if t % 2:  # cuDNN refuses to train on it
+        training = dataclasses.replace(training, calls={"cuda": training.calls["cuda"]})
+    return [forward, training]
 
 
 def rows() -> list[Row]:

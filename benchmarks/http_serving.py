@@ -1,7 +1,7 @@
 """Times the server on random bfloat16 weights, in wall time: `python -m benchmarks.http_serving`.
 
 Another process keeps a number of streams going. It sends text, and gets text. The work is otherwise that of
-`benchmarks.serving many`, which also runs here first, on the same engine, to give the rate without HTTP.
+`benchmarks.serving many`, which also runs here first, on the same engine, and is recorded too.
 """
 
 import argparse
@@ -93,7 +93,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     prompts = random_prompts(model.vocabulary, lengths)
     figures = through_http(engine, tokenizer, prompts, arguments.output, arguments.streams)
     if alone:
-        print("without HTTP", json.dumps(alone))
+        record_many(arguments, "engine", alone)
         figures["share_of_engine"] = round(alone["us"] / figures["us"], 3)
     record_many(arguments, "http", figures)
 

@@ -80,7 +80,15 @@ def train_row(name: str, config: dict[str, Any], matrices: int, b: int, t: int, 
     case = case_name("train", (name, b, t), *kept)
     calls = implementations(step, "cuda")
     return Row(
-        f"{case}/training", inputs, calls, 6 * b * t * matrices, stateful=True, wall=True, tokens=b * t, profiled=True
+        f"{case}/training",
+        inputs,
+        calls,
+        6 * b * t * matrices,
+        stateful=True,
+        wall=True,
+        tokens=b * t,
+        profiled=True,
+        compile_timed=not kept,
     )
 
 

@@ -29,7 +29,8 @@ class Row:
       tokens: How many a call reads, for a row that is also reported in tokens per second.
       steps: How often a call does the work. All figures are for doing it once.
       unread_bytes: The part of the inputs that the work has no need to read, and of the results to write.
-      profiled: Whether to record the time to trace and compile a call, and its kernels' time by kind.
+      profiled: Whether to record its kernels' time by kind.
+      compile_timed: Whether to record the time to trace and compile a call. Nothing else compiles meanwhile.
     """
 
     name: str
@@ -43,6 +44,7 @@ class Row:
     steps: int = 1
     unread_bytes: int = 0
     profiled: bool = False
+    compile_timed: bool = False
 
     def fewest_bytes(self, implementation: str) -> int:
         if self.bytes is not None:

@@ -34,8 +34,8 @@ def time_all(jobs: Sequence[Job], out: Path, repeats: int) -> int:
     print(f"{card}: copy {ceilings.terabytes_per_second:.2f} TB/s, matmul {ceilings.teraflops:.0f} TFLOP/s", flush=True)
 
     failures, at_once = 0, os.cpu_count() or 1
-    shared = [job for job in jobs if not job[0].profiled]
-    alone = [[job] for job in jobs if job[0].profiled]  # so that nothing slows their compilation
+    shared = [job for job in jobs if not job[0].compile_timed]
+    alone = [[job] for job in jobs if job[0].compile_timed]
     for batch in [shared[first : first + at_once] for first in range(0, len(shared), at_once)] + alone:
         # XLA tunes on the GPU while it compiles, so a whole batch is compiled before any of it is timed.
         with ThreadPoolExecutor(at_once) as pool:
@@ -71,7 +71,9 @@ def _time_one(
     if row.tokens:
         figures["tokens_per_second"] = round(1e6 * row.tokens / figures["us"])
     if row.profiled:
-        figures |= {"compile_s": round(seconds, 1), "kinds": by_kind(figures["kernels"])}
+        figures["kinds"] = by_kind(figures["kernels"])
+    if row.compile_timed:
+        figures["compile_s"] = round(seconds, 1)
     record["times"][implementation] = figures | {"version": version}
     print(
         f"{label} {figures['us']:9.1f} us {figures['us'] / floor:6.2f}x floor {floor:7.1f}",
@@ -79,9 +81,10 @@ def _time_one(
         *([f"  {figures['tokens_per_second']} tokens/s"] if row.tokens else []),
         flush=True,
     )
+    if row.compile_timed:
+        print(f"    traced and compiled in {seconds:.1f} s", flush=True)
     if row.profiled:
-        kinds = (f"{kind} {us / 1e3:.1f} ms" for kind, us in figures["kinds"].items())
-        print(f"    traced and compiled in {seconds:.1f} s", *kinds, sep="; ", flush=True)
+        print("   ", "; ".join(f"{kind} {us / 1e3:.1f} ms" for kind, us in figures["kinds"].items()), flush=True)
     if implementation == "cuda":
         for name, us in sorted(figures["kernels"].items(), key=lambda kernel: -kernel[1])[:_KERNELS_SHOWN]:
             print(f"    {us:9.1f} {name}", flush=True)
