@@ -59,7 +59,7 @@ set(targets "")
 foreach(architecture IN LISTS architectures)
   if(architecture MATCHES "^90a?$")
     list(APPEND targets -gencode=arch=compute_90a,code=sm_90a)
-    set_source_files_properties(ffi/common/device.cc PROPERTIES COMPILE_DEFINITIONS JAX_SSM_BUILT_FOR_HOPPER)
+    add_compile_definitions($<$<COMPILE_LANGUAGE:CXX>:JAX_SSM_BUILT_FOR_HOPPER>)
   else()
     list(APPEND targets -gencode=arch=compute_80,code=sm_${architecture} -gencode=arch=compute_80,code=compute_80)
   endif()
@@ -72,17 +72,25 @@ file(GLOB sources CONFIGURE_DEPENDS ffi/common/*.c[cu] ${folders})
 list(REMOVE_DUPLICATES sources)
 
 # nvcc spends seconds on any file's headers, so under pip the n-th files of all folders are compiled as one. Two of one
-# folder cannot be, since they may give their private things the same names. A development build compiles each file
-# apart, so that an edit recompiles only what it touches.
-set(unity OFF)
+# folder cannot be, since they may give their private things the same names. The first units have the most files, and
+# must start first for the cores to end together, which CMake's own unity build does not ensure. A development build
+# compiles each file apart, so that an edit recompiles only what it touches.
 if(SKBUILD)
-  set(unity ON)
+  set(units "")
+  foreach(source IN LISTS sources)
+    string(REGEX MATCH "([^/]+)/[^/]+\\.(c[cu])$" match "${source}")
+    math(EXPR seen_${CMAKE_MATCH_1}_${CMAKE_MATCH_2} "${seen_${CMAKE_MATCH_1}_${CMAKE_MATCH_2}} + 1")
+    set(unit unit_${seen_${CMAKE_MATCH_1}_${CMAKE_MATCH_2}}.${CMAKE_MATCH_2})
+    string(APPEND text_of_${unit} "#include \"${match}\"\n")
+    list(APPEND units ${unit})
+  endforeach()
+  list(REMOVE_DUPLICATES units)
+  list(SORT units COMPARE NATURAL)
+  foreach(unit IN LISTS units)
+    file(CONFIGURE OUTPUT ${unit} CONTENT "${text_of_${unit}}")
+  endforeach()
+  list(TRANSFORM units PREPEND "${CMAKE_CURRENT_BINARY_DIR}/" OUTPUT_VARIABLE sources)
 endif()
-foreach(source IN LISTS sources)
-  string(REGEX REPLACE "^.*/([^/]+)/[^/]+\\.(c[cu])$" "\\1_\\2" kind "${source}")
-  math(EXPR seen_${kind} "${seen_${kind}} + 1")
-  set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${seen_${kind}})
-endforeach()
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CUDA_STANDARD 20)
@@ -94,11 +102,16 @@ set_property(GLOBAL PROPERTY JOB_POOLS cores=${cores})
 set(CMAKE_JOB_POOL_COMPILE cores)
 
 add_library(handlers OBJECT ${sources})
-set_target_properties(handlers PROPERTIES UNITY_BUILD ${unity} UNITY_BUILD_MODE GROUP
+set_target_properties(handlers PROPERTIES
                       POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)
 target_include_directories(handlers PUBLIC ffi)
 target_include_directories(handlers SYSTEM PUBLIC "${xla_headers}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-set(nvcc_options ${targets} --threads=2 --expt-relaxed-constexpr -Xfatbin=-compress-all)
+set(nvcc_options ${targets} --expt-relaxed-constexpr -Xfatbin=-compress-all)
+# A file's two targets compile side by side only where cores would otherwise be idle. Compilers that take turns on one
+# core need a fifth to a third more time in all.
+if(cores GREATER_EQUAL 4)
+  list(APPEND nvcc_options --threads=2)
+endif()
 # Line tables let profilers and sanitizers show the source. A wheel has no source, and is under half the size without.
 if(NOT SKBUILD_STATE STREQUAL "wheel")
   list(APPEND nvcc_options -lineinfo)
