@@ -22,6 +22,7 @@ def sanitize(tool: str, pytest_arguments: list[str]) -> int:
         # racecheck faults on these kernels of cuBLAS unless it instruments them too
         *(("--kernel-name", "kns=nvjet") if tool == "racecheck" else ()),
         *("--report-api-errors", "no"),  # XLA probes the driver with calls that fail
+        *("--target-processes", "application-only"),  # it often crashes when it follows child processes
         *(sys.executable, "-m", "pytest", "-q", "--require-gpu", "-m", "kernels and not large", *pytest_arguments),
     ]
     return subprocess.call(command, cwd=ROOT, env=environment)
@@ -30,7 +31,10 @@ def sanitize(tool: str, pytest_arguments: list[str]) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--tools", default="memcheck,racecheck", help="of compute-sanitizer (default: %(default)s)")
+    parser.add_argument("-n", "--numprocesses", help=argparse.SUPPRESS)
     arguments, pytest_arguments = parser.parse_known_args()
+    if arguments.numprocesses:
+        parser.error("the sanitizer would not watch pytest's workers; leave out -n")
     if not shutil.which("compute-sanitizer"):
         parser.error("compute-sanitizer, from the CUDA toolkit, is not on the PATH")
     statuses = {tool: sanitize(tool, pytest_arguments) for tool in arguments.tools.split(",")}
