@@ -53,8 +53,8 @@ def measure(row: Row, compiled: Compiled, repeats: int) -> dict[str, Any]:
     run = Runner(row, compiled)
     run(2)
     # It takes many turns to hide the first one's launch, but the longest rows would take minutes over `repeats`.
-    seconds = 2 if row.wall else 0.15
-    turns = max(1, min(int(seconds / _wall_seconds(run, 1)), _MOST_TURNS))
+    seconds, fewest = (2, 4) if row.wall else (0.15, 1)
+    turns = max(fewest, min(int(seconds / _wall_seconds(run, 1)), _MOST_TURNS))
     wall = 1e6 * _wall_seconds(run, turns) / row.steps
 
     kernels = _median_call(run, min(repeats, 2 * turns + 1)) if on_gpu() else {}
