@@ -69,7 +69,9 @@ def chunked(
         y, final = scan(state=start.astype(wide) + of_first[:, 0, :, None, None].astype(wide) * owed.astype(wide))
         ends = _last_token(tokens.x, B, previous, axes, options), final.astype(start.dtype)
         state = MambaState(*(write_rows(*each, batch, axes) for each in zip(pools, ends, _ROLES, strict=True)))
-    return formulas.gated(checkpoint_name(y, "mamba3_scan"), tokens.z, weights), state
+    # XLA joins the passes that read `z` on the way back only if no product is its source.
+    z = lax.optimization_barrier(tokens.z) if state is None else tokens.z
+    return formulas.gated(checkpoint_name(y, "mamba3_scan"), z, weights), state
 
 
 def _shifted(x: Array, **options: Any) -> tuple[Array, Array]:
