@@ -79,17 +79,8 @@ def train_row(name: str, config: dict[str, Any], matrices: int, b: int, t: int, 
 
     case = case_name("train", (name, b, t), *kept)
     calls = implementations(step, "cuda")
-    return Row(
-        f"{case}/training",
-        inputs,
-        calls,
-        6 * b * t * matrices,
-        stateful=True,
-        wall=True,
-        tokens=b * t,
-        profiled=True,
-        compile_timed=not kept,
-    )
+    operations = 6 * b * t * matrices
+    return Row(f"{case}/training", inputs, calls, operations, stateful=True, wall=True, tokens=b * t, profiled=True)
 
 
 def rows() -> list[Row]:

@@ -29,8 +29,7 @@ class Row:
       tokens: How many a call reads, for a row that is also reported in tokens per second.
       steps: How often a call does the work. All figures are for doing it once.
       unread_bytes: The part of the inputs that the work has no need to read, and of the results to write.
-      profiled: Whether to record its kernels' time by kind.
-      compile_timed: Whether to record the time to trace and compile a call. Nothing else compiles meanwhile.
+      profiled: Whether to record its kernels' time by kind, and the time to compile it while nothing else compiles.
     """
 
     name: str
@@ -44,7 +43,6 @@ class Row:
     steps: int = 1
     unread_bytes: int = 0
     profiled: bool = False
-    compile_timed: bool = False
 
     def fewest_bytes(self, implementation: str) -> int:
         if self.bytes is not None:

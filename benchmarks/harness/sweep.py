@@ -34,8 +34,8 @@ def time_all(jobs: Sequence[Job], out: Path, repeats: int) -> int:
     print(f"{card}: copy {ceilings.terabytes_per_second:.2f} TB/s, matmul {ceilings.teraflops:.0f} TFLOP/s", flush=True)
 
     failures, at_once = 0, os.cpu_count() or 1
-    shared = [job for job in jobs if not job[0].compile_timed]
-    alone = [[job] for job in jobs if job[0].compile_timed]
+    shared = [job for job in jobs if not job[0].profiled]
+    alone = [[job] for job in jobs if job[0].profiled]
     for batch in [shared[first : first + at_once] for first in range(0, len(shared), at_once)] + alone:
         # XLA tunes on the GPU while it compiles, so a whole batch is compiled before any of it is timed.
         with ThreadPoolExecutor(at_once) as pool:
@@ -72,7 +72,6 @@ def _time_one(
         figures["tokens_per_second"] = round(1e6 * row.tokens / figures["us"])
     if row.profiled:
         figures["kinds"] = by_kind(figures["kernels"])
-    if row.compile_timed:
         figures["compile_s"] = round(seconds, 1)
     record["times"][implementation] = figures | {"version": version}
     print(
@@ -81,9 +80,8 @@ def _time_one(
         *([f"  {figures['tokens_per_second']} tokens/s"] if row.tokens else []),
         flush=True,
     )
-    if row.compile_timed:
-        print(f"    traced and compiled in {seconds:.1f} s", flush=True)
     if row.profiled:
+        print(f"    traced and compiled in {seconds:.1f} s", flush=True)
         print("   ", "; ".join(f"{kind} {us / 1e3:.1f} ms" for kind, us in figures["kinds"].items()), flush=True)
     if implementation == "cuda":
         for name, us in sorted(figures["kernels"].items(), key=lambda kernel: -kernel[1])[:_KERNELS_SHOWN]:

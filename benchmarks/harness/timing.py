@@ -2,7 +2,7 @@
 
 import functools
 import statistics
-import time
+import timeit
 from typing import Any
 
 import jax
@@ -69,9 +69,8 @@ def measure(row: Row, compiled: Compiled, repeats: int) -> dict[str, Any]:
 
 
 def _wall_seconds(run: Runner, turns: int) -> float:
-    started = time.perf_counter()
-    run(turns)
-    return (time.perf_counter() - started) / turns
+    """`timeit` keeps Python's garbage collector from pausing the calls."""
+    return timeit.timeit(lambda: run(turns), number=1) / turns
 
 
 def _median_call(run: Runner, repeats: int) -> dict[str, float]:

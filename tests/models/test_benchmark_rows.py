@@ -81,7 +81,6 @@ def test_prefill_and_the_layer_give_their_shapes():
 
 def test_a_training_step_is_recorded_with_its_compile_time(tmp_path):
     row = on_xla(train.train_row("tiny", CONFIGS["llama"] | {"num_hidden_layers": 1}, 1, 2, 4, ("mlp",)))
-    row = dataclasses.replace(row, compile_timed=True)
     jax.config.update("jax_numpy_dtype_promotion", "standard")  # for Adam, on the thread that compiles too
     try:
         assert time_all([(row, "xla")], tmp_path, 1) == 0
