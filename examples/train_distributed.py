@@ -10,6 +10,7 @@ import argparse
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
@@ -75,6 +76,11 @@ def train_step(model: CausalLM, optimizer: nnx.Optimizer, tokens: Array) -> Arra
     return loss
 
 
+@jax.jit
+def is_finite(state: nnx.State) -> Array:
+    return jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(state)]).all()
+
+
 def open_checkpoints(folder: Path) -> ocp.CheckpointManager:
     options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
     return ocp.CheckpointManager(folder.absolute(), options=options)
@@ -91,10 +97,13 @@ def train(arguments: argparse.Namespace, manager: ocp.CheckpointManager) -> None
         loss = float(train_step(model, optimizer, batch_at(step, text, arguments.batch, arguments.length)))
         if jax.process_index() == 0:
             print(f"step {step}: loss {loss:.6f}", flush=True)
-        if not np.isfinite(loss):  # or later saves would replace the good checkpoints
+        if not np.isfinite(loss):
             raise SystemExit(f"The loss of step {step} is not finite, so training stops.")
         if step % arguments.save_every == 0 or step == arguments.steps:
-            manager.save(step, args=ocp.args.StandardSave(nnx.state(both)))
+            state = nnx.state(both)
+            if not is_finite(state):  # the loss is from before the update, and a run resumes from its last save
+                raise SystemExit(f"The update of step {step} is not finite, so training stops.")
+            manager.save(step, args=ocp.args.StandardSave(state))
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import jax
 import pytest
+from flax import nnx
 
 from tests.support.meshes import cpu_mesh
 
@@ -82,11 +83,18 @@ def test_a_run_goes_on_across_meshes_and_a_kill_as_if_never_stopped(tmp_path, ca
         assert part == pytest.approx({step: whole[step] for step in part}, rel=1e-5)
 
 
-def test_a_loss_that_is_not_finite_is_never_saved(tmp_path, monkeypatch):
+def spoil_a_weight(model, *_):
+    weight = jax.tree.leaves(nnx.state(model, nnx.Param), is_leaf=lambda x: isinstance(x, nnx.Param))[-1]
+    weight[...] *= float("nan")
+    return 1.0
+
+
+@pytest.mark.parametrize("step", [lambda *_: float("nan"), spoil_a_weight], ids=["loss", "update"])
+def test_a_step_that_is_not_finite_is_never_saved(tmp_path, monkeypatch, step):
     pytest.importorskip("orbax.checkpoint")
     from examples import train_distributed as example
 
-    monkeypatch.setattr(example, "train_step", lambda *_: float("nan"))
+    monkeypatch.setattr(example, "train_step", step)
     arguments = example.parse_arguments([str(ROOT / "LICENSE"), str(tmp_path), *TINY, "--steps=1"])
     with example.open_checkpoints(tmp_path) as manager, jax.set_mesh(cpu_mesh("explicit", data=1, tensor=1, time=1)):
         with pytest.raises(SystemExit, match="step 1 is not finite"):
