@@ -19,6 +19,10 @@ def fan_in_uniform(gain: float = 1.0) -> nnx.Initializer:
 
 
 def draw(initializer: nnx.Initializer, rngs: nnx.Rngs, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    if not hasattr(rngs, "params"):
+        raise TypeError(
+            f"rngs is a {type(rngs).__name__} without keys for parameters. Pass nnx.Rngs(0), with any seed or key."
+        )
     return jnp.asarray(initializer(rngs.params(), shape, at_least_float32(dtype))).astype(dtype)
 
 

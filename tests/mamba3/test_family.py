@@ -66,6 +66,7 @@ def test_both_output_matrices_start_scaled_by_the_depth():
         ({"ssm_cfg": {"dt_min": 1}}, "dt_min is 1.0, but must be at most"),
         ({"ssm_cfg": {"is_mimo": True, "mimo_rank": 1}}, "mimo_rank is 1"),
         ({"is_mimo": True}, "is_mimo at its top level. Move it into ssm_cfg"),
+        ({"tie_word_embeddings": False}, "rename it to tie_embeddings"),
         ({"attn_layer_idx": [0]}, r"attn_layer_idx is \[0\]"),
     ],
 )

@@ -32,6 +32,8 @@ def describe(config: Config) -> Architecture:
     depth, hidden = config.depth("n_layer"), config.size("d_intermediate") if config.count("d_intermediate", 0) else 0
     for key in sorted(config.values.keys() & {*_READ, *_INITIALISATION, *_FIXED}):
         config.check.fail(f"the config has {key} at its top level. Move it into ssm_cfg.")
+    if config.has("tie_word_embeddings"):
+        config.check.fail("the config has tie_word_embeddings. For Mamba-3, rename it to tie_embeddings.")
     outward = fan_in_uniform((depth * (2 if hidden else 1)) ** -0.5)
     stages = [parts.mixer_stage(_mixer(config.section("ssm_cfg"), config.size("d_model"), outward), norm="norm")]
     if hidden:
