@@ -11,7 +11,6 @@ from pathlib import Path
 
 import jax
 import pytest
-from flax import nnx
 
 from tests.support.meshes import cpu_mesh
 
@@ -84,8 +83,7 @@ def test_a_run_goes_on_across_meshes_and_a_kill_as_if_never_stopped(tmp_path, ca
 
 
 def spoil_a_weight(model, *_):
-    weight = jax.tree.leaves(nnx.state(model, nnx.Param), is_leaf=lambda x: isinstance(x, nnx.Param))[-1]
-    weight[...] *= float("nan")
+    model.norm.scale[...] *= float("nan")
     return 1.0
 
 
