@@ -16,7 +16,7 @@ from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._ops.project.products import products
 from jax_ssm.models._model import CausalLM
 from jax_ssm.nn._experts import Experts
-from jax_ssm.nn._initializers import draw, fan_in_uniform
+from jax_ssm.nn._initializers import check_rngs, draw, fan_in_uniform
 from jax_ssm.nn._mesh import MeshAxes, Role, check_under_mesh, parameter, place
 from jax_ssm.nn._projection import Projection
 
@@ -85,8 +85,7 @@ def add_lora(
     alpha = rank if alpha is None else check.real("alpha", alpha)
     if not 0 < alpha < math.inf:
         check.fail(f"alpha is {alpha}, but must be positive and finite.")
-    if not isinstance(rngs, nnx.Rngs):
-        check.fail(f"rngs is of type {type(rngs).__name__}. Pass nnx.Rngs(seed).", TypeError)
+    check_rngs(check, rngs)
     check_under_mesh(check, model.settings.mesh_axes)
 
     pattern = _compile(check, targets)

@@ -32,6 +32,7 @@ from jax_ssm.models._stream import Stream
 from jax_ssm.models._successors import from_predecessor, from_successor
 from jax_ssm.models._vocabulary import Embedding, cross_entropy
 from jax_ssm.nn._batch import Batch, check_batch
+from jax_ssm.nn._initializers import check_rngs
 from jax_ssm.nn._mesh import MeshAxes, zeros
 from jax_ssm.nn._norm import RMSNorm
 from jax_ssm.nn._part import Capacity, Routing
@@ -83,6 +84,7 @@ class CausalLM(nnx.Module):
         self.dtype = held if dtype is None else _floating_dtype(check, "dtype", dtype)
         self.settings = settings = Settings(self.dtype, held, mesh_axes, implementation)
         settings.check(check)
+        check_rngs(check, rngs)
         self.remat = check_remat(check, remat)
         self.vocabulary, self.width = plan.vocabulary, plan.width
         self.embedding_multiplier, self.logit_multiplier = plan.embedding_multiplier, plan.logit_multiplier

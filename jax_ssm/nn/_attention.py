@@ -21,7 +21,7 @@ from jax_ssm._ops.attention.rope import Rope, check_rope
 from jax_ssm._ops.flash_attention.api import attention
 from jax_ssm._ops.flash_attention.ranges import own_tokens, positions, whole_rows
 from jax_ssm.nn._batch import Batch, check_batch, check_input
-from jax_ssm.nn._initializers import check_kernel_inits
+from jax_ssm.nn._initializers import check_kernel_inits, check_rngs
 from jax_ssm.nn._mesh import MeshAxes, place, shards, split_if_even, zeros
 from jax_ssm.nn._norm import RMSNorm, check_epsilon
 from jax_ssm.nn._part import Block, Capacity, Memory, Output, Part
@@ -132,6 +132,7 @@ class Attention(Part):
         self.rope_form = None if rope is None else _static_fields(rope)
 
         inward, outward = check_kernel_inits(check, kernel_init, out_kernel_init)
+        check_rngs(check, rngs)
         projection = partial(Projection, settings=settings, kernel_init=inward, rngs=rngs)
         self.in_proj: nnx.Dict[Projection] = nnx.Dict()
         for name, heads in (("q", h), ("k", g), ("v", g)):

@@ -22,7 +22,7 @@ from jax_ssm._ops.route.xla import Rule, probabilities
 from jax_ssm.nn._batch import Batch, check_batch, check_input
 from jax_ssm.nn._experts_routed import Routed
 from jax_ssm.nn._experts_router import Router
-from jax_ssm.nn._initializers import check_kernel_inits
+from jax_ssm.nn._initializers import check_kernel_inits, check_rngs
 from jax_ssm.nn._mesh import MeshAxes
 from jax_ssm.nn._mlp import MLP
 from jax_ssm.nn._norm import check_epsilon
@@ -130,8 +130,7 @@ class Experts(Part):
         self.settings = settings = Settings(dtype, param_dtype, mesh_axes, implementation)
         settings.check(check, hidden_features=hidden, shared_features=shared)
         inward, outward = check_kernel_inits(check, kernel_init, out_kernel_init)
-        if not isinstance(rngs, nnx.Rngs):
-            check.fail(f"rngs is of type {type(rngs).__name__}. Pass nnx.Rngs(seed).", TypeError)
+        check_rngs(check, rngs)
 
         own = settings
         if router_dtype is not None:

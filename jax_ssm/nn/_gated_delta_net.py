@@ -20,7 +20,7 @@ from jax_ssm._ops.delta_step.xla import gates
 from jax_ssm._ops.gated_norm.api import gated_norm
 from jax_ssm.nn._batch import Batch
 from jax_ssm.nn._convolution import Convolution
-from jax_ssm.nn._initializers import check_kernel_inits, initial_dt_bias
+from jax_ssm.nn._initializers import check_kernel_inits, check_rngs, initial_dt_bias
 from jax_ssm.nn._mesh import MeshAxes, parameter, shards, split_if_even
 from jax_ssm.nn._norm import RMSNorm, check_epsilon
 from jax_ssm.nn._part import Block, Memory, Output
@@ -110,6 +110,7 @@ class GatedDeltaNet(RecurrentLayer):
         settings.check(check, groups=g, heads=h)
         self._windows = Windows(p, n, g, max(1, shards(mesh_axes) // g), settings)
         inward, outward = check_kernel_inits(check, kernel_init, out_kernel_init)
+        check_rngs(check, rngs)
         projection = partial(Projection, settings=settings, use_bias=use_bias, rngs=rngs)
 
         self.in_proj: nnx.Dict[Projection] = nnx.Dict()

@@ -19,10 +19,6 @@ def fan_in_uniform(gain: float = 1.0) -> nnx.Initializer:
 
 
 def draw(initializer: nnx.Initializer, rngs: nnx.Rngs, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    if not hasattr(rngs, "params"):
-        raise TypeError(
-            f"rngs is a {type(rngs).__name__} without keys for parameters. Pass nnx.Rngs(0), with any seed or key."
-        )
     return jnp.asarray(initializer(rngs.params(), shape, at_least_float32(dtype))).astype(dtype)
 
 
@@ -31,6 +27,13 @@ def uniform(low: float, high: float) -> nnx.Initializer:
         return jax.random.uniform(key, shape, dtype, low, high)
 
     return initialize  # type: ignore[return-value]
+
+
+def check_rngs(check: Arguments, rngs: nnx.Rngs) -> None:
+    if not isinstance(rngs, nnx.Rngs):
+        check.fail(f"rngs is of type {type(rngs).__name__}. Pass nnx.Rngs(seed).", TypeError)
+    if not hasattr(rngs, "params"):
+        check.fail("rngs is without a stream for params. Pass nnx.Rngs(seed).", TypeError)
 
 
 def check_kernel_inits(

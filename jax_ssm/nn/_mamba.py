@@ -19,7 +19,7 @@ from jax_ssm._ops.mamba_step.api import Weights, mamba_layer_step
 from jax_ssm._ops.scan.api import selective_scan
 from jax_ssm.nn._batch import Batch
 from jax_ssm.nn._convolution import Convolution
-from jax_ssm.nn._initializers import check_kernel_inits, initial_dt_bias
+from jax_ssm.nn._initializers import check_kernel_inits, check_rngs, initial_dt_bias
 from jax_ssm.nn._mesh import MeshAxes, parameter
 from jax_ssm.nn._norm import RMSNorm, check_epsilon
 from jax_ssm.nn._part import Block, Memory, Output
@@ -99,6 +99,7 @@ class Mamba(RecurrentLayer):
         self.settings = settings = Settings(dtype, param_dtype, mesh_axes, implementation)
         settings.check(check, channels=d)
         inward, outward = check_kernel_inits(check, kernel_init, out_kernel_init)
+        check_rngs(check, rngs)
         projection = partial(Projection, settings=settings, rngs=rngs)
         norm = partial(RMSNorm, epsilon=check_epsilon(check, epsilon), settings=settings, use_scale=use_norm_scales)
 

@@ -22,7 +22,7 @@ from jax_ssm._ops.step_size import check_step_size
 from jax_ssm.nn._batch import Batch
 from jax_ssm.nn._convolution import Convolution
 from jax_ssm.nn._gated_norm import GatedRMSNorm, normalize_and_project
-from jax_ssm.nn._initializers import check_kernel_inits, initial_dt_bias
+from jax_ssm.nn._initializers import check_kernel_inits, check_rngs, initial_dt_bias
 from jax_ssm.nn._mesh import MeshAxes, parameter, shards, split_if_even, zeros
 from jax_ssm.nn._norm import check_epsilon
 from jax_ssm.nn._part import Block, Deferred, Memory, Output
@@ -125,6 +125,7 @@ class Mamba2(RecurrentLayer):
         settings.check(check, groups=g, heads=h)
         self._windows = Windows(p, n, g, max(1, shards(mesh_axes) // g), settings)
         inward, outward = check_kernel_inits(check, kernel_init, out_kernel_init)
+        check_rngs(check, rngs)
         projection = partial(Projection, settings=settings, rngs=rngs)
 
         sizes = {"z": h * p, "x": h * p, "B": g * n, "C": g * n, "dt": h}

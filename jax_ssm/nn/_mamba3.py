@@ -14,7 +14,7 @@ from jax_ssm._core.dtypes import at_least_float32
 from jax_ssm._ops.mamba3_step.api import mamba3_step
 from jax_ssm._ops.mamba3_step.formulas import Tokens, Weights
 from jax_ssm.nn._batch import Batch
-from jax_ssm.nn._initializers import check_kernel_inits, initial_dt_bias
+from jax_ssm.nn._initializers import check_kernel_inits, check_rngs, initial_dt_bias
 from jax_ssm.nn._mamba3_chunked import chunked
 from jax_ssm.nn._mesh import MeshAxes, parameter
 from jax_ssm.nn._norm import check_epsilon
@@ -113,6 +113,7 @@ class Mamba3(RecurrentLayer):
         self.settings = settings = Settings(dtype, param_dtype, mesh_axes, implementation)
         settings.check(check, groups=g, heads=h)
         inward, outward = check_kernel_inits(check, kernel_init, out_kernel_init)
+        check_rngs(check, rngs)
         projection = partial(Projection, settings=settings, use_bias=use_bias, rngs=rngs)
 
         sizes = h * p, h * p, r * g * n, r * g * n, h, h, h, max(1, int(n * rope_fraction) // 2)

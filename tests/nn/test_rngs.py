@@ -21,5 +21,5 @@ BUILDERS = {
 @pytest.mark.parametrize("name", BUILDERS)
 def test_a_seed_a_key_or_other_streams_are_refused(name):
     for rngs in 0, None, jax.random.key(0), nnx.Rngs(dropout=0):
-        with pytest.raises(TypeError, match=r"rngs is .*nnx\.Rngs"):
+        with pytest.raises(TypeError, match=rf"{name}: rngs is .*nnx\.Rngs"):
             BUILDERS[name](rngs=rngs)
